@@ -27,8 +27,11 @@ import pyarrow as pa
 from PIL import Image
 
 import wdsloader as wl
+from wdsloader.dataset.format.find_index import index_url
+from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.format.scan import scan_shard
+from wdsloader.dataset.versions.commit import Draft, commit
 from wdsloader.storage import Storage
-from wdsloader.toolkit.data_sets import Draft, ShardIndex, commit, index_url, scan_shard
 
 FIVE_SIZES = [(36, 64), (64, 36), (48, 48), (48, 64), (64, 48)]
 _DISTINCT_SHARDS = 20_000  # Further ones share these shards' tables, which are read again.

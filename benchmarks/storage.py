@@ -25,8 +25,8 @@ from harness.workloads import W1, W2, given_shards, indexed_copies, run_parts, s
 from PIL import Image
 
 import wdsloader as wl
-from wdsloader.storage import read_buffers
-from wdsloader.storage.read_ahead import ReadAhead
+from wdsloader.storage.local import read_buffers
+from wdsloader.storage.local.read_ahead import ReadAhead
 
 DELAY = 0.005
 READS = "pread", "preadv"

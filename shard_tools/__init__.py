@@ -1,32 +1,33 @@
 """The `wdsloader` command, and the same tools as functions."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from wdsloader.lazy import export_lazily
 
 if TYPE_CHECKING:
-    from shard_tools.annotation import annotate
-    from shard_tools.building.builder import build
-    from shard_tools.exporting import export
-    from shard_tools.indexing import index
-    from shard_tools.precomputing.encoding import precompute
-    from shard_tools.removal import remove
-    from shard_tools.splitting import split
-    from shard_tools.statistics import stats
-    from shard_tools.verification import verify
-    from shard_tools.version_list import versions
+    from shard_tools.build.builder import build
+    from shard_tools.edit.annotate import annotate
+    from shard_tools.edit.index import index
+    from shard_tools.edit.remove import remove
+    from shard_tools.edit.split import split
+    from shard_tools.edit.versions import versions
+    from shard_tools.inspect.export import export
+    from shard_tools.inspect.stats import stats
+    from shard_tools.inspect.verify import verify
+    from shard_tools.precompute.encoding import precompute
 
 # Imported on first use, so that `wdsloader --help` is quick.
-_HOMES = {
-    "annotate": "annotation",
-    "build": "building.builder",
-    "export": "exporting",
-    "index": "indexing",
-    "precompute": "precomputing.encoding",
-    "remove": "removal",
-    "split": "splitting",
-    "stats": "statistics",
-    "verify": "verification",
-    "versions": "version_list",
+_MODULES = {
+    "annotate": "edit.annotate",
+    "build": "build.builder",
+    "export": "inspect.export",
+    "index": "edit.index",
+    "precompute": "precompute.encoding",
+    "remove": "edit.remove",
+    "split": "edit.split",
+    "stats": "inspect.stats",
+    "verify": "inspect.verify",
+    "versions": "edit.versions",
 }
 
 __all__ = [
@@ -42,8 +43,4 @@ __all__ = [
     "versions",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+export_lazily(__name__, _MODULES)

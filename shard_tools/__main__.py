@@ -1,4 +1,4 @@
-from shard_tools.cli import main
+from shard_tools.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -308,7 +308,7 @@ def test_absent_data(recipe):
 
 
 def test_the_manual_is_right(recipe):
-    page = (ROOT / "docs/configs.md").read_text()
+    page = (ROOT / "docs/reference/configs.md").read_text()
     options = read_config(recipe(re.search(r"```yaml\n(.*?)```", page, re.S)[1]))
     assert [shards.weight for shards in options["data"]] == [3, 1]
     assert options["transfer"].cache_bytes == 200 * 10**9

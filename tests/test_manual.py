@@ -15,7 +15,7 @@ from tests.samples import MIXED_SHAPES, image_bytes, noise, triple
 from tests.servers import s3_server  # noqa: F401
 from tests.tools.running import call
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SAMPLES = 20
 
 
@@ -35,7 +35,7 @@ def downloaded(tmp_path_factory):
         rows.append((source, target, f"edit {number}", number / SAMPLES))
     with open(folder / "pairs.csv", "w", newline="") as table:
         csv.writer(table).writerows(rows)
-    (folder / "recipe.yaml").write_text(blocks(ROOT / "docs/quick-start.md", "yaml")[0])
+    (folder / "recipe.yaml").write_text(blocks(ROOT / "docs/guide/quick-start.md", "yaml")[0])
     return folder
 
 
@@ -60,7 +60,7 @@ def names_of_the_reader(page, request):
         server.client().create_bucket(Bucket="my-bucket")
         server.upload("data", "s3://my-bucket/edits")
         return {"endpoint": server.endpoint}
-    if page == "from-webdataset.md":
+    if page == "webdataset.md":
         rows = ({"src": a, "tgt": b, "prompt": text} for a, b, text, _ in edits())
         shard_tools.build(rows, "shards", name="ImgEdit", varedit=True, workers=1)
         Path("shards/SEEDEdit.txt").touch()
@@ -88,7 +88,7 @@ def test_python_examples_run_without_a_skipped_sample(page, request, caplog):
 
 @pytest.mark.usefixtures("workplace")
 def test_the_commands_of_the_quick_start_succeed(capsys):
-    lines = "".join(blocks(ROOT / "docs/quick-start.md", "sh")).splitlines()
+    lines = "".join(blocks(ROOT / "docs/guide/quick-start.md", "sh")).splitlines()
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("wdsloader ")]
     assert len(commands) == 6
     for command in commands:
@@ -111,6 +111,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\(docs/([\w-]+\.md)\)", PAGES[0].read_text())) == {
-        page.name for page in PAGES[1:]
+    assert set(re.findall(r"\(docs/([\w/-]+\.md)\)", PAGES[0].read_text())) == {
+        str(page.relative_to(ROOT / "docs")) for page in PAGES[1:]
     }

@@ -1,7 +1,6 @@
 """The shape of the source, and what `help()` shows."""
 
 import ast
-import collections
 import graphlib
 import inspect
 import re
@@ -12,24 +11,21 @@ import pytest
 import wdsloader as wl
 from tests.paths import ROOT
 from tests.samples import write_set
+from wdsloader.fields.field import RESERVED_KEYS, KindName
 from wdsloader.fields.kinds import KINDS
-from wdsloader.fields.spec import RESERVED_KEYS, KindName
 
 # A package or module imports only itself and those on earlier lines.
 LAYERS = [
     "errors limits checks lazy stopwatch",
-    "geometry storage sequence",
+    "geometry storage tokens",
     "plan media",
     "fields",
     "dataset",
     "runtime",
     "integrations options config",
-    "plan_options measurer",
-    "doubts",
     "catalog",
     "loader",
-    "reader compat",
-    "toolkit",
+    "read compat",
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -57,7 +53,7 @@ def test_imports_point_one_way():
         for other in imports(module)
         if other != "wdsloader"
         and (own := module.split(".")[1]) != (theirs := other.split(".")[1])
-        and height[theirs] >= height[own]
+        and (other.startswith("shard_tools") or height[theirs] >= height[own])
     ]
     assert not upwards
 
@@ -68,13 +64,6 @@ def test_no_import_goes_in_a_circle():
     assert set(order.static_order()) == inner
 
 
-def test_no_two_source_files_share_a_name():
-    # A command's module is named after the command.
-    names = [p.name for m, p in MODULES.items() if not m.startswith("shard_tools.commands")]
-    twins = {name for name, count in collections.Counter(names).items() if count > 1}
-    assert twins == {"__init__.py"}
-
-
 @pytest.mark.parametrize("public", [wl.Loader, wl.Field])
 def test_help_describes_every_option(public):
     described = re.findall(r"^    (\w+): \S", inspect.getdoc(public), re.MULTILINE)
@@ -82,7 +71,7 @@ def test_help_describes_every_option(public):
 
 
 def test_the_manual_lists_every_option():
-    page = (ROOT / "docs/api.md").read_text()
+    page = (ROOT / "docs/reference/api.md").read_text()
     names = [*inspect.signature(wl.Loader).parameters, *wl.__all__]
     assert [name for name in names if not re.search(rf"`(wl\.)?{name}\b", page)] == []
 

@@ -1,6 +1,5 @@
 """A data loader for image- and video-editing training."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from wdsloader.errors import DataError
@@ -10,42 +9,43 @@ from wdsloader.geometry.pad import FitPad, SquarePad
 from wdsloader.geometry.policy import OneOf, ResizePolicy
 from wdsloader.geometry.scale import Area, Cover, SmallestSide, Smart, Stretch
 from wdsloader.geometry.template import Template
+from wdsloader.lazy import export_lazily
 
 if TYPE_CHECKING:
     from wdsloader.compat.varedit import WDSEditDataset
-    from wdsloader.dataset.locate import Shards
+    from wdsloader.dataset.shards import Shards
     from wdsloader.fields.dropout import Dropout
+    from wdsloader.fields.field import Field
+    from wdsloader.fields.kinds.pictures import Clip
     from wdsloader.fields.patches import Patches
-    from wdsloader.fields.pixels import Clip
-    from wdsloader.fields.spec import Field
     from wdsloader.fields.tensors import pad_clips, pool_mask
     from wdsloader.integrations.agreement import check_ranks
     from wdsloader.loader import Loader
-    from wdsloader.plan.curriculum import Stage
-    from wdsloader.reader import read
+    from wdsloader.plan.stages import Stage
+    from wdsloader.read import read
     from wdsloader.runtime.collate import Batch
-    from wdsloader.sequence import Tokens
     from wdsloader.storage import Transfer
+    from wdsloader.tokens import Tokens
 
 __version__ = "0.2.0"
 
 # Imported on first use, so that the shard tools never load torch.
 _MODULES = {
     "Batch": "runtime.collate",
-    "Clip": "fields.pixels",
+    "Clip": "fields.kinds.pictures",
     "Dropout": "fields.dropout",
-    "Field": "fields.spec",
+    "Field": "fields.field",
     "Loader": "loader",
     "Patches": "fields.patches",
-    "Shards": "dataset.locate",
-    "Stage": "plan.curriculum",
-    "Tokens": "sequence",
+    "Shards": "dataset.shards",
+    "Stage": "plan.stages",
+    "Tokens": "tokens",
     "Transfer": "storage",
     "WDSEditDataset": "compat.varedit",
     "check_ranks": "integrations.agreement",
     "pad_clips": "fields.tensors",
     "pool_mask": "fields.tensors",
-    "read": "reader",
+    "read": "read",
 }
 
 __all__ = [
@@ -88,12 +88,4 @@ def _apply_policy(*arguments: Any) -> Any:
 
 ResizePolicy._apply = _apply_policy
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'wdsloader' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"wdsloader.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+export_lazily(__name__, _MODULES)

@@ -14,29 +14,30 @@ from typing import Any, Self
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from wdsloader.catalog import Catalog
+from wdsloader.catalog.catalog import Catalog
 from wdsloader.checks import check_bool, check_int
 from wdsloader.config.recipe_file import make_loader
-from wdsloader.dataset.locate import Data, split_data, with_default_fields
+from wdsloader.dataset.shards import Data, split_data, with_default_fields
 from wdsloader.errors import logger
 from wdsloader.fields.dropout import Dropout
+from wdsloader.fields.field import FieldsOption
 from wdsloader.fields.patches import Patches
-from wdsloader.fields.spec import FieldsOption
 from wdsloader.geometry.frames import Frames
 from wdsloader.geometry.policy import ResizePolicy
 from wdsloader.integrations.first_opened import FirstOpened
 from wdsloader.integrations.launchers import default_threads, find_ranks, is_distributed
 from wdsloader.integrations.trainers import TrainerSupport
 from wdsloader.media.image.still import DEFAULT_JPEG_MARGIN
-from wdsloader.options import (
+from wdsloader.options.loading import (
     Normalize,
     make_recipe,
     make_resources,
     stage_recipes,
     warn_of_doubtful_options,
 )
-from wdsloader.plan.curriculum import Stage
+from wdsloader.options.planning import make_plan_options
 from wdsloader.plan.planner import Planner
+from wdsloader.plan.stages import Stage
 from wdsloader.plan.types import (
     ATTENTION_TOKENS,
     Cluster,
@@ -46,7 +47,6 @@ from wdsloader.plan.types import (
     PlannedBatch,
     Position,
 )
-from wdsloader.plan_options import make_plan_options
 from wdsloader.runtime.batch_job import BatchRequest
 from wdsloader.runtime.collate import Batch
 from wdsloader.runtime.cursor import Cursor
@@ -411,10 +411,10 @@ def with_defaults(options: Mapping[str, Any]) -> SimpleNamespace:
 
 
 def booked_seconds(loader: Loader) -> Counter[str]:
-    """For `wdsloader.toolkit`: the stopwatch's laps, which came with the batches so far."""
+    """For `shard_tools`: the stopwatch's laps, which came with the batches so far."""
     return loader._reporter.total.seconds
 
 
 def inspect_plan(loader: Loader) -> tuple[Planner, Catalog, Position]:
-    """For `wdsloader.toolkit` and `wdsloader.compat`."""
+    """For `shard_tools` and `wdsloader.compat`."""
     return loader._cursor.planner, loader._catalog, loader._cursor.position

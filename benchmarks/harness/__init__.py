@@ -1,1 +1,1 @@
-"""What the speed benchmarks share. docs/performance.md describes the method."""
+"""What the speed benchmarks share. docs/internals/performance.md describes the method."""

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 import shard_tools
 import wdsloader as wl
-from shard_tools.previews.cards import add_stripes, to_picture
+from shard_tools.inspect.preview.cards import add_stripes, to_picture
 from wdsloader.media.output import PixelFormat
 
 HERE = Path(__file__).parent

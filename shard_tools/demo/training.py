@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import wdsloader as wl
 from shard_tools.demo.model import Editor
-from shard_tools.previews import sheet
-from shard_tools.previews.cards import Viewer
+from shard_tools.inspect.preview import sheet
+from shard_tools.inspect.preview.cards import Viewer
 
 Report = Callable[[dict[str, Any]], None]
 

@@ -11,8 +11,11 @@ import shard_tools
 import wdsloader as wl
 from tests.paths import ROOT
 from tests.samples import triple, write_tar
+from wdsloader.dataset.format.find_index import index_url
+from wdsloader.dataset.format.scan import scan_shard
+from wdsloader.dataset.versions.commit import commit
+from wdsloader.dataset.versions.history import claim
 from wdsloader.storage import Storage, join
-from wdsloader.toolkit.data_sets import claim, commit, index_url, scan_shard
 
 FORMAT_1 = ROOT / "tests/data/formats/v1/shards"
 GOOD = [("score", ">=", 0.5)]

@@ -10,7 +10,7 @@ from shard_tools import annotate, build, index, remove, verify, versions
 from tests.dataset.changing import killed_after
 from tests.samples import triple, valid_keys, write_tar
 from tests.tools.making import write_csv
-from wdsloader.dataset.versions import read_later
+from wdsloader.dataset.versions.history import read_later
 
 pytestmark = pytest.mark.slow
 

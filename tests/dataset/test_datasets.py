@@ -18,8 +18,8 @@ from tests.samples import (
     write_set,
     write_tar,
 )
-from wdsloader.dataset import find_index
-from wdsloader.dataset.index import ShardIndex
+from wdsloader.dataset.format import find_index
+from wdsloader.dataset.format.index import ShardIndex
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_a_folder_reads_shards_that_its_manifest_lacks_and_misses_none_in_silenc
     ],
 )
 def test_nothing_to_read_is_an_error(tmp_path, name, message, monkeypatch):
-    monkeypatch.setattr("wdsloader.dataset.locate.MAX_SHARDS", 1000)
+    monkeypatch.setattr("wdsloader.dataset.shards.MAX_SHARDS", 1000)
     with pytest.raises(wl.DataError, match=message):
         keys_of(tmp_path / name)
 

@@ -8,8 +8,8 @@ import pytest
 import shard_tools
 import wdsloader as wl
 from tests.samples import valid_keys, write_set
+from wdsloader.dataset.versions.commit import commit
 from wdsloader.storage import Storage
-from wdsloader.toolkit.data_sets import commit
 
 NOONS = [datetime(2024, month, 1, 12) for month in (1, 2, 10)]
 COLUMNS = {

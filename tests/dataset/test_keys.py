@@ -2,7 +2,7 @@ import pytest
 
 import wdsloader as wl
 from tests.samples import write_tar
-from wdsloader.dataset.keys import group_members
+from wdsloader.dataset.format.keys import group_members
 
 
 def grouped(names):

@@ -13,14 +13,15 @@ import pytest
 import shard_tools
 import wdsloader as wl
 from tests.samples import image_bytes, noise, npy_bytes, triple, valid_keys, write_set, write_tar
-from wdsloader.dataset import dataset, sample_finder, snapshot
-from wdsloader.dataset.index import ShardIndex
+from wdsloader.dataset import open as dataset
+from wdsloader.dataset import sample_finder, snapshot
+from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.storage import Storage
 
 OPEN_UNDER_A_CAP = """
 import resource, sys
 from wdsloader import DataError, Shards
-from wdsloader.dataset.dataset import Dataset
+from wdsloader.dataset.open import Dataset
 from wdsloader.storage import Storage
 import pyarrow.compute, psutil
 cap = psutil.Process().memory_info().data + 700 * 2**20

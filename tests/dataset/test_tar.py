@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import wdsloader as wl
 from tests.samples import npy_bytes, triple, write_tar
-from wdsloader.dataset.tar import walk_tar
+from wdsloader.dataset.format.tar import walk_tar
 from wdsloader.errors import SampleFault
 from wdsloader.media.arrays import decode_array
 from wdsloader.media.members import describe_member

@@ -13,8 +13,9 @@ import wdsloader as wl
 from tests.dataset.changing import FORMAT_1, GOOD, ChangingSet, killed_after
 from tests.samples import assert_same_batches, triple, valid_keys, write_set, write_tar
 from tests.servers import HttpServer
+from wdsloader.dataset.versions.commit import commit
+from wdsloader.dataset.versions.history import clean_versions, list_versions
 from wdsloader.storage import Storage
-from wdsloader.toolkit.data_sets import clean_versions, commit, list_versions
 
 pytestmark = pytest.mark.slow
 

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import wdsloader as wl
+from shard_tools.inspect.loaders import summarise_plan
 from tests.samples import (
     assert_same_batches,
     image_bytes,
@@ -19,7 +20,6 @@ from tests.samples import (
     write_set,
     write_tar,
 )
-from wdsloader.toolkit.loaders import summarise_plan
 
 NULL = torch.ones(9, 4)
 FIELDS = {

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import wdsloader as wl
+from wdsloader.geometry.output_sizes import OUTPUT_SIZES
 from wdsloader.geometry.policy import StoredSize
-from wdsloader.plan.output_sizes import OUTPUT_SIZES
 from wdsloader.plan.sizing import output_sizes
 
 POLICIES = [

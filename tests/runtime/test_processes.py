@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import wdsloader as wl
 from tests.samples import assert_same_batches, npy_bytes, triple, valid_keys, write_set, write_tar
-from wdsloader.catalog import Catalog
+from wdsloader.catalog.catalog import Catalog
 from wdsloader.runtime import batch_job, device, forking
 from wdsloader.runtime.buffers import Block, BufferPool
 
@@ -202,7 +202,7 @@ def test_escape_codes_in_keys_do_not_reach_the_terminal(tmp_path, caplog):
 
 def test_a_huge_prompt_that_an_index_calls_usable_is_not_read(tmp_path, monkeypatch, caplog):
     tar = write_tar(tmp_path / "a.tar", triple("0") | {"0.txt": "x" * 2**20} | triple("1"))
-    monkeypatch.setattr("wdsloader.fields.prompts.Value.largest_member", 1000)
+    monkeypatch.setattr("wdsloader.fields.kinds.text.Value.largest_member", 1000)
     loader = wl.Loader(tar, batch_size=2)
     assert valid_keys(loader) == [sample["key"] for sample in wl.read(tar)] == ["1"]
     assert loader.stats()["bytes_read"] < os.path.getsize(tar) - 2**20

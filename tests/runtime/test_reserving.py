@@ -16,7 +16,7 @@ from tests.samples import assert_same_batches, npy_bytes, write_tar
 from tests.servers import HttpServer
 from wdsloader.fields import stacking
 from wdsloader.media.arrays import view_array
-from wdsloader.storage.read_buffers import ReadBuffers
+from wdsloader.storage.local.read_buffers import ReadBuffers
 
 SHAPE = (4, 3, 96, 128)
 FIELDS = {"source": "src", "target": "tgt"}

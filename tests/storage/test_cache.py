@@ -19,8 +19,8 @@ from tests.storage.test_http import wait_until
 from tests.storage.test_storage import DATA, OTHER, assert_delivers, read, replace, scattered
 from wdsloader.errors import DataError
 from wdsloader.storage import ByteRange, Storage, Transfer
-from wdsloader.storage import cache as cache_module
-from wdsloader.storage.cache import Cache, key_of
+from wdsloader.storage.cache import folder as cache_module
+from wdsloader.storage.cache.folder import Cache, key_of
 
 CACHED = Transfer(cache_bytes=10**8)
 PACKED = gzip.compress(DATA[:300_000], 1) + gzip.compress(DATA[300_000:], 1)

@@ -20,7 +20,8 @@ from tests.storage.test_storage import (
     scattered,
 )
 from wdsloader.errors import DataError
-from wdsloader.storage import ByteRange, FileChanged, Storage, Transfer, join, transfers
+from wdsloader.storage import ByteRange, FileChanged, Storage, Transfer, join
+from wdsloader.storage.remote import transfers
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from tests.storage.test_services import Hub, hub_options, site  # noqa: F401
 from tests.storage.test_storage import DATA, assert_delivers, read, scattered
 from wdsloader.errors import DataError
 from wdsloader.storage import Storage, Transfer
-from wdsloader.storage.hub import resolve_path
+from wdsloader.storage.remote.hub import resolve_path
 
 # ruff: noqa: F811
 

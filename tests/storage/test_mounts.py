@@ -23,7 +23,8 @@ from tests.storage.test_storage import (
     shard,  # noqa: F401
 )
 from wdsloader.errors import DataError
-from wdsloader.storage import ByteRange, FileChanged, Storage, Transfer, read_buffers
+from wdsloader.storage import ByteRange, FileChanged, Storage, Transfer
+from wdsloader.storage.local import read_buffers
 
 # ruff: noqa: F811
 

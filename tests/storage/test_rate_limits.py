@@ -11,8 +11,9 @@ from tests.servers import HttpServer, s3_server  # noqa: F401
 from tests.storage.test_services import Gcs, site  # noqa: F401
 from tests.storage.test_storage import DATA, assert_delivers, read, scattered
 from wdsloader.errors import DataError
-from wdsloader.storage import Storage, Transfer, attempts, web
-from wdsloader.storage.failures import status_error
+from wdsloader.storage import Storage, Transfer
+from wdsloader.storage.remote import attempts, web
+from wdsloader.storage.remote.failures import status_error
 
 # ruff: noqa: F811
 

@@ -26,7 +26,7 @@ from wdsloader.storage import (
     redact,
     with_suffix_added,
 )
-from wdsloader.storage.merging import MAX_GAP_BYTES, extent, neighbours
+from wdsloader.storage.remote.merging import MAX_GAP_BYTES, extent, neighbours
 
 DATA = random.Random(0).randbytes(1_000_000)
 OTHER = DATA[::-1]

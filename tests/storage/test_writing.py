@@ -15,7 +15,7 @@ from tests.storage.test_services import Gcs
 from tests.storage.test_storage import DATA
 from wdsloader.errors import DataError
 from wdsloader.storage import Storage, atomic_write
-from wdsloader.storage.backend import FileSystem
+from wdsloader.storage.remote.backend import FileSystem
 
 
 @pytest.fixture(params=["local", "memory", pytest.param("s3", marks=pytest.mark.slow)])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from shard_tools.cli import main
+from shard_tools.cli.main import main
 
 
 def call(capsys, *arguments):

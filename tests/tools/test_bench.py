@@ -10,9 +10,9 @@ import pytest
 
 import shard_tools
 import wdsloader as wl
-from shard_tools.loading import diagnosis
-from shard_tools.loading.diagnosis import advice, cpu_shares
-from shard_tools.loading.timing import bench
+from shard_tools.inspect.bench import diagnosis
+from shard_tools.inspect.bench.diagnosis import advice, cpu_shares
+from shard_tools.inspect.bench.timing import bench
 from tests.samples import MIXED_SHAPES, triple, write_set, write_tar
 from tests.servers import HttpServer
 from tests.tools.running import call, result

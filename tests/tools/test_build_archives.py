@@ -12,7 +12,8 @@ import pytest
 
 import wdsloader as wl
 from shard_tools import build, verify
-from shard_tools.building import archives, builder
+from shard_tools.build import builder
+from shard_tools.build.inputs import archives
 from tests.servers import bucket, s3_server  # noqa: F401
 from tests.tools.making import (
     pairs,

@@ -27,8 +27,8 @@ from tests.tools.making import (
     write_csv,
     write_parquet,
 )
-from wdsloader.dataset.index import ShardIndex
-from wdsloader.dataset.scan import scan_shard
+from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.format.scan import scan_shard
 from wdsloader.storage import Storage
 
 

@@ -17,11 +17,11 @@ from PIL import Image
 
 import wdsloader as wl
 from shard_tools import build
-from shard_tools.building.cuts import shuffled
-from shard_tools.building.expressions import select
-from shard_tools.building.shard_writer import ShardWriter
+from shard_tools.build.inputs.expressions import select
+from shard_tools.build.write.cuts import shuffled
+from shard_tools.build.write.shard_writer import ShardWriter
 from tests.tools.making import columns, identities, picture, stored, write_files, write_parquet
-from wdsloader.dataset.scan import scan_shard
+from wdsloader.dataset.format.scan import scan_shard
 from wdsloader.storage import Storage
 
 A, B = picture(1), picture(2)

@@ -6,7 +6,7 @@ import pytest
 
 import wdsloader as wl
 from shard_tools import annotate, build, verify
-from shard_tools.building import editions
+from shard_tools.build.write import editions
 from tests.paths import ROOT
 from tests.tools.making import columns, pairs, snapshot, write_csv
 

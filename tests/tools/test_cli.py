@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from shard_tools.cli import COMMANDS, main
-from shard_tools.flags import parse_storage_options
+from shard_tools.cli.flags import parse_storage_options
+from shard_tools.cli.main import COMMANDS, main
 from tests.tools.making import COMMAND, run, write_csv
 
 

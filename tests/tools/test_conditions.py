@@ -1,6 +1,6 @@
 import pytest
 
-from shard_tools.conditions import parse_conditions
+from shard_tools.cli.conditions import parse_conditions
 
 
 @pytest.mark.parametrize(

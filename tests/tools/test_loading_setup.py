@@ -3,7 +3,7 @@ import pytest
 
 import wdsloader as wl
 from shard_tools import index, remove
-from shard_tools.loading.setup import describe, loader_options
+from shard_tools.cli.loader_setup import describe, loader_options
 from tests.samples import MIXED_SHAPES, image_bytes, noise, npy_bytes, triple, write_set, write_tar
 from tests.tools.running import call, result
 

@@ -9,7 +9,7 @@ import torch
 
 import shard_tools
 import wdsloader as wl
-from shard_tools.precomputing.encoding import precompute
+from shard_tools.precompute.encoding import precompute
 from tests.samples import triple, valid_keys, write_set, write_tar
 from tests.servers import s3_server  # noqa: F401
 from tests.tools.encoders import by_key, pooled, text_encoder, text_of, vae

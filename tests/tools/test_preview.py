@@ -9,8 +9,8 @@ from PIL import Image, ImageSequence
 
 import wdsloader as wl
 from shard_tools import build
-from shard_tools.previews.cards import Viewer
-from shard_tools.previews.lettering import fit
+from shard_tools.inspect.preview.cards import Viewer
+from shard_tools.inspect.preview.lettering import fit
 from tests.samples import clock_clip, image_bytes, noise, triple, write_set, write_tar
 from tests.tools.making import pairs
 from tests.tools.running import call, result

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="needs the ray 
 
 PROGRAM = """
 import os, sys, psutil, ray, shard_tools
-from shard_tools.engine import Engine
+from shard_tools.workers.engine import Engine
 
 table, out = sys.argv[1:]
 home = os.environ["HOME"]

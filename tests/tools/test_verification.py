@@ -9,7 +9,7 @@ from shard_tools import build, index, remove, verify
 from tests.paths import ROOT
 from tests.samples import npy_bytes
 from tests.tools.making import pairs, picture, write_tar
-from wdsloader.dataset.index import ShardIndex
+from wdsloader.dataset.format.index import ShardIndex
 
 
 @pytest.fixture

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from wdsloader.dataset.locate import folder_name
+from wdsloader.dataset.shards import folder_name
+from wdsloader.fields.field import Field, FieldsOption, Layout, Slot, parse_fields
 from wdsloader.fields.kind import BatchField
 from wdsloader.fields.kinds import kind_of
 from wdsloader.fields.member_matching import Match, leading_fields, match_layout, settle_kind
 from wdsloader.fields.planning import batch_fields, check_leads, plan_sample
 from wdsloader.fields.recipe import Recipe
 from wdsloader.fields.sample_plan import OpenSample, Reading, SamplePlan
-from wdsloader.fields.spec import Field, FieldsOption, Layout, Slot, parse_fields
 from wdsloader.geometry.draws import Draws, mix
 from wdsloader.geometry.geometry import Size
 from wdsloader.media.members import Member, describe_member, extension_of, kind_by_extension

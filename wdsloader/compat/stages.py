@@ -15,8 +15,8 @@ from wdsloader.fields.sample_plan import DecodedSample
 from wdsloader.geometry.draws import mix
 from wdsloader.integrations.launchers import default_threads
 from wdsloader.loader import with_defaults
-from wdsloader.options import make_recipe, make_resources
-from wdsloader.plan_options import make_plan_options
+from wdsloader.options.loading import make_recipe, make_resources
+from wdsloader.options.planning import make_plan_options
 from wdsloader.runtime.batch_job import BatchRequest
 from wdsloader.runtime.feed import Feed, Resources
 from wdsloader.runtime.occupancy import Usage

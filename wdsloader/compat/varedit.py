@@ -10,8 +10,8 @@ from torch.utils.data import IterableDataset
 
 from wdsloader.checks import check_int
 from wdsloader.compat.passes import PassCounter
-from wdsloader.dataset.locate import Place, Shards, absolute, is_tar_name
-from wdsloader.dataset.tab_manifest import read_tab_manifest
+from wdsloader.dataset.format.tab_manifest import read_tab_manifest
+from wdsloader.dataset.shards import Place, Shards, absolute, is_tar_name
 from wdsloader.errors import DataError
 from wdsloader.geometry.frames import Frames
 from wdsloader.geometry.template import Template

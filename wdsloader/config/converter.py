@@ -27,7 +27,7 @@ from wdsloader.config.document import (
     inside,
     shown,
 )
-from wdsloader.dataset.locate import absolute
+from wdsloader.dataset.shards import absolute
 from wdsloader.errors import SampleFault
 from wdsloader.geometry.policy import ResizePolicy
 from wdsloader.media.arrays import decode_array

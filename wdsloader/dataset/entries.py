@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from wdsloader.dataset.index import Layout, ShardIndex, TarFacts
+from wdsloader.dataset.format.index import Layout, ShardIndex, TarFacts
 from wdsloader.media.members import Member
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from wdsloader.dataset.find_index import find_indexes
-from wdsloader.dataset.index import NewerFormat
-from wdsloader.dataset.locate import (
+from wdsloader.dataset.format.find_index import find_indexes
+from wdsloader.dataset.format.index import NewerFormat
+from wdsloader.dataset.format.manifest import MANIFEST_NAME, Manifest
+from wdsloader.dataset.format.shapes import pack_block
+from wdsloader.dataset.shards import (
     FILE_ENDINGS,
     Located,
     Place,
@@ -13,10 +15,8 @@ from wdsloader.dataset.locate import (
     shard_urls,
     together,
 )
-from wdsloader.dataset.manifest import MANIFEST_NAME, Manifest
-from wdsloader.dataset.shapes import pack_block
 from wdsloader.dataset.snapshot import Home, Shard, Snapshot
-from wdsloader.dataset.versions import read_later, read_newest, read_version, unclaimed
+from wdsloader.dataset.versions.history import read_later, read_newest, read_version, unclaimed
 from wdsloader.errors import DataError
 from wdsloader.storage import Storage, file_name, is_remote, parent, redact
 

@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from wdsloader.dataset.entries import Tar
-from wdsloader.dataset.index import TarFacts
-from wdsloader.dataset.tar import BLOCK
+from wdsloader.dataset.format.index import TarFacts
+from wdsloader.dataset.format.tar import BLOCK
 from wdsloader.media.formats import Span
 from wdsloader.media.members import Member
 from wdsloader.storage import ByteRange, FileChanged, Pending, Scatter, Storage, redact

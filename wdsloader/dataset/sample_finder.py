@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsloader.dataset.entries import Entries
-from wdsloader.dataset.index import Layout
-from wdsloader.dataset.joined import Joined
+from wdsloader.dataset.format.index import Layout
+from wdsloader.dataset.join import Joined
 from wdsloader.dataset.open_shards import CHUNK_ROWS, Chunk, OpenShards
 from wdsloader.dataset.sample import Sample
-from wdsloader.dataset.selection import Selection, match
+from wdsloader.dataset.select import Selection, match
 from wdsloader.dataset.snapshot import LIVE, Shard
 from wdsloader.errors import Skip, Withdrawn
+from wdsloader.fields.field import Field
 from wdsloader.fields.member_matching import Match, leading_fields
-from wdsloader.fields.spec import Field
 from wdsloader.storage import Storage, redact
 
 OLD_INDEXES = " An older release indexed this set, and `wdsloader index` may find more."

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from wdsloader.dataset.entries import Entries, ShardEntries
-from wdsloader.dataset.find_index import find_indexes, index_url
-from wdsloader.dataset.index import ShardIndex
-from wdsloader.dataset.locate import shard_urls
-from wdsloader.dataset.manifest import Manifest, ShardRecord
-from wdsloader.dataset.shapes import Shapes, pack_block, unpack_blocks
-from wdsloader.dataset.table_files import concatenate, read_column, read_ranges
-from wdsloader.dataset.versions import newest_after
+from wdsloader.dataset.format.find_index import find_indexes, index_url
+from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.format.manifest import Manifest, ShardRecord
+from wdsloader.dataset.format.shapes import Shapes, pack_block, unpack_blocks
+from wdsloader.dataset.format.table_files import concatenate, read_column, read_ranges
+from wdsloader.dataset.shards import shard_urls
+from wdsloader.dataset.versions.history import newest_after
 from wdsloader.errors import DataError
 from wdsloader.plan.ordering import ranges
 from wdsloader.storage import ByteRange, Storage, join, redact

@@ -11,6 +11,7 @@ import numpy as np
 
 from wdsloader.errors import Skip
 from wdsloader.fields.dropout import are_dropped
+from wdsloader.fields.field import Field, KindName, Slot
 from wdsloader.fields.recipe import PixelBuffer, Recipe
 from wdsloader.fields.sample_plan import (
     DecodedSample,
@@ -20,7 +21,6 @@ from wdsloader.fields.sample_plan import (
     SamplePlan,
     Shape,
 )
-from wdsloader.fields.spec import Field, KindName, Slot
 from wdsloader.geometry.draws import Draws
 from wdsloader.lazy import torch
 from wdsloader.limits import MAX_MEMBER_BYTES

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from wdsloader.fields.field import Field, Layout, Slot
 from wdsloader.fields.kind import Candidates
 from wdsloader.fields.kinds import KINDS, kind_of
-from wdsloader.fields.spec import Field, Layout, Slot
 
 _EXTENSION = r"\.[^.]+(\.gz)?"
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from wdsloader.errors import DataError
 from wdsloader.fields.dropout import dropped_fields
+from wdsloader.fields.field import Field, Layout
 from wdsloader.fields.kind import BatchField
 from wdsloader.fields.kinds import kind_of
 from wdsloader.fields.member_matching import leading_fields, match_layout
 from wdsloader.fields.recipe import Recipe
 from wdsloader.fields.sample_plan import PicturePlan, SamplePlan, Shape
-from wdsloader.fields.spec import Field, Layout
 from wdsloader.geometry.frames import available_frames
 from wdsloader.geometry.geometry import Size
 from wdsloader.geometry.policy import OneOf

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from wdsloader.errors import Skip
+from wdsloader.fields.field import Field
 from wdsloader.fields.recipe import Recipe
-from wdsloader.fields.spec import Field
 from wdsloader.geometry.draws import Draws
 from wdsloader.geometry.geometry import Geometry, Size
 from wdsloader.media.masks import MaskReader

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from wdsloader.errors import SampleFault
+from wdsloader.fields.field import Field
 from wdsloader.fields.kind import BadValues, BatchField, Rows
 from wdsloader.fields.packed import cut, entries
-from wdsloader.fields.spec import Field
 from wdsloader.fields.tensors import (
     common_dtype,
     fill_mask,

@@ -7,11 +7,11 @@ import numpy as np
 
 from wdsloader.geometry.draws import Draws, mix
 from wdsloader.geometry.frames import Frames, available_frames
+from wdsloader.geometry.output_sizes import OUTPUT_SIZES, fitted_content
 from wdsloader.geometry.pad import FitPad
 from wdsloader.geometry.policy import OneOf, ResizePolicy, alternatives, check_geometry
 from wdsloader.plan.costs import cells
 from wdsloader.plan.ordering import stable_order
-from wdsloader.plan.output_sizes import OUTPUT_SIZES, fitted_content
 
 _FEW = 256  # Among more values than this, searching is slower than sorting again.
 

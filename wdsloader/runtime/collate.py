@@ -6,9 +6,9 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 import torch
 
+from wdsloader.fields.field import RESERVED_KEYS
 from wdsloader.fields.kind import Rows
 from wdsloader.fields.sample_plan import SamplePlan
-from wdsloader.fields.spec import RESERVED_KEYS
 from wdsloader.fields.tensors import common_dtype, pad_into, padded_shape, to_tensor
 from wdsloader.geometry.pad import FitPad
 from wdsloader.geometry.policy import alternatives

@@ -1,7 +1,7 @@
 """Bytes from local files, commands and object stores, behind one interface."""
 
-from wdsloader.storage.atomic import atomic_write
 from wdsloader.storage.faults import FileChanged
+from wdsloader.storage.local.atomic import atomic_write
 from wdsloader.storage.records import ByteRange, FileInfo, Pending, Scatter
 from wdsloader.storage.settings import Transfer, cache_folder
 from wdsloader.storage.storage import Storage, can_scatter

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from wdsloader.errors import DataError
-from wdsloader.storage.cache import DEFAULT_BYTES, Cache
-from wdsloader.storage.local import LocalFiles
+from wdsloader.storage.cache.folder import DEFAULT_BYTES, Cache
+from wdsloader.storage.cache.whole_files import Spool
+from wdsloader.storage.local.files import LocalFiles
 from wdsloader.storage.records import Seen
 from wdsloader.storage.settings import Transfer, cache_folder
-from wdsloader.storage.whole_files import Spool
 
 if TYPE_CHECKING:
-    from wdsloader.storage.remote import Remote
+    from wdsloader.storage.remote.client import Remote
 
 CACHE_FORMAT = "data-v1"
 
@@ -31,7 +31,7 @@ class Session:
         self._lock = threading.RLock()
 
     def remote(self) -> "Remote":
-        from wdsloader.storage.remote import Remote
+        from wdsloader.storage.remote.client import Remote
 
         with self._lock:
             if self._remote is None:

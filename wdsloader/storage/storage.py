@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from wdsloader import stopwatch
 from wdsloader.storage import faults
-from wdsloader.storage.atomic import atomic_write
-from wdsloader.storage.local import LocalFiles, writing
-from wdsloader.storage.read_ahead import CLOSE_SECONDS, Call
+from wdsloader.storage.local.atomic import atomic_write
+from wdsloader.storage.local.files import LocalFiles, writing
+from wdsloader.storage.local.read_ahead import CLOSE_SECONDS, Call
 from wdsloader.storage.records import ByteRange, FileInfo, Pending, Seen
 from wdsloader.storage.seekable import RangedFile
 from wdsloader.storage.session import Session
@@ -22,7 +22,7 @@ from wdsloader.storage.settings import Transfer
 from wdsloader.storage.urls import is_remote, local_path, scheme
 
 if TYPE_CHECKING:
-    from wdsloader.storage.remote import Remote
+    from wdsloader.storage.remote.client import Remote
 
 T = TypeVar("T")
 Result = Callable[[], memoryview | bytes]

@@ -1,0 +1,1 @@
+"""Reads what the user gave to `build`: tables, folders, archives and tars."""

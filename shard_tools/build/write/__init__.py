@@ -1,0 +1,1 @@
+"""Checks the samples, cuts them into shards, and writes those."""

@@ -1,0 +1,176 @@
+"""The output folder: whose it is, its work files, and writes that are whole or absent."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from wdsloader import DataError
+from wdsloader.dataset.format.find_index import index_url
+from wdsloader.dataset.format.manifest import MANIFEST_NAME
+from wdsloader.dataset.format.tab_manifest import tab_shard_name
+from wdsloader.dataset.shards import is_tar_name
+from wdsloader.storage import (
+    Storage,
+    atomic_write,
+    cache_folder,
+    file_name,
+    is_remote,
+    join,
+    redact,
+)
+
+# Raise it whenever the same input would give other bytes. Version 1 had the same tars, and
+# indexes without `_path` and `_hash` columns.
+BUILD_VERSION = 2
+REJECTS_NAME = "rejects.jsonl"
+_RECORD_NAME = "build.json"
+_WORK_NAME = ".build"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ADVICE = "--overwrite replaces it and --append adds to it. Or choose another folder."
+
+
+class BuildRecord(NamedTuple):
+    """`content` is a digest of the samples. `series` is the name of the shards, if not `name`."""
+
+    version: int
+    options: dict[str, Any]
+    content: str
+    series: str | None = None
+
+    def difference(self, options: dict[str, Any], content: str | None = None) -> str | None:
+        if not 1 <= self.version <= BUILD_VERSION:
+            return "another release of wdsloader"
+        for name in {**options, **self.options}:
+            if self.options.get(name) != options.get(name):
+                return f"{name}={self.options.get(name)!r}"
+        return None if content in (None, self.content) else "other samples"
+
+
+@dataclass(frozen=True)
+class Output:
+    """Runs that change one set side by side each have a `job`, and so their own work files."""
+
+    folder: str
+    storage: Storage = field(repr=False)
+    job: str = ""
+
+    @property
+    def label(self) -> str:
+        return redact(self.folder)
+
+    @property
+    def work(self) -> str:
+        """A local folder."""
+        name = hashlib.sha256(self.folder.encode()).hexdigest()[:20]
+        home = cache_folder() / "builds" / name if is_remote(self.folder) else self.folder
+        return os.path.join(home, f"{_WORK_NAME}-{self.job}" if self.job else _WORK_NAME)
+
+    def file(self, name: str) -> str:
+        return join(self.folder, name)
+
+    def work_file(self, name: str) -> str:
+        return os.path.join(self.work, name)
+
+    def shard(self, series: str, number: int) -> str:
+        return self.file(tab_shard_name(series, number))
+
+    def names(self) -> list[str]:
+        is_there = self.storage.is_folder(self.folder)
+        return [file_name(url) for url in self.storage.list_folder(self.folder)] if is_there else []
+
+    def has_set(self) -> bool:
+        return self.storage.stat(self.file(MANIFEST_NAME)) is not None
+
+    def has_unpacked(self) -> bool:
+        return any(path.stat().st_size for path in Path(self.work).glob("*.pack"))
+
+    def read_record(self) -> BuildRecord | None:
+        data = self.storage.read_file(self.file(_RECORD_NAME), 2**24)
+        try:
+            record = None if data is None else BuildRecord(**json.loads(data))
+            if record:
+                record.difference({})
+            return record
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise DataError(
+                f"{redact(self.file(_RECORD_NAME))}: not written by wdsloader. "
+                "Choose another folder."
+            ) from None
+
+    def write_record(self, record: BuildRecord) -> None:
+        stored = {name: value for name, value in record._asdict().items() if value is not None}
+        self.write(self.file(_RECORD_NAME), json.dumps(stored, indent=1).encode() + b"\n")
+
+    def check_ours(self, options: dict[str, Any], content: str | None = None) -> BuildRecord | None:
+        """Raise if another data set is here. Returns the record, if this one has been started."""
+        if record := self.read_record():
+            if cause := record.difference(options, content):
+                raise DataError(
+                    f"{self.label}: holds a different data set, built with {cause}. {_ADVICE}"
+                )
+            return record
+        ours = (MANIFEST_NAME, f"{options['name']}.txt")
+        if taken := sorted(name for name in self.names() if name in ours or is_tar_name(name)):
+            advice = (
+                _ADVICE if MANIFEST_NAME in taken else "Choose another folder, or empty this one."
+            )
+            raise DataError(f"{self.label}: holds a different data set ({taken[0]}). {advice}")
+        if self.storage.stat(self.file("_wdsloader/versions/000001.json")):
+            raise DataError(
+                f"{self.label}: holds the versions of an earlier data set. Delete its folder "
+                "_wdsloader, or choose another folder."
+            )
+        return None
+
+    def discard_unfinished(self, record: BuildRecord) -> None:
+        """The shards of a build that never got its manifest."""
+        start = tab_shard_name(record.series or record.options["name"], 0).removesuffix("0000.tar")
+        for name in self.names():
+            if name.startswith(start) and name[len(start) :].removesuffix(".tar").isdecimal():
+                self.storage.delete_file(self.file(name))
+                self.storage.delete_file(index_url(self.file(name)))
+        self.storage.delete_file(self.file(_RECORD_NAME))
+
+    def write(self, url: str, data: bytes) -> None:
+        with self.replacing(url) as file:
+            file.write(data)
+
+    @contextmanager
+    def replacing(self, url: str, *, durable: bool = True) -> Iterator[BinaryIO]:
+        """A local work file that takes the place of `url` once it is whole."""
+        path = self.work_file(f"{os.getpid()}-{file_name(url)}") if is_remote(url) else url
+        try:
+            with atomic_write(path, durable=durable and path == url, scratch=self.work) as file:
+                yield file
+        except OSError as error:
+            is_ours = str(error.filename).startswith((self.folder, self.work))
+            if error.errno not in _NO_ROOM and not is_ours:
+                raise  # of the input
+            raise DataError(
+                f"{self.work if is_remote(self.folder) else self.folder}: can't be written: "
+                f"{error.strerror}. Once that is mended, the same command finishes the job."
+            ) from None
+        if path != url:
+            try:
+                self.storage.put_file(path, url)
+            finally:
+                os.unlink(path)
+
+    def remove_partial_files(self) -> None:
+        """What a killed run left behind. Only for when no other job shares the work files."""
+        for path in Path(self.work).glob("*.*"):
+            if path.suffix in (".part", ".sqlite", ".rejects"):
+                path.unlink(missing_ok=True)
+
+    def remove_work_files(self) -> None:
+        shutil.rmtree(self.work, ignore_errors=True)
+        if is_remote(self.folder):
+            with suppress(OSError):
+                os.rmdir(os.path.dirname(self.work))

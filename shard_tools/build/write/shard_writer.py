@@ -1,0 +1,76 @@
+"""Writes samples as one tar, with no time or owner in it, and makes its index on the way."""
+
+import hashlib
+import tarfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import BinaryIO
+
+from wdsloader.dataset.format.index import ShardIndex, TarFacts
+from wdsloader.dataset.format.scan import read_edges
+from wdsloader.media.members import Member, describe_member
+from wdsloader.storage import Storage
+
+BLOCK = tarfile.BLOCKSIZE
+END_MARKER = 2 * BLOCK
+HEAD_BYTES = 4096  # what `describe_member` is shown of a member
+
+_KEY_ALLOWANCE = 14  # for a key that is a row's number, or that gets it added
+
+
+def stored_size(key: str | None, suffix: str, length: int) -> int:
+    """The most that a member takes in a tar."""
+    name = len(f"{key or ''}.{suffix}".encode()) + _KEY_ALLOWANCE
+    long_name = BLOCK + _padded(name + 16) if name > tarfile.LENGTH_NAME else 0
+    return BLOCK + _padded(length) + long_name
+
+
+def _padded(length: int) -> int:
+    return -(-length // BLOCK) * BLOCK
+
+
+class ShardWriter:
+    """`file` is a new local file, such as `atomic_write` gives. Keys must differ."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._sha256, self.size = file, hashlib.sha256(), 0
+        self.samples: dict[str, list[Member]] = {}
+
+    def add(self, key: str, members: Mapping[str, bytes]) -> None:
+        """One sample from memory: the bytes of each member, by suffix."""
+        for suffix, data in members.items():
+            head = data[:HEAD_BYTES]
+            described = describe_member(suffix, 0, len(data), 0, head, data.__bytes__)
+            self.add_member(key, suffix, len(data), [data], described)
+
+    def add_member(
+        self,
+        key: str,
+        suffix: str,
+        length: int,
+        chunks: Iterable[bytes],
+        described: Sequence[Member],
+    ) -> None:
+        """A member that has been probed already. Those of one sample follow each other."""
+        info = tarfile.TarInfo(f"{key}.{suffix}")
+        info.size = length
+        fits = len(info.name.encode()) <= tarfile.LENGTH_NAME
+        header = info.tobuf(tarfile.USTAR_FORMAT if fits else tarfile.PAX_FORMAT, "utf-8")
+        self._write(bytes(-self.size % BLOCK) + header)
+        place = self.size, length, zlib.crc32(header[-BLOCK:])
+        self.samples.setdefault(key, []).extend(
+            Member._make((m[0], *place, *m[4:])) for m in described
+        )
+        for chunk in chunks:
+            self._write(chunk)
+
+    def finish(self) -> tuple[ShardIndex, str]:
+        """Ends the tar. Returns its index, which has no columns yet, and its SHA-256."""
+        self._write(bytes(-self.size % BLOCK + END_MARKER))
+        self._file.flush()
+        facts = TarFacts(self.size, read_edges(Storage(), self._file.name, self.size), False)
+        return ShardIndex.from_samples(list(self.samples.items()), facts), self._sha256.hexdigest()
+
+    def _write(self, data: bytes) -> None:
+        self._sha256.update(data)
+        self.size += self._file.write(data)

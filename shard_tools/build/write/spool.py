@@ -1,0 +1,161 @@
+"""Checks one piece of the input and keeps the outcome in a file, for other jobs and later runs.
+
+A spool holds each good row's record and the bytes that lie in no file, then its `ENTRY` array,
+then a JSON footer, then the footer's length.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from shard_tools.build.draft import Choices, FileName, RowDraft
+from shard_tools.build.inputs.pieces import Job
+from shard_tools.build.write.out_folder import BUILD_VERSION, Output
+from shard_tools.build.write.probing import Checked, Checker, file_version
+from shard_tools.build.write.shard_writer import stored_size
+from shard_tools.build.write.tally import Tally, field_of
+from wdsloader.errors import SampleFault
+
+# All that the shuffle and the cuts need to know of a sample.
+ENTRY = np.dtype(
+    [
+        ("piece", "<u4"), ("row", "<u8"), ("offset", "<u8"), ("length", "<u4"), ("size", "<u8"),
+        ("key", "<u8"), ("digest", "<u8"), ("source", "?"), ("prompt", "?"), ("repeat", "?"),
+    ]
+)  # fmt: skip
+
+_MAX_KEY = 200
+_UNSAFE_IN_KEY = re.compile(r"[^\w/ +,=@()-]")
+_FETCHED_TOGETHER = 8  # rows
+
+
+class Spooled(NamedTuple):
+    path: str
+    rows: int
+    entries: np.ndarray
+    rejects: list[tuple[str, str]]
+    tally: Tally
+
+
+class Record(NamedTuple):
+    """A member is its suffix, path (None for the spool), offset, length, checksum, descriptions.
+
+    `identity` has the `_path` and `_hash` columns that can't be told from the stored bytes.
+    """
+
+    place: str
+    key: str | None
+    columns: dict[str, Any]
+    members: list[Any]
+    identity: dict[str, str]
+
+
+def read_record(fd: int, entry: Any) -> Record:
+    return Record(*json.loads(os.pread(fd, int(entry["length"]), int(entry["offset"]))))
+
+
+def key_hash(key: str) -> int:
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest())
+
+
+def spool(output: Output, choices: Choices, task: tuple[int, Job]) -> Spooled:
+    number, job = task
+    identity = repr((BUILD_VERSION, choices, job if job.reusable else number))
+    path = output.work_file(f"{number}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.spool")
+    if job.reusable and (kept := _reuse(path)):
+        return kept
+    with output.replacing(path, durable=False) as file:
+        return _write(file, path, job, Checker(choices, job.roots, output.storage))
+
+
+def _fetched(drafts: Iterator[RowDraft], checker: Checker) -> Iterator[RowDraft]:
+    while group := list(itertools.islice(drafts, _FETCHED_TOGETHER)):
+        checker.fetch(group)
+        yield from group
+
+
+def _write(file: BinaryIO, path: str, job: Job, checker: Checker) -> Spooled:
+    entries, rejects, tally, rows = [], [], Tally(), 0
+    drafts = job.piece.drafts()
+    for rows, draft in enumerate(_fetched(drafts, checker) if job.roots.has_urls else drafts, 1):
+        try:
+            if draft.fault:
+                raise SampleFault(draft.fault)
+            members = checker.check(draft)
+            if len({member.suffix for member in members}) < len(members):
+                raise SampleFault("the sample has two members that get one name")
+            record, entry = _add(file, rows - 1, draft, members)
+        except SampleFault as fault:
+            rejects.append((draft.place, str(fault)))
+            continue
+        entries.append(entry)
+        tally.add(draft, members, record.columns, record.identity, job.from_text)
+    tally.counts["guessed_fps"] = checker.guessed_fps
+    for example in checker.gapped[:1]:
+        tally.counts[f"gaps in {example}"] = len(checker.gapped)
+    array = np.array(entries, ENTRY)
+    footer = json.dumps([rows, len(array), rejects, tally.to_json(), checker.seen]).encode()
+    file.write(array.tobytes() + footer + len(footer).to_bytes(8))
+    return Spooled(path, rows, array, rejects, tally)
+
+
+def _add(file: BinaryIO, row: int, draft: RowDraft, members: list[Checked]) -> tuple[Record, Any]:
+    key, columns = draft.key and safe_key(draft.key), dict(draft.columns)
+    if key != draft.key:
+        columns["original_key"] = draft.key
+    try:
+        text = json.dumps([key, columns], ensure_ascii=False, default=str)
+        digest = hashlib.blake2b(text.encode(), digest_size=8)
+    except UnicodeEncodeError:
+        raise SampleFault("the row has a name or a value that is not valid Unicode") from None
+    record = Record(draft.place, key, columns, [], {})
+    for (name, given), member in zip(draft.members.items(), members, strict=True):
+        suffix, content, length, ends, described, original_hash = member
+        stored = [(*m[:-1], m.packets and m.packets.hex()) for m in described]
+        if isinstance(content, bytes):
+            record.members.append((suffix, None, file.tell(), length, ends, stored))
+            file.write(content)
+            ends = zlib.crc32(content)
+        else:
+            record.members.append((suffix, content.path, content.offset, length, ends, stored))
+        digest.update(f"{suffix} {length} {ends}".encode())
+        if field := field_of(described[0]):
+            if path := draft.paths.get(name, given.text if isinstance(given, FileName) else None):
+                record.identity[f"{field}_path"] = path.encode(errors="replace").decode()
+            if original_hash:
+                record.identity[f"{field}_hash"] = original_hash
+    offset = file.tell()
+    length = file.write(json.dumps(record, default=str).encode())
+    size = sum(stored_size(key, member.suffix, member.length) for member in members)
+    hashes = key_hash(key) if key else 0, int.from_bytes(digest.digest())
+    has = "src.*" in draft.members, "txt" in draft.members
+    return record, (0, row, offset, length, size, *hashes, *has, False)
+
+
+def safe_key(key: str) -> str:
+    """WebDataset ends a key at its first dot, and skips names that start with two underscores."""
+    parts = _UNSAFE_IN_KEY.sub("_", key[-_MAX_KEY:]).split("/")
+    return "/".join(re.sub("^__+", "_", part) for part in parts if part) or "_"
+
+
+def _reuse(path: str) -> Spooled | None:
+    try:
+        with open(path, "rb") as file:
+            file.seek(-8, os.SEEK_END)
+            length = int.from_bytes(file.read())
+            start = file.seek(-8 - length, os.SEEK_END)
+            rows, count, rejects, tally, seen = json.loads(file.read(length))
+            file.seek(start - count * ENTRY.itemsize)
+            entries = np.frombuffer(file.read(count * ENTRY.itemsize), ENTRY)
+    except (OSError, ValueError, OverflowError):
+        return None
+    if any(file_version(name) != (version and tuple(version)) for name, version in seen.items()):
+        return None
+    return Spooled(path, rows, entries, rejects, Tally.from_json(tally))

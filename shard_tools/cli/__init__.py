@@ -1,0 +1,1 @@
+"""The `wdsloader` command: its flags, and what it prints."""

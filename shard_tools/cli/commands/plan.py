@@ -1,0 +1,138 @@
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from shard_tools.cli import flags, loader_flags
+from shard_tools.cli.console import counted, print_json, say
+from shard_tools.cli.notices import few_warnings
+from wdsloader.checks import check_int
+
+_SHAPES_SHOWN = 20
+_SHARES = {
+    "padding": "of the pixels, or of the tokens if `tokens` names fields",
+    "cropped": "of the samples, to another template than their own",
+    "idle": "of the ranks' time, waiting for the largest batch of a step",
+    "home": "of the samples are read by the node that reads most of their shard",
+}
+
+
+def command(
+    data: loader_flags.Data = None,
+    config: loader_flags.Config = None,
+    ranks: loader_flags.Ranks = 1,
+    ranks_per_node: loader_flags.RanksPerNode = 8,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Sum up only the first N steps of the epoch.")
+    ] = None,
+    step: Annotated[
+        int | None,
+        typer.Option(
+            metavar="S", help="List the samples of this step, from 0 at the start or --state."
+        ),
+    ] = None,
+    state: loader_flags.State = None,
+    rank: Annotated[
+        int | None, typer.Option(metavar="R", help="With --step: only this rank's samples.")
+    ] = None,
+    batch_size: loader_flags.BatchSize = None,
+    field: flags.Fields = None,
+    settings: loader_flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Plan a run without reading a sample: steps, shapes, mix, padding, cropping and idle time.
+
+    With --step, list the samples that an optimiser step holds instead.
+
+    \b
+    Example:
+      wdsloader plan shards --config recipe.yaml --ranks 64
+      wdsloader plan shards --config recipe.yaml --ranks 64 --step 1200 --rank 5
+    """
+    if step is None and rank is not None:
+        raise ValueError(f"--rank lists the samples of one step: add --step. (Or --ranks {rank}?)")
+    if step is not None and steps is not None:
+        raise ValueError("give --step to list one step, or --steps to sum up several, not both")
+    check_int("--step", step or 0, 0)
+    check_int("--steps", 1 if steps is None else steps)
+    cluster = loader_flags.cluster(ranks, ranks_per_node, rank or 0)
+    from shard_tools.cli.loader_setup import describe, loader_options
+    from shard_tools.inspect import plan as dry_run
+    from wdsloader import Loader
+
+    with few_warnings():
+        chosen = loader_options(data, config, field, settings, {"batch_size": batch_size})
+        with Loader(**chosen | cluster) as loader:
+            dry_run.move_to(loader, state, step or 0)
+            if step is None:
+                result = dry_run.summary(loader, steps)
+            else:
+                result = {"step": step} | dry_run.contents(loader, rank)
+    result["options"] = describe(chosen)
+    if as_json:
+        return print_json(result)
+    say(*(f"{name:<12}{value}" for name, value in result["options"].items()), "")
+    if step is None:
+        _print_summary(result, steps, "The rest of the epoch" if state else "An epoch")
+    else:
+        _print_contents(result, " after the state" if state else "")
+
+
+def _print_summary(result: dict[str, Any], limit: int | None, epoch: str) -> None:
+    span = "One pass of the endless stream" if result["endless"] else epoch
+    nodes = -(-result["ranks"] // result["ranks_per_node"])
+    is_staged = any(result["stages"].keys())
+    sides = "tokens" if len(result["shapes"][0]["shape"]) == 2 else "frames x height x width"
+    say(
+        f"{'The start' if limit == result['steps'] else span} on "
+        f"{counted(result['ranks'], 'rank')} ({counted(nodes, 'node')}):",
+        f"  steps    {result['steps']:>11,}",
+        f"  samples  {result['samples']:>11,}",
+        f"  fillers  {result['fillers']:>11,}  rows that only fill the last step",
+        f"  left out {result['left_out']:>11,}  samples that the indexes show to be unusable",
+        *(f"  {name:<9}{result[name]:>11.1%}  {note}" for name, note in _SHARES.items()),
+        f"  tokens   {result['tokens']:>11,}",
+        *(
+            [f"  budget   {result['budget']:>11.1%}  of max_tokens is used"]
+            if result["budget"]
+            else []
+        ),
+        *(
+            f"  stage {n:<3}{count:>11,}  steps"
+            for n, count in result["stages"].items()
+            if is_staged
+        ),
+        "",
+        "Mix",
+        *(f"  {share:>6.1%}  {name}" for name, share in result["mix"].items()),
+        "",
+        "Share of the loss, at equal errors (see loss_unit)",
+        *(f"  {share:>6.1%}  {name}" for name, share in result["loss"].items()),
+        "",
+        f"Batches by shape (rows x {sides}); shapes: {len(result['shapes']):,}",
+        *(
+            f"  {_times(s['shape']):<24}{s['batches']:>11,}"
+            for s in result["shapes"][:_SHAPES_SHOWN]
+        ),
+    )
+    if (more := len(result["shapes"]) - _SHAPES_SHOWN) > 0:
+        say(f"  and {more:,} rarer ones, which --json lists")
+
+
+def _print_contents(result: dict[str, Any], origin: str) -> None:
+    stage = f" and stage {number}" if (number := result["batches"][0].get("stage")) else ""
+    say(f"Step {result['step']:,}{origin}, in epoch {result['epoch']:,}{stage}")
+    for batch in result["batches"]:
+        say("", f"Rank {batch['rank']}: {_times(batch['shape'])}")
+        width = max(len(sample["key"]) for sample in batch["samples"])
+        for sample in batch["samples"]:
+            note = "" if sample["valid"] else "  (filler)"
+            note += f"  {sample['tokens']:,} tokens" if sample.get("tokens") else ""
+            say(
+                f"  {sample['key']:<{width}}  {_times(sample['size']):<16}  {sample['shard']}{note}"
+            )
+
+
+def _times(shape: Sequence[Any]) -> str:
+    """The shapes of further fields follow the batch's own."""
+    return ", ".join(" x ".join(map(str, one)) for one in (shape[:4], *shape[4:]))

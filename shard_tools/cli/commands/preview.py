@@ -1,0 +1,82 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shard_tools.cli import flags, loader_flags
+from shard_tools.cli.console import counted, print_json, say
+from shard_tools.cli.notices import few_warnings
+from wdsloader.checks import check_int
+
+_MOST_SAMPLES, _SIDES = 256, range(32, 1025)
+
+
+def command(
+    data: loader_flags.Data = None,
+    config: loader_flags.Config = None,
+    out: Annotated[
+        Path,
+        typer.Option("--out", "-o", metavar="FILE", help="A .png contact sheet or an .html page."),
+    ] = Path("preview.png"),
+    samples: Annotated[int, typer.Option(metavar="N", help="The most rows to show.")] = 24,
+    side: Annotated[
+        int, typer.Option(metavar="PIXELS", help="The longer side of each picture as shown.")
+    ] = 192,
+    step: Annotated[
+        int, typer.Option(metavar="S", help="The step to begin at, from 0 at the start or --state.")
+    ] = 0,
+    state: loader_flags.State = None,
+    key: Annotated[
+        list[str] | None,
+        typer.Option("--key", metavar="KEY", help="Show only this sample. May be repeated."),
+    ] = None,
+    where: flags.Where = None,
+    rank: Annotated[int, typer.Option(metavar="R", help="Whose batches to show.")] = 0,
+    ranks: loader_flags.Ranks = 1,
+    ranks_per_node: loader_flags.RanksPerNode = 8,
+    batch_size: loader_flags.BatchSize = None,
+    field: flags.Fields = None,
+    settings: loader_flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show what the model will see: pictures, their difference, masks, padding and prompts.
+
+    The HTML page is one file, and its clips play. The PNG has three frames of each.
+
+    \b
+    Example:
+      wdsloader preview shards --config recipe.yaml --out preview.html
+      wdsloader preview shards --where 'score < 0.2'
+    """
+    if out.suffix.lower() not in (".png", ".html", ".htm"):
+        raise ValueError(f"--out must end in .png or .html, not {str(out)!r}")
+    if not 1 <= samples <= _MOST_SAMPLES:
+        raise ValueError(f"--samples is from 1 to {_MOST_SAMPLES}, not {samples}")
+    if side not in _SIDES:
+        raise ValueError(f"--side is from {_SIDES[0]} to {_SIDES[-1]} pixels, not {side}")
+    check_int("--step", step, 0)
+    if state and (key or where):
+        raise ValueError("--state goes on with the run's own samples: drop --key and --where")
+    cluster = loader_flags.cluster(ranks, ranks_per_node, rank)
+    from shard_tools.cli.loader_setup import describe, loader_options
+    from shard_tools.inspect.plan import move_to
+    from shard_tools.inspect.preview.choosing import ColumnFinder, narrowed
+    from shard_tools.inspect.preview.drawing import preview
+    from shard_tools.inspect.preview.origins import OriginFinder
+    from wdsloader import Loader
+
+    with few_warnings():
+        chosen = loader_options(data, config, field, settings, {"batch_size": batch_size})
+        if key or where:
+            chosen = narrowed(chosen, key, where)
+        facts = [f"{name}: {value}" for name, value in describe(chosen).items()]
+        facts += [f"where {text}" for text in where or ()] + ["steps from a state"] * bool(state)
+        title = "; ".join(facts + [f"rank {rank} of {ranks}"] * (ranks > 1))
+        with Loader(**chosen | cluster) as loader:
+            move_to(loader, state, step)
+            finders = ColumnFinder(chosen), OriginFinder(chosen)
+            rows = preview(loader, out, title, samples, step, side, *finders)
+    if as_json:
+        return print_json({"file": str(out), "options": describe(chosen), "rows": rows})
+    fillers = sum(not row["valid"] for row in rows)
+    say(f"Wrote {out}: {counted(len(rows) - fillers, 'sample')} and {counted(fillers, 'filler')}.")

@@ -1,0 +1,101 @@
+from typing import Any
+
+from shard_tools.cli import flags
+from shard_tools.cli.console import counted, in_bytes, print_json, say
+
+_BAR_WIDTH = 40
+_VALUES_SHOWN = 5
+_FINDINGS = {
+    "duplicates": "duplicates",
+    "identical_pairs": "target equals source",
+    "unlike_shape": "unlike shape",
+    "unlike_length": "unlike length",
+}
+
+
+def command(
+    data: flags.Data,
+    field: flags.Fields = None,
+    where: flags.Where = None,
+    index: flags.Index = None,
+    version: flags.Version = None,
+    storage_option: flags.StorageOptions = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show counts, duplicates, doubtful pairs, columns, and histograms of sizes and lengths.
+
+    Only the indexes are read.
+
+    \b
+    Example:
+      wdsloader stats shards
+      wdsloader stats shards --where 'score >= 0.5'
+    """
+    from shard_tools.inspect.stats import stats
+
+    result = stats(
+        data,
+        fields=flags.parse_field_options(field),
+        where=where,
+        index=index,
+        version=version,
+        storage_options=flags.parse_storage_options(storage_option),
+    )
+    if as_json:
+        return print_json(result)
+    say(
+        f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}, "
+        f"{in_bytes(result.bytes)}: {counted(result.images, 'image')} and "
+        f"{counted(result.clips, 'clip')}" + f" ({result.seconds:,.0f} s)" * bool(result.clips)
+    )
+    if result.version:
+        say(f"This is version {result.version}, with {counted(result.removed, 'sample')} removed.")
+    if result.unusable:
+        say(f"{result.unusable:,} have an unusable member. `wdsloader verify` lists them.")
+    findings = [
+        (title, count, "such as " * bool(count) + ", ".join(result.examples.get(name, ())))
+        for name, title in _FINDINGS.items()
+        if (count := getattr(result, name)) is not None
+    ]
+    _section("Samples to look at", findings)
+    if result.samples and result.duplicates is None:
+        say("  Duplicates are unknown without the hash columns that `wdsloader build` writes.")
+    members = [
+        (suffix, facts["samples"], f"{facts['kind']}, {in_bytes(facts['bytes'])}")
+        for suffix, facts in result.members.items()
+    ]
+    _section("Members", members)
+    _section("Columns", [(n, c["samples"], _describe(n, c)) for n, c in result.columns.items()])
+    quantiles = [
+        (name, result.columns[name]["samples"], "  ".join(f"{p}: {v:.4g}" for p, v in own.items()))
+        for name, own in result.quantiles.items()
+    ]
+    _section("Quantiles", quantiles)
+    _bars("Commonest shapes (frames x height x width)", result.shapes)
+    for name, bins in result.histograms.items():
+        _bars(name.replace("_", " ").capitalize(), {_range(bin): bin["samples"] for bin in bins})
+
+
+def _section(title: str, rows: list[tuple[str, int, str]]) -> None:
+    if rows:
+        width = max(16, *(len(name) for name, _, _ in rows))
+        say("", title, *(f"  {name:<{width}} {n:>11,}  {note}".rstrip() for name, n, note in rows))
+
+
+def _bars(title: str, counts: dict[str, int]) -> None:
+    most = max(counts.values(), default=0)
+    _section(title, [(name, n, "#" * -(-_BAR_WIDTH * n // most)) for name, n in counts.items()])
+
+
+def _range(bin: dict[str, Any]) -> str:
+    return f"{bin['from']} and over" if bin["to"] is None else f"{bin['from']} to < {bin['to']}"
+
+
+def _describe(name: str, column: dict[str, Any]) -> str:
+    if "mean" in column:
+        return f"{column['type']}: {column['min']:g} to {column['max']:g}, mean {column['mean']:g}"
+    if "min" in column:
+        return f"{column['type']}: {column['min']} to {column['max']}"
+    values = [f"{value[:30]} ({count:,})" for value, count in column.get("values", {}).items()]
+    shown = ", ".join(values[:_VALUES_SHOWN]) + ", ..." * (len(values) > _VALUES_SHOWN)
+    return f"{column['type']}: {shown}" if values and not name.endswith("_hash") else column["type"]

@@ -1,4 +1,0 @@
-"""One module a command, each with a `command` function that `cli.py` lists.
-
-They import their work inside that function, so that `--help` loads no heavy library.
-"""

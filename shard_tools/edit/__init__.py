@@ -1,0 +1,1 @@
+"""The tools that make a new version of a data set."""

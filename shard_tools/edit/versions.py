@@ -1,0 +1,64 @@
+"""Lists the versions of a data set, and deletes old ones."""
+
+import itertools
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from wdsloader.checks import check_int
+from wdsloader.dataset.format.manifest import MANIFEST_NAME
+from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.versions.history import clean_versions, list_versions
+from wdsloader.storage import Storage, file_name, parent
+
+_DAYS = 90  # longer than most jobs
+
+
+@dataclass
+class VersionsResult:
+    """`versions` can be opened, oldest first. The rest says what a clean-up has deleted."""
+
+    versions: list[dict[str, Any]] = field(default_factory=list)
+    deleted: list[int] = field(default_factory=list)
+    deleted_files: int = 0
+    deleted_bytes: int = 0
+
+
+def versions(
+    data: Place,
+    *,
+    clean: bool = False,
+    keep: int | None = None,
+    days: float | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> VersionsResult:
+    """List a data set's versions, after deleting old ones if `clean` is set.
+
+    A version stays if it is among the newest `keep`, or was the newest at some time in the last
+    `days`. With neither given, `days` is 90.
+    """
+    if not clean and (keep, days) != (None, None):
+        raise ValueError("--keep and --days say what a clean-up leaves: add --clean")
+    days = (_DAYS if keep is None else 0) if days is None else days
+    keep = 1 if keep is None else check_int("--keep", keep)
+    if not days >= 0:
+        raise ValueError(f"--days must be 0 or more, not {days}")
+    storage, folder = Storage(storage_options), absolute(data)
+    folder = parent(folder) if file_name(folder) == MANIFEST_NAME else folder
+    found, result = list_versions(storage, folder), VersionsResult()
+    if clean:
+        since = time.time() - days * 86_400
+        recent = [
+            one.number
+            for one, successor in itertools.pairwise(found)
+            if days and (successor.time is None or successor.time >= since)
+        ]
+        cleaned = clean_versions(storage, folder, min([found[-keep:][0].number, *recent]))
+        result = VersionsResult([], cleaned.versions, cleaned.files, cleaned.bytes)
+    for one in found:
+        if one.number not in result.deleted:
+            made = one.time and datetime.fromtimestamp(one.time, UTC).isoformat(timespec="seconds")
+            result.versions.append(one._asdict() | {"time": made})
+    return result

@@ -1,0 +1,1 @@
+"""`wdsloader bench`: times a loader, and says where its time goes."""

@@ -1,0 +1,51 @@
+"""Latents can't be looked at, so their cards get the pictures that `precompute` made them from."""
+
+from dataclasses import replace
+from typing import Any
+
+from shard_tools.cli.console import warn
+from shard_tools.inspect.preview.cards import Section, Tile, Viewer
+from shard_tools.precompute.provenance import origin_of
+from wdsloader import Area, DataError, Frames, Loader, Shards
+from wdsloader.dataset.origin import open_set
+from wdsloader.dataset.shards import split_data
+from wdsloader.storage import Storage, redact
+
+
+class OriginFinder:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._origins: list[tuple[set[str], Shards]] = []  # each with the shards that it is for
+        with Storage(options.get("storage_options"), options.get("transfer")) as storage:
+            for shards in split_data(options["data"]):
+                own = open_set(storage, shards.data, version=shards.version, index=shards.index)
+                sets = [own, *(open_set(storage, place) for place in shards.joined)]
+                found = (origin_of(storage, one.shards[0]) for one in sets if one.shards)
+                if origin := next(filter(None, found), None):
+                    self._origins.append(({redact(url) for url in own.urls}, origin))
+
+    def illustrated(self, section: Section, viewer: Viewer) -> Section:
+        cards = list(section.cards)
+        for urls, origin in self._origins if not any(viewer.formats.values()) else ():
+            rows = [n for n, card in enumerate(cards) if card.shard in urls and card.valid]
+            tiles = _tiles(origin, [cards[n].key for n in rows], viewer) if rows else {}
+            for n in rows:
+                cards[n] = replace(cards[n], tiles=tiles.get(cards[n].key, []) + cards[n].tiles)
+        return replace(section, cards=cards)
+
+
+def _tiles(origin: Shards, keys: list[str], viewer: Viewer) -> dict[str, list[Tile]]:
+    chosen, side = replace(origin, where=[("key", "in", keys)]), 2 * viewer.side
+    try:
+        with Loader(
+            chosen, resize=Area(side, side), frames=Frames(17), batch_size=1, rank=0, world_size=1
+        ) as loader:
+            own = Viewer.of(loader, viewer.side, viewer.frames)
+            cards = [own.section("", batch).cards[0] for batch in loader]
+    except DataError as error:
+        warn(f"the original pictures are not shown: {error}")
+        return {}
+    return {
+        card.key: [replace(tile, label=f"original {tile.label}") for tile in card.tiles]
+        for card in cards
+        if card.valid and sum(one.key == card.key for one in cards) == 1  # Keys may repeat.
+    }

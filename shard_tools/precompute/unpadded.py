@@ -1,0 +1,295 @@
+"""For `precompute`: chosen samples, decoded with a Loader's recipe, in batches with no padding.
+
+Each sample is decoded alone, and neighbours that turn out to have the same shapes are stacked. So
+a clip that ends early, or a sample that fails, leaves no gap in a batch. This imports torch.
+"""
+
+import inspect
+import math
+import re
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from wdsloader.catalog.catalog import open_samples, unplanned
+from wdsloader.checks import check_int
+from wdsloader.dataset.join import Joined
+from wdsloader.dataset.open import Dataset, Found, Place
+from wdsloader.dataset.sample import NO_SAMPLE, Sample
+from wdsloader.dataset.select import Source
+from wdsloader.dataset.shards import Shards
+from wdsloader.dataset.snapshot import Snapshot
+from wdsloader.errors import Skip
+from wdsloader.fields.field import Field, parse_fields
+from wdsloader.fields.kind import BatchField
+from wdsloader.fields.kinds import kind_of
+from wdsloader.fields.planning import batch_fields, check_leads, plan_sample, refuse_oversize
+from wdsloader.fields.sample_plan import OpenSample, Reading, SamplePlan
+from wdsloader.geometry.policy import as_policy, behaviour, describe
+from wdsloader.integrations.launchers import default_threads, find_ranks
+from wdsloader.loader import Loader, with_defaults
+from wdsloader.options.loading import make_recipe, make_resources
+from wdsloader.plan.sizing import planned_sizes, sample_draws
+from wdsloader.runtime.batch_job import BatchRequest
+from wdsloader.runtime.feed import Feed
+from wdsloader.runtime.report import Reporter
+from wdsloader.storage import Storage
+
+_TXT = "_txt"  # a field that is read, and kept out of the batches
+_TEXT_KINDS = ("text", "value")
+
+
+class Run(NamedTuple):
+    """Samples of one shard, by their place in the plan, that may be decoded in any order."""
+
+    shard: int
+    places: np.ndarray
+
+
+class Item(NamedTuple):
+    """`texts` has the stored bytes of `txt`, and of the members that text fields read."""
+
+    run: int
+    position: int  # in its run
+    shard: str
+    key: str
+    texts: dict[str, bytes]
+    skip: Skip | None
+
+
+class Unpadded(NamedTuple):
+    items: list[Item]
+    batch: dict[str, Any] | None  # None for a sample that has a `skip`
+
+
+class UnpaddedReader:
+    """Takes a Loader's options. It needs no picture among the fields."""
+
+    def __init__(self, shards: Shards, options: Mapping[str, Any]) -> None:
+        inspect.signature(Loader).bind(shards, **options)
+        self._given = given = with_defaults(options)
+        self.ranks = find_ranks(given.rank, given.world_size, given.ranks_per_node, given.group)
+        self.reporter = Reporter(given.on_error, given.max_errors)
+        self.storage = Storage(given.storage_options, given.transfer)
+        self._seed = check_int("seed", given.seed, -(2**63))
+        for name in ("batch_size", "max_tokens"):
+            if getattr(given, name) is not None:
+                check_int(name, getattr(given, name))
+        self._resources = make_resources(given)
+        self._recipe = replace(make_recipe(given), on_device=False, tokens=())
+        fields = parse_fields(shards.fields or given.fields)
+        txt = {_TXT: Field("txt", kind="bytes", optional=True)}
+        self.dataset = dataset = Dataset(self.storage, replace(shards, fields=fields | txt))
+        self.fields = {name: dataset.fields[name] for name in fields}
+        self.text_fields = {n: f for n, f in self.fields.items() if f.kind in _TEXT_KINDS}
+        self.read_columns = sorted({name for f in self.fields.values() for name in f.columns})
+        self._batch_fields = batch_fields([(self.fields, dataset.layouts)], self._recipe)
+        if any(kind_of(field).is_aligned for field in self.fields.values()):
+            check_leads(self.fields, dataset.label)  # A region takes its picture's crop.
+        leading = dataset.leading or list(fields)[:1]
+        self._reading = Reading(dataset.name, self.fields, leading, self._recipe)
+
+    def describe_recipe(self) -> dict[str, str]:
+        """What decides a batch's values, in words. Where a text comes from is left out."""
+        recipe, given = self._recipe, self._given
+        transform = getattr(given.transform, "__qualname__", None) or repr(given.transform)
+        fields = {
+            name: field.kind if name in self.text_fields else _describe_field(field)
+            for name, field in sorted(self.fields.items())
+        }
+        return {
+            "fields": ", ".join(f"{name}={field}" for name, field in fields.items()),
+            "resize": _describe_policy(recipe.policy),
+            "dtype and normalize": str(astuple(recipe.format)),
+            "transform": re.sub(r" at 0x\w+", "", transform),
+            "flip": str(recipe.flip),
+            "jpeg_margin": str(float(given.jpeg_margin)),
+            "frames": describe(given.frames),
+            "patches": describe(recipe.patches),
+            "prompt_bytes": describe(recipe.prompt_bytes),
+            "seed": str(self._seed),
+        }
+
+    def whole_source(self) -> Source:
+        """With the set's other tars too, if `data` names only some of those in a manifest."""
+        source = self.dataset.source
+        homes = {shard.home for shard in source.shards}
+        home = homes.pop()
+        if homes or not home.folder or len(source.shards) == len(home.manifest.shards):
+            return source
+        whole = Snapshot.of(home.folder, home.manifest)
+        if isinstance(source, Joined):
+            return source.with_base(self.storage, self.dataset.label, whole)
+        return whole
+
+    def rows(self, shard: int) -> np.ndarray:
+        """The stored row of each of a shard's samples that suit the fields and `where`."""
+        return self.dataset.views[0].rows(self.storage, shard)
+
+    def pixels(self, shard: int) -> np.ndarray:
+        """How many the recipe makes of each of those samples: a measure of their work."""
+        rows = self.rows(shard).astype(np.uint64)
+        if not self.dataset.leading:
+            return np.ones(len(rows), np.int64)
+        stored = self.dataset.views[0].shapes(self.storage, [(shard, 0, len(rows))])
+        draws = sample_draws(self._seed, 0, 0, shard, rows)
+        return planned_sizes(stored, self._recipe.policy, self._recipe.frames, lambda: draws)[:, 3]
+
+    def batches(self, runs: Iterable[Run]) -> Generator[Unpadded, None, None]:
+        """Run after run. The next batch is made while the caller works on this one."""
+        threads = self._resources.threads or default_threads(self._given.ranks_per_node)
+        resources = self._resources._replace(threads=threads, device=None)
+        feed = Feed(lambda _: self._requests(runs), resources, self.reporter, self.storage.close)
+        gathered = self._gather(feed)
+        with ThreadPoolExecutor(1, "wdsloader-stack") as pool:
+            try:
+                ahead = pool.submit(next, gathered, None)
+                while one := ahead.result():
+                    ahead = pool.submit(next, gathered, None)
+                    yield one._replace(batch=_moved(one.batch, self._resources.device))
+            finally:
+                feed.close()
+
+    def _requests(self, runs: Iterable[Run]) -> Iterator[BatchRequest]:
+        for number, (shard, places) in enumerate(runs):
+            found = self.dataset.find(self.storage, [Place(0, shard, p) for p in places.tolist()])
+            rows = self.rows(shard)[places].tolist()
+            planned = [self._plan(one, shard, row) for one, row in zip(found, rows, strict=True)]
+            for position in sorted(range(len(rows)), key=lambda n: _shapes(planned[n][0])):
+                (sample,) = open_samples(self.storage, [planned[position]])
+                shape = (sample.plan.frames, *sample.plan.geometry.size)
+                tag = number, position, sample
+                yield BatchRequest([sample], shape, self._batch_fields, tag=tag)
+
+    def _plan(self, found: Found, shard: int, row: int) -> tuple[SamplePlan, Sample]:
+        # By the stored row, so that removing a sample changes no other's crop.
+        sample, draws = found.sample, sample_draws(self._seed, 0, 0, shard, row)
+        if not isinstance(sample, Sample):
+            unread = SamplePlan(self._reading, sample.shard, sample.key, {}, {}, draws)
+            skip = sample if isinstance(sample, Skip) else unread.fault("sample", "was removed")
+            return unread._replace(skip=skip), NO_SAMPLE
+        plan = unplanned(sample, self._reading, draws)
+        plan = plan._replace(members={n: m for n, m in sample.members.items() if n != _TXT})
+        if self.dataset.leading:
+            plan = plan_sample(plan, found.shape)
+        else:
+            try:
+                own = [kind_of(f).plan_pictures(name, plan) for name, f in self.fields.items()]
+                plan = refuse_oversize(plan._replace(pictures=[p for some in own for p in some]))
+            except ValueError as error:
+                plan = plan._replace(skip=plan.fault("reference", f"can't be resized: {error}"))
+        return plan._replace(members=sample.members), sample
+
+    def _gather(self, feed: Feed) -> Iterator[Unpadded]:
+        items: list[Item] = []
+        rows: list[dict[str, Any]] = []
+        form = None
+        while delivery := feed.take(0):
+            run, position, sample = delivery.tag
+            plan, skip = sample.plan, delivery.samples[0].skip
+            texts = {} if skip else self._texts(sample)
+            item = Item(run, position, plan.shard, plan.key, texts, skip)
+            row = delivery.batch and _cropped(delivery.batch, self._batch_fields)
+            if rows and (run != items[0].run or (row and _form(row) != form)):
+                yield Unpadded(items, _stacked(rows))
+                items, rows = [], []
+            if not row:
+                yield Unpadded([item], None)
+                continue
+            items, rows, form = [*items, item], [*rows, row], _form(row)
+            if len(rows) == self._most_rows(plan):
+                yield Unpadded(items, _stacked(rows))
+                items, rows = [], []
+        if rows:
+            yield Unpadded(items, _stacked(rows))
+
+    def _texts(self, sample: OpenSample) -> dict[str, bytes]:
+        members = [m for name in (_TXT, *self.text_fields) for m in sample.members(name)]
+        return {m.suffix.partition(":")[0]: bytes(sample.data.of(m)) for m in members}
+
+    def _most_rows(self, plan: SamplePlan) -> int:
+        rows, budget = self._given.batch_size, self._given.max_tokens
+        if budget is None:
+            return rows or 1
+        t, h, w = self._recipe.token_size
+        frames, height, width = plan.size
+        tokens = (1 + math.ceil((frames - 1) / t)) * math.ceil(height / h) * math.ceil(width / w)
+        return max(1, min(rows or budget, budget // tokens))
+
+
+def _describe_field(field: Field) -> str:
+    return describe(replace(field, null=None, resize=None)) + (
+        f" with {_describe_policy(as_policy(field.resize))}" if field.resize else ""
+    )
+
+
+def _describe_policy(policy: Any) -> str:
+    return " ".join(filter(None, [describe(policy), behaviour(policy)]))
+
+
+def _shapes(plan: SamplePlan) -> tuple[Any, ...]:
+    """Brings together the samples that will probably have the same shapes."""
+    single = [name for name, field in plan.reading.fields.items() if not field.is_pattern]
+    pictures = [(p.field, p.frames, p.geometry.content) for p in plan.pictures if p.field in single]
+    arrays = [(name, m.shape) for name in single for m in plan.members.get(name, ()) if m.shape]
+    return plan.size, pictures, arrays
+
+
+def _cropped(batch: dict[str, Any], fields: Mapping[str, BatchField]) -> dict[str, Any]:
+    """A batch of one row without padding. References become a list, and an absent field None."""
+    whole, batch["mask"] = batch["mask"], _content(batch["mask"], batch["mask"])
+    for name, field in fields.items():
+        value = batch[name]
+        mask = batch.pop(f"{name}_mask") if field.kind.has_mask(field) else None
+        if field.many:
+            slots = zip(value[0], mask[0], strict=True)  # type: ignore[index]
+            batch[name] = [[_content(one, own).contiguous() for one, own in slots if own.any()]]
+        elif mask is None:
+            batch[name] = _content(value, whole) if isinstance(value, torch.Tensor) else value
+        elif not mask.any():
+            batch[name] = None
+        elif field.kind.name in ("array", "audio"):
+            batch[f"{name}_mask"] = mask
+        else:
+            batch[name], batch[f"{name}_mask"] = _content(value, mask), _content(mask, mask)
+    return batch
+
+
+def _content(pixels: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    mask = mask.reshape(mask.shape[-3:])
+    frames, height, width = (int(line.sum()) for line in (mask[:, 0, 0], mask[0, :, 0], mask[0, 0]))
+    return pixels[..., :frames, :height, :width]
+
+
+def _form(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: (value.shape[1:], value.dtype) if isinstance(value, torch.Tensor) else type(value)
+        for name, value in row.items()
+    }
+
+
+def _stacked(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    batch = dict(rows[0])
+    for name, first in batch.items():
+        values = [row[name] for row in rows]
+        if name in ("image_grid_row", "video_grid_row"):
+            values = [value + number for number, value in enumerate(values)]
+        if isinstance(first, torch.Tensor):
+            batch[name] = torch.cat(values)
+        elif isinstance(first, list) and name != "scales":
+            batch[name] = [entry for value in values for entry in value]
+    return batch
+
+
+def _moved(value: Any, device: torch.device | None) -> Any:
+    if device is None:
+        return value
+    if isinstance(value, dict):
+        return {name: _moved(one, device) for name, one in value.items()}
+    if isinstance(value, list):
+        return [_moved(one, device) for one in value]
+    return value.to(device) if isinstance(value, torch.Tensor) else value

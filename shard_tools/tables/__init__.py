@@ -1,0 +1,1 @@
+"""Users' tables and lists, as they really save them."""

@@ -1,0 +1,261 @@
+"""Reads the rows of CSV, TSV, JSON, JSONL, Parquet and Arrow tables, local or remote."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TextIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shard_tools.tables.column_kinds import Duration, Moment
+from wdsloader import DataError
+from wdsloader.storage import Storage, file_name, is_remote, redact
+
+DELIMITED_ENDINGS = (".csv", ".tsv", ".tab", ".txt")
+JSON_LINES_ENDINGS = (".jsonl", ".ndjson")
+TYPED_ENDINGS = (".parquet", ".arrow")
+TABLE_ENDINGS = (*TYPED_ENDINGS, ".json", *JSON_LINES_ENDINGS, *DELIMITED_ENDINGS)
+
+MAX_JSON_BYTES = 4 * 2**30
+_MAX_LINE = 64 * 2**20
+_LINES_ABOVE_HEADER = 50
+_DELIMITERS = ",;\t|"
+
+
+class Row(NamedTuple):
+    """`place` tells a person where it is. A row with a `fault` could not be parsed."""
+
+    place: str
+    values: dict[str, Any]
+    fault: str | None = None
+
+
+def plain_name(name: str) -> str:
+    """`Source Image` and `source_image` name one column."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def is_delimited(url: str) -> bool:
+    return file_name(url).lower().endswith(DELIMITED_ENDINGS)
+
+
+def is_text_table(url: str) -> bool:
+    """Whether numbers may be written as text, and so have to be recognised."""
+    return not file_name(url).lower().endswith(TYPED_ENDINGS)
+
+
+def read_rows(
+    url: str, header_names: Collection[str], storage: Storage | None = None
+) -> Iterator[Row]:
+    """In a delimited file, the header is the first line that has one of `header_names`."""
+    storage, name, path = storage or Storage(), file_name(url).lower(), redact(url)
+    if not name.endswith(TABLE_ENDINGS):
+        raise DataError(
+            f"{path}: not a table that can be read. Save it as UTF-8 CSV, TSV, JSON, JSONL or "
+            "Parquet, with that ending."
+        )
+    if name.endswith(TYPED_ENDINGS):
+        yield from (parquet_rows if name.endswith(".parquet") else _arrow_rows)(storage, url)
+        return
+    # JSONL ends its lines with LF alone: any other separator is part of a string.
+    newline = "" if is_delimited(url) else "\n"
+    try:
+        with io.TextIOWrapper(storage.open(url), "utf-8-sig", newline=newline) as file:
+            if is_delimited(url):
+                yield from _delimited_rows(file, path, header_names)
+            elif name.endswith(JSON_LINES_ENDINGS) or _has_an_object_a_line(file):
+                yield from _json_lines(file, path)
+            else:
+                yield from _json_rows(file, path)
+    except UnicodeDecodeError:
+        raise _not_utf8(path) from None
+
+
+def _not_utf8(path: str) -> DataError:
+    return DataError(f'{path}: the file is not UTF-8. Save it as UTF-8 ("CSV UTF-8" in Excel).')
+
+
+def _lines(file: TextIO, path: str) -> Iterator[str]:
+    while line := file.readline(_MAX_LINE):
+        if len(line) == _MAX_LINE:
+            raise DataError(f"{path}: a line is longer than {_MAX_LINE:,} characters")
+        if "\0" in line:
+            raise _not_utf8(path)
+        yield line
+
+
+def _delimited_rows(file: TextIO, path: str, header_names: Collection[str]) -> Iterator[Row]:
+    lines, label = _lines(file, path), file_name(path)
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE))  # a cell may hold a picture
+    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
+    above, delimiter, names = _find_header(top, header_names)
+    while names and not names[-1]:
+        names.pop()
+    if twice := sorted({name for name in names if name and names.count(name) > 1}):
+        raise DataError(f"{path}: the header has the column {twice[0]!r} twice")
+    body = itertools.chain(top[above + 1 :], lines)
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = 0
+    while True:
+        line, fault = above + reader.line_num + 2, None
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if above + reader.line_num + 1 > line:  # Later rows went into this one.
+                raise DataError(f"{path}: line {line}: a quote is never closed ({error})") from None
+            cells, fault = ["?"], f"is not valid CSV: {error}. A quote in a cell is written twice"
+        cells = [cell.strip() for cell in cells]
+        if not any(cells):
+            continue
+        number += 1
+        if not fault and any(cells[len(names) :]):
+            fault = f"has more cells than the header: put quotes round text with {delimiter!r}"
+        values = {name: cell for name, cell in itertools.zip_longest(names, cells) if name}
+        yield Row(f"{label}, data row {number} (line {line})", values, fault)
+
+
+def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
+    """Its line, delimiter and names. Failing `wanted`, the widest line, for the error to show."""
+    candidates = []
+    for number, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+            candidates.append((number, delimiter, [plain_name(cell) for cell in cells]))
+
+    def merit(candidate: tuple[int, str, list[str]]) -> tuple[bool, bool, int, int]:
+        number, _, names = candidate
+        width = sum(map(bool, names))
+        return any(name in wanted for name in names), width > 1, -number, width
+
+    return max(candidates, key=merit, default=(0, ",", []))
+
+
+def _has_an_object_a_line(file: TextIO) -> bool:
+    """ControlNet's `prompt.json` is JSONL by another name."""
+    lines = list(itertools.islice(filter(str.strip, iter(partial(file.readline, 2**22), "")), 2))
+    file.seek(0)
+    try:
+        return len(lines) == 2 and isinstance(row := json.loads(lines[0]), dict) and bool(row)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _json_lines(file: TextIO, path: str) -> Iterator[Row]:
+    label = file_name(path)
+    for number, line in enumerate(_lines(file, path), 1):
+        if line.strip():
+            try:
+                yield _json_row(f"{label}, line {number}", json.loads(line))
+            except (ValueError, RecursionError) as error:
+                yield Row(f"{label}, line {number}", {}, f"is not valid JSON: {error}")
+
+
+def _json_row(place: str, value: Any) -> Row:
+    return Row(place, value) if isinstance(value, dict) else Row(place, {}, "is not a JSON object")
+
+
+def _json_rows(file: TextIO, path: str) -> Iterator[Row]:
+    """A list of objects, alone or as the only list in an object; or objects by their keys."""
+    label = file_name(path)
+    if file.seek(0, io.SEEK_END) > MAX_JSON_BYTES:
+        raise DataError(f"{path}: JSON is read whole, up to {MAX_JSON_BYTES:,} bytes. Use JSONL.")
+    file.seek(0)
+    try:
+        stored = json.loads(file.read())
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise DataError(
+            f"{path}: not valid JSON: {error}. If it has one object a line, name it .jsonl."
+        ) from None
+    if isinstance(stored, dict):
+        if all(isinstance(value, dict) for value in stored.values()):
+            for key, value in stored.items():
+                yield Row(f"{label}, entry {key}", {"key": key, **value})
+            return
+        lists = [v for v in stored.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+        stored = lists[0] if len(lists) == 1 else [stored]
+    if not isinstance(stored, list):
+        raise DataError(f"{path}: expected a JSON list of objects")
+    for number, value in enumerate(stored, 1):
+        yield _json_row(f"{label}, entry {number}", value)
+
+
+@contextmanager
+def _typed_file(storage: Storage, url: str, format: str) -> Iterator[Any]:
+    with storage.open(url) as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise DataError(f"{redact(url)}: it is a Git LFS pointer: run `git lfs pull`")
+        file.seek(0)
+        try:
+            yield file if is_remote(url) else pa.OSFile(url)
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise DataError(f"{redact(url)}: not a readable {format} file: {error}") from None
+
+
+@contextmanager
+def open_parquet(storage: Storage, url: str) -> Iterator[pq.ParquetFile]:
+    """Buffered, so that a page is held at a time, and not a row group."""
+    with (
+        _typed_file(storage, url, "Parquet") as source,
+        pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file,
+    ):
+        yield file
+
+
+def has_binary(file: pq.ParquetFile) -> bool:
+    return any(
+        column.physical_type == "BYTE_ARRAY" and column.logical_type.type == "NONE"
+        for column in file.schema
+    )
+
+
+def parquet_rows(
+    storage: Storage, url: str, groups: Sequence[int] | None = None, before: int = 0
+) -> Iterator[Row]:
+    """The rows of some row groups, which have `before` rows ahead of them."""
+
+    def batches(file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+        for group in range(file.num_row_groups) if groups is None else groups:
+            facts = file.metadata.row_group(group)
+            fitting = 2**23 * facts.num_rows // max(1, facts.total_byte_size)
+            size = max(1, min(fitting, 16 if has_binary(file) else 1024))
+            yield from file.iter_batches(size, [group], use_threads=False)
+
+    with open_parquet(storage, url) as file:
+        yield from batch_rows(batches(file), file_name(url), before)
+
+
+def _arrow_rows(storage: Storage, url: str) -> Iterator[Row]:
+    """Arrow's streaming format, which Hugging Face's `save_to_disk` writes."""
+    with _typed_file(storage, url, "Arrow stream") as file:
+        batches = (b[at : at + 16] for b in pa.ipc.open_stream(file) for at in range(0, len(b), 16))
+        yield from batch_rows(batches, file_name(url))
+
+
+def batch_rows(batches: Iterable[Any], label: str, before: int = 0) -> Iterator[Row]:
+    """The rows of Arrow tables or record batches."""
+    numbers = itertools.count(before + 1)
+    for batch in batches:
+        names = batch.schema.names
+        for values in zip(*map(python_values, batch.columns), strict=True):
+            yield Row(f"{label}, row {next(numbers)}", dict(zip(names, values, strict=True)))
+
+
+def python_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    if pa.types.is_float32(column.type):  # 0.7 stays 0.7, and doesn't become 0.699999988
+        column = column.cast(pa.string()).cast(pa.float64())
+    elif pa.types.is_decimal(column.type):
+        column = column.cast(pa.float64())
+    elif pa.types.is_duration(column.type):
+        ticks = column.cast(pa.int64()).to_pylist()
+        return [None if n is None else Duration.of(n, column.type.unit) for n in ticks]
+    elif pa.types.is_temporal(column.type):
+        return [text and Moment(text) for text in column.cast(pa.string()).to_pylist()]
+    return column.to_pylist()

@@ -1,0 +1,1 @@
+"""Runs a tool's tasks on local cores, on Ray, or as one job of an array."""

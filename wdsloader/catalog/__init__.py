@@ -1,0 +1,1 @@
+"""A loader's data sets: opens them, measures them for the plan, and requests their samples."""

@@ -1,0 +1,1 @@
+"""How a data set changes: commits, its history, and purges."""

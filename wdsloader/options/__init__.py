@@ -1,0 +1,1 @@
+"""The loader's options, checked alone and against each other."""

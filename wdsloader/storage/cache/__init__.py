@@ -1,0 +1,1 @@
+"""The disk cache that the processes of one machine share."""
