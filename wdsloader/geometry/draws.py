@@ -24,6 +24,17 @@ def mix(*keys: Any) -> Any:
     return value
 
 
+def turns(seed: int, pass_number: Any, shard: Any, row: Any) -> np.ndarray:
+    """A count for each sample that starts at random and rises by one with each pass.
+
+    Whatever a sample has N of, such as variants or captions, it takes number `turns % N`. So it
+    goes through all of them before one repeats, and those that belong together stay together.
+    """
+    place = [np.atleast_1d(part).astype(np.uint64) for part in (shard, row)]
+    first = mix(seed, *place) >> 33
+    return first.astype(np.int64) + np.asarray(pass_number, np.int64)
+
+
 @dataclass(frozen=True, slots=True)
 class Draws:
     """The random choices of one sample, each under its own name.
