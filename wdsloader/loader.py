@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from wdsloader.catalog.catalog import Catalog
+from wdsloader.catalog.requests import describe, request, stamp
 from wdsloader.checks import check_bool, check_int
 from wdsloader.config.recipe_file import make_loader
 from wdsloader.dataset.shards import Data, split_data, with_default_fields
@@ -286,7 +287,7 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
 
         def requests(reserve: Reserve) -> Iterator[BatchRequest]:
             for batch, gate in gated(batches, epoch):
-                yield catalog.request(batch, reserve)._replace(tag=batch, gate=gate)
+                yield request(catalog, batch, reserve)._replace(tag=batch, gate=gate)
 
         in_worker = get_worker_info() is not None
         resources = self._settled_resources()
@@ -296,7 +297,7 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
         )  # fmt: skip
 
     def _stamped(self, batch: Any, planned: PlannedBatch) -> Batch:
-        return batch | self._catalog.stamp(planned, self._place.planner.encode)
+        return batch | stamp(self._catalog, planned, self._place.planner.encode)
 
     def _settled_resources(self) -> Resources:
         on_node = self._ranks_per_node and self._cursor.planner.cluster.ranks_per_node
@@ -371,7 +372,7 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
     def plan(self) -> Iterator[dict[str, Any]]:
         """This rank's batches to the epoch's end, with no sample read and no position moved."""
         planner, position = self._cursor.planner, self._cursor.position
-        return self._catalog.describe(to_epoch_end(planner.batches(position)), planner.encode)
+        return describe(self._catalog, to_epoch_end(planner.batches(position)), planner.encode)
 
     def shapes(self) -> list[tuple[Any, ...]]:
         """The distinct (B, F, H, W) of this epoch's batches, on all ranks.

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from wdsloader.catalog.catalog import open_samples, unplanned
+from wdsloader.catalog.requests import open_samples, unplanned
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.sample import Sample
 from wdsloader.dataset.shards import Data, Shards, split_data, with_default_fields

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from wdsloader.catalog.requests import describe
 from wdsloader.fields.kinds.pictures import Pixels
 from wdsloader.loader import Loader, inspect_plan
 from wdsloader.media.output import PixelFormat
@@ -66,7 +67,7 @@ def next_step(loader: Loader, rank: int | None) -> dict[int, list[dict[str, Any]
         number: [
             rows | {"shape": shape(planned)}
             for planned, rows in zip(
-                batches, catalog.describe(batches, planner.encode), strict=True
+                batches, describe(catalog, batches, planner.encode), strict=True
             )
         ]
         for number, batches in enumerate(by_rank)

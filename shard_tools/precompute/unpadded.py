@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from wdsloader.catalog.catalog import open_samples, unplanned
+from wdsloader.catalog.requests import open_samples, unplanned
 from wdsloader.checks import check_int
 from wdsloader.dataset.join import Joined
 from wdsloader.dataset.open import Dataset, Found, Place

@@ -13,6 +13,7 @@ from tests.integrations.launch import run_command
 from tests.paths import ROOT
 from tests.samples import valid_keys
 from tests.servers import bucket, s3_server  # noqa: F401
+from wdsloader.catalog.requests import describe
 from wdsloader.plan import round_planner, rounds
 
 pytestmark = pytest.mark.slow
@@ -87,7 +88,7 @@ class Run:
     def _batches(self, loader, read):
         """With their planned form, which says what pass each sample is of."""
         planner, position = loader._cursor.planner, loader._cursor.position
-        planned = loader._catalog.describe(planner.batches(position), planner.encode)
+        planned = describe(loader._catalog, planner.batches(position), planner.encode)
         batches = chain.from_iterable(repeat(loader)) if read else planned
         return zip(batches, planner.batches(position), strict=True)
 

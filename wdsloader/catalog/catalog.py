@@ -1,47 +1,34 @@
-"""A loader's data sets: opens them, and turns planned batches into requests."""
+"""A loader's data sets: opens them, and settles their fields."""
 
 import collections
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import torch
 
 from wdsloader.catalog.doubts import warn_of_doubts
 from wdsloader.catalog.measurer import Measurer
-from wdsloader.dataset.open import Dataset, Found, Place, Version
+from wdsloader.dataset.open import Dataset, Place, Version
 from wdsloader.dataset.open_shards import OpenShards
-from wdsloader.dataset.sample import NO_SAMPLE, Destination, Sample, fetch_samples
+from wdsloader.dataset.sample import Sample
 from wdsloader.dataset.shards import Shards
-from wdsloader.errors import DataError, Skip
-from wdsloader.fields.clip_parts import clip_parts
+from wdsloader.errors import DataError
 from wdsloader.fields.field import Field, KindName, parse_fields
 from wdsloader.fields.planning import (
     batch_fields,
     check_leads,
-    plan_sample,
 )
 from wdsloader.fields.recipe import Recipe
-from wdsloader.fields.sample_plan import OpenSample, Reading, SamplePlan
-from wdsloader.geometry.draws import Draws, mix
-from wdsloader.geometry.geometry import Geometry
 from wdsloader.plan import types as plan
 from wdsloader.plan.planner import Planner
-from wdsloader.plan.sizing import sample_draws
-from wdsloader.runtime.batch_job import BatchRequest
-from wdsloader.runtime.collate import identify
 from wdsloader.runtime.report import Reporter
-from wdsloader.runtime.reserving import Reserve, reserve_arrays
 from wdsloader.storage import Storage, file_name, redact
 
 _SHARDS_REPORTED = 64  # opened to name their unusable samples; the others are only counted
 _SAMPLES_REPORTED = 200
-_STAND_INS_TRIED = 256
-_ROWS_HASHED_TOGETHER = 12  # NumPy is slower on fewer
 
 
 # Given a name for a data set and the version that this rank found, gives the one for all ranks.
@@ -60,7 +47,7 @@ class Catalog:
     ) -> None:
         """`recipes` are the loader's, and then those of its stages."""
         self.storage, self._sets, self._recipes, self.given = storage, sets, recipes, options
-        self.recipe, self._seed = recipes[0], options.seed
+        self.recipe = recipes[0]
         at_hand = OpenShards(len(sets))
         opened = [
             Dataset(storage, shards, at_hand, functools.partial(agree, _name_for_ranks(n, shards)))
@@ -117,114 +104,10 @@ class Catalog:
             datasets, own.measure, own.options, cluster, self.name_sample, own.at_version
         )
 
-    def _samples(self, batch: plan.PlannedBatch) -> list[tuple[SamplePlan, Sample]]:
-        """What a planned batch holds, from the indexes alone."""
-        numbers = batch.dataset.tolist()
-        places = list(map(Place, batch.view.tolist(), batch.shard.tolist(), batch.row.tolist()))
-        by_dataset = {}
-        for number in set(numbers):
-            wanted = [place for n, place in zip(numbers, places, strict=True) if n == number]
-            by_dataset[number] = iter(self.datasets[number].find(self.storage, wanted))
-        samples, readings = [], self.measurer.readings[batch.stage]
-        for number, draws, size, cropped, valid in zip(
-            numbers, _draws_of(batch, self._seed), batch.size.tolist(), batch.cropped.tolist(),
-            batch.valid.tolist(), strict=True,
-        ):  # fmt: skip
-            found = next(by_dataset[number])
-            # A filler may repeat a row that was cropped to the batch's template.
-            template = (size[1], size[2]) if cropped or not valid else None
-            own, sample = self._sample(readings[number], found, draws, template=template)
-            if not own.skip and [own.frames, *own.geometry.size] != size:
-                # An earlier release may have counted fewer frames for the same pair.
-                fit = {"template": template, "within": tuple(size)}
-                shortened = self._sample(readings[number], found, draws, **fit)[0]
-                if [shortened.frames, *own.geometry.size] != size:
-                    raise DataError(
-                        f"{own.place} was planned as {tuple(size)} but is "
-                        f"{(own.frames, *own.geometry.size)}: the resize policy gives one picture "
-                        "varying sizes."
-                    )
-                own = shortened
-            if sample is NO_SAMPLE:
-                geometry = Geometry((size[1], size[2]), (0, 0), (size[1], size[2]))
-                own = own._replace(frames=size[0], geometry=geometry)
-            samples.append((own if valid else own._replace(filler=True), sample))
-        return samples
-
-    def _sample(
-        self, reading: Reading, found: Found, draws: Draws, **fit: Any
-    ) -> tuple[SamplePlan, Sample]:
-        sample = found.sample
-        if isinstance(sample, Sample):
-            return plan_sample(unplanned(sample, reading, draws), found.shape, **fit), sample
-        unread = SamplePlan(reading, sample.shard, sample.key, {}, {}, draws)
-        if isinstance(sample, Skip):
-            return unread._replace(skip=sample), NO_SAMPLE
-        return unread._replace(filler=True, skip=unread.fault("", "was removed")), NO_SAMPLE
-
-    def describe(
-        self, batches: Iterable[plan.PlannedBatch], encode: Callable[[plan.Position], str]
-    ) -> Iterator[dict[str, Any]]:
-        for batch in batches:
-            plans = [own for own, _ in self._samples(batch)]
-            rows = identify(plans, [not (own.skip or own.filler) for own in plans])
-            rows["size"] = torch.from_numpy(np.array([own.size for own in plans]))
-            if self.measurer.options.tokens:
-                rows["tokens"] = torch.from_numpy(batch.tokens.astype(np.int64)) * rows["valid"]
-            yield rows | self.stamp(batch, encode)
-
-    def stamp(
-        self, batch: plan.PlannedBatch, encode: Callable[[plan.Position], str]
-    ) -> dict[str, Any]:
-        """The batch keys that come from the plan."""
-        keys = {"loss_weight": batch.loss_weight, "state": encode(batch.after)}
-        return keys if self.given.stages is None else keys | {"stage": batch.stage}
-
-    def request(self, batch: plan.PlannedBatch, reserve: Reserve) -> BatchRequest:
-        """Start reading a planned batch."""
-        planned = self._samples(batch)
-        reserved, destinations = reserve_arrays(self.fields, planned, reserve)
-        samples = open_samples(self.storage, planned, destinations)
-        stand_ins = self._stand_ins(batch, samples[0].plan.draws)
-        return BatchRequest(samples, batch.shape, self.fields, stand_ins, reserved)
-
-    def _stand_ins(self, batch: plan.PlannedBatch, draws: Any) -> Iterator[OpenSample]:
-        """Samples from all over the data, fixed by the batch, so that any worker finds the same."""
-        apart = self.given.in_stage(batch.stage).apart
-        allowed = [not apart or n == batch.dataset[0] for n in range(len(self.datasets))]
-        counts = np.concatenate(
-            [d.counts * ok for d, ok in zip(self.datasets, allowed, strict=True)]
-        )
-        shards = [
-            (n, s) for n, dataset in enumerate(self.datasets) for s in range(len(dataset.counts))
-        ]
-        ends, total = np.cumsum(counts), int(counts.sum())
-        tried = min(total, _STAND_INS_TRIED)
-        height, width = batch.size[0, 1:].tolist()
-        fit = {"template": (height, width), "within": (batch.shape[0], height, width)}
-        for attempt in np.argsort(mix(draws.key, np.arange(tried, dtype=np.uint64))).tolist():
-            position = (draws.key + attempt * total // tried) % total
-            found = int(np.searchsorted(ends, position, side="right"))
-            (dataset, shard), first = shards[found], int(ends[found] - counts[found])
-            (sample,) = self.datasets[dataset].find(
-                self.storage, [Place(0, shard, position - first)]
-            )
-            own = sample_draws(self._seed, dataset, 0, shard, position - first)
-            planned = self._sample(self.measurer.readings[batch.stage][dataset], sample, own, **fit)
-            if not planned[0].skip:
-                yield open_samples(self.storage, [planned])[0]
-
     def name_sample(self, dataset: int, shard: int, row: int, view: int = 0) -> str:
         sample = self.datasets[dataset].find(self.storage, [Place(view, shard, row)])[0].sample
         url = redact(sample.url) if isinstance(sample, Sample) else sample.shard
         return f"{url}: sample {sample.key or '(since removed)'}"
-
-
-def _draws_of(batch: plan.PlannedBatch, seed: int) -> list[Draws]:
-    keys = np.array([batch.dataset, batch.pass_number, batch.shard, batch.row])
-    if len(batch.row) < _ROWS_HASHED_TOGETHER:
-        return [sample_draws(seed, *own) for own in keys.T.tolist()]
-    return list(map(Draws, sample_draws(seed, *keys.astype(np.uint64)).key.tolist()))
 
 
 def _name_for_ranks(number: int, shards: Shards) -> str:
@@ -235,26 +118,6 @@ def _name_for_ranks(number: int, shards: Shards) -> str:
 
 def _given(version: Version, _: Version) -> Version:
     return version
-
-
-def unplanned(sample: Sample, reading: Reading, draws: Draws | None) -> SamplePlan:
-    return SamplePlan(
-        reading, redact(sample.url), sample.key, sample.members, sample.columns, draws
-    )
-
-
-def open_samples(
-    storage: Storage,
-    planned: Sequence[tuple[SamplePlan, Sample]],
-    destinations: Sequence[Mapping[str, Destination]] = (),
-) -> list[OpenSample]:
-    """Ask for the bytes of those that will be decoded."""
-    ranges = [
-        [] if own.skip else sample.byte_ranges(clip_parts(own), places)
-        for (own, sample), places in zip(planned, destinations or [{}] * len(planned), strict=True)
-    ]
-    fetched = fetch_samples(storage, [sample for _, sample in planned], ranges)
-    return [OpenSample(own, data) for (own, _), data in zip(planned, fetched, strict=True)]
 
 
 def _present_fields(dataset: Dataset) -> set[str]:
