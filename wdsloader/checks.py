@@ -1,9 +1,40 @@
 """Checks on options, with messages that give the bad value and what is allowed."""
 
+import difflib
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+
+class Problems:
+    """Gathers all that is wrong, so that the user mends it in one go and not one run at a time."""
+
+    def __init__(self, messages: Iterable[str] = ()) -> None:
+        self._errors: list[Exception] = []
+        self.extend(messages)
+
+    def extend(self, messages: Iterable[str]) -> None:
+        self._errors += map(ValueError, messages)
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Keep the refusal that the block raises, and go on after the block."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            self._errors.append(error)
+
+    def refuse(self) -> None:
+        """Raise, if anything is wrong. Errors of one type keep it, and others are a ValueError."""
+        messages = list(dict.fromkeys(map(str, self._errors)))
+        if len(messages) == 1:
+            raise self._errors[0]
+        if messages:
+            types = {type(error) for error in self._errors}
+            error_type = types.pop() if len(types) == 1 else ValueError
+            raise error_type("\n- ".join([f"{len(messages)} things are wrong:", *messages]))
 
 
 def check_int(name: str, value: Any, minimum: int = 1, maximum: float = math.inf) -> int:
@@ -60,6 +91,20 @@ def check_names(name: str, value: Any) -> tuple[str, ...]:
     if not (isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names)):
         raise TypeError(f"{name} takes a field's name or a list of them, not {value!r}")
     return tuple(names)
+
+
+def check_keywords(taker: str, names: Iterable[str], allowed: Collection[str]) -> None:
+    for name in names:
+        if name not in allowed:
+            raise TypeError(f"{taker}: {unknown('option', name, allowed)}")
+
+
+def unknown(what: str, name: str, allowed: Collection[str]) -> str:
+    """The message for a name that may be misspelt."""
+    by_lower_case = {known.lower(): known for known in allowed}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    guess = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+    return f"unknown {what} {name!r:.80}.{guess} Allowed: {', '.join(allowed)}"
 
 
 def settle(options: Any, **values: Any) -> None:

@@ -3,48 +3,36 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from copy import copy
 from dataclasses import replace
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any, Self
 
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from wdsloader.catalog.catalog import Catalog
 from wdsloader.catalog.requests import describe, request, stamp
-from wdsloader.checks import check_bool, check_int
+from wdsloader.checks import Problems, check_int
 from wdsloader.config.recipe_file import make_loader
-from wdsloader.dataset.shards import Data, split_data, with_default_fields
+from wdsloader.dataset.shards import split_data, with_default_fields
 from wdsloader.errors import logger
-from wdsloader.fields.dropout import Dropout
-from wdsloader.fields.field import FieldsOption
-from wdsloader.fields.patches import Patches
-from wdsloader.geometry.frames import Frames
-from wdsloader.geometry.policy import ResizePolicy
 from wdsloader.integrations.first_opened import FirstOpened
 from wdsloader.integrations.launchers import default_threads, find_ranks, is_distributed
 from wdsloader.integrations.trainers import TrainerSupport
-from wdsloader.media.image.still import DEFAULT_JPEG_MARGIN
+from wdsloader.options.conflicts import find_conflicts
 from wdsloader.options.loading import (
-    Normalize,
     make_recipe,
     make_resources,
     stage_recipes,
     warn_of_doubtful_options,
 )
+from wdsloader.options.options import Options, takes_arguments_of
 from wdsloader.options.planning import make_plan_options
 from wdsloader.plan.planner import Planner
-from wdsloader.plan.stages import Stage
 from wdsloader.plan.types import (
-    ATTENTION_TOKENS,
     Cluster,
-    Leftovers,
-    LossUnit,
-    Mix,
     PlannedBatch,
     Position,
 )
@@ -52,12 +40,12 @@ from wdsloader.runtime.batch_job import BatchRequest
 from wdsloader.runtime.collate import Batch
 from wdsloader.runtime.cursor import Cursor
 from wdsloader.runtime.feed import Feed, Resources
-from wdsloader.runtime.report import OnError, Reporter
+from wdsloader.runtime.report import Reporter
 from wdsloader.runtime.reserving import Reserve
 from wdsloader.runtime.schedule import gated, to_epoch_end, workers_share
 from wdsloader.runtime.transport import WorkerBatch
 from wdsloader.runtime.workers import WorkerTurn
-from wdsloader.storage import Storage, Transfer
+from wdsloader.storage import Storage
 
 
 class Loader(TrainerSupport, IterableDataset[Batch]):
@@ -123,65 +111,21 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
         transfer: A `wl.Transfer`: timeouts, retries and the disk cache.
     """
 
-    def __init__(
-        self,
-        data: Data,
-        *,
-        fields: FieldsOption | None = None,
-        resize: ResizePolicy | None = None,
-        frames: Frames | None = None,
-        batch_size: int | None = None,
-        max_tokens: int | None = None,
-        token_size: Sequence[int] = (4, 16, 16),
-        tokens: str | Sequence[str] | None = None,
-        pack: bool = False,
-        attention_tokens: float = ATTENTION_TOKENS,
-        bucket: bool = True,
-        leftovers: Leftovers = "pad",
-        pad_to: Sequence[int] | None = None,
-        shuffle: bool = True,
-        seed: int = 0,
-        resampled: bool = False,
-        batches_per_epoch: int | None = None,
-        mix: Mix = "sample",
-        stages: Sequence[Stage] | None = None,
-        loss_unit: LossUnit = "pixel",
-        rank: int | None = None,
-        world_size: int | None = None,
-        ranks_per_node: int | None = None,
-        group: Any = None,
-        accumulate: int = 1,
-        flip: float = 0.0,
-        prompt_dropout: float = 0.0,
-        dropout: Sequence[Dropout] | None = None,
-        prompt_bytes: int | None = None,
-        patches: Patches | str | Sequence[str] | None = None,
-        transform: Callable[..., Any] | None = None,
-        dtype: torch.dtype | str = torch.float32,
-        normalize: Normalize | None = None,
-        jpeg_margin: float = DEFAULT_JPEG_MARGIN,
-        threads: int | None = None,
-        prefetch_bytes: int = 2 * 2**30,
-        device: torch.device | str | int | None = None,
-        on_error: OnError = "skip",
-        max_errors: int | None = None,
-        new_mix: bool = False,
-        storage_options: Mapping[str, Any] | None = None,
-        transfer: Transfer | None = None,
-    ) -> None:
-        given = SimpleNamespace(**{n: v for n, v in locals().items() if n != "self"})
-        sets = [with_default_fields(shards, fields) for shards in split_data(data)]
+    @takes_arguments_of(Options)
+    def __init__(self, given: Options) -> None:
+        sets = [with_default_fields(shards, given.fields) for shards in split_data(given.data)]
+        Problems(find_conflicts(given, sets)).refuse()
         self._resources = make_resources(given)
         recipe = make_recipe(given)
         options = make_plan_options(given, sets, recipe)
-        ranks = find_ranks(rank, world_size, ranks_per_node, group)
-        cluster = Cluster(*ranks, check_int("accumulate", accumulate))
-        self._awaits_group = rank is None and group is None and not is_distributed()
-        self._ranks_per_node, self._new_mix = ranks_per_node, check_bool("new_mix", new_mix)
-        self._reporter = Reporter(on_error, max_errors)
+        ranks = find_ranks(given.rank, given.world_size, given.ranks_per_node, given.group)
+        cluster = Cluster(*ranks, given.accumulate)
+        self._awaits_group = given.rank is None and given.group is None and not is_distributed()
+        self._ranks_per_node, self._new_mix = given.ranks_per_node, given.new_mix
+        self._reporter = Reporter(given.on_error, given.max_errors)
         agree = FirstOpened(options, cluster)
         self._has_agreed = agree.is_possible
-        with Storage(storage_options, transfer) as storage:
+        with Storage(given.storage_options, given.transfer) as storage:
             recipes = stage_recipes(given, recipe)
             self._catalog = Catalog(storage, sets, recipes, options, self._reporter, agree)
         warn_of_doubtful_options(given, self._catalog.fields, recipe)
@@ -404,11 +348,6 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
         # A spawned worker has no process group to ask for its rank or its share of the cores.
         settled = {"_place": copy(self._cursor), "_resources": self._settled_resources()}
         return self.__dict__ | settled | {"_feed": None}
-
-
-def with_defaults(options: Mapping[str, Any]) -> SimpleNamespace:
-    """Every option of the loader, by name. Its signature is the one place that declares them."""
-    return SimpleNamespace(**{**(Loader.__init__.__kwdefaults__ or {}), **options})
 
 
 def booked_seconds(loader: Loader) -> Counter[str]:

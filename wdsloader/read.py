@@ -13,8 +13,8 @@ from wdsloader.fields.field import FieldsOption
 from wdsloader.fields.kinds import kind_of
 from wdsloader.fields.planning import refuse_oversize
 from wdsloader.fields.sample_plan import OpenSample, Reading
-from wdsloader.loader import with_defaults
 from wdsloader.options.loading import make_recipe
+from wdsloader.options.options import Options
 from wdsloader.runtime.report import OnError, Reporter
 from wdsloader.storage import Storage, Transfer
 
@@ -41,7 +41,7 @@ def read(
 def _read_all(
     storage: Storage, sets: Sequence[Shards], reporter: Reporter
 ) -> Iterator[dict[str, Any]]:
-    recipe = make_recipe(with_defaults({"dtype": "uint8"}))  # which casts no array
+    recipe = make_recipe(Options(sets, dtype="uint8"))  # which casts no array
     with storage:
         for dataset in [Dataset(storage, shards) for shards in sets]:
             reading = Reading(dataset.name, dataset.fields, dataset.leading, recipe)

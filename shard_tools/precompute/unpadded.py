@@ -4,7 +4,6 @@ Each sample is decoded alone, and neighbours that turn out to have the same shap
 a clip that ends early, or a sample that fails, leaves no gap in a batch. This imports torch.
 """
 
-import inspect
 import math
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -31,8 +30,8 @@ from wdsloader.fields.planning import batch_fields, check_leads, plan_sample, re
 from wdsloader.fields.sample_plan import OpenSample, Reading, SamplePlan
 from wdsloader.geometry.policy import as_policy, behaviour, describe
 from wdsloader.integrations.launchers import default_threads, find_ranks
-from wdsloader.loader import Loader, with_defaults
 from wdsloader.options.loading import make_recipe, make_resources
+from wdsloader.options.options import Options
 from wdsloader.plan.sizing import planned_sizes, sample_draws
 from wdsloader.runtime.batch_job import BatchRequest
 from wdsloader.runtime.feed import Feed
@@ -70,8 +69,7 @@ class UnpaddedReader:
     """Takes a Loader's options. It needs no picture among the fields."""
 
     def __init__(self, shards: Shards, options: Mapping[str, Any]) -> None:
-        inspect.signature(Loader).bind(shards, **options)
-        self._given = given = with_defaults(options)
+        self._given = given = Options(shards, **options)
         self.ranks = find_ranks(given.rank, given.world_size, given.ranks_per_node, given.group)
         self.reporter = Reporter(given.on_error, given.max_errors)
         self.storage = Storage(given.storage_options, given.transfer)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from wdsloader.checks import check_int
+from wdsloader.checks import Problems, check_int
 from wdsloader.compat.grouping import group, lay_out
 from wdsloader.compat.intake import Arrival, Intake, stream_fields
 from wdsloader.compat.passes import PassCounter
@@ -14,8 +14,9 @@ from wdsloader.errors import DataError, Skip
 from wdsloader.fields.sample_plan import DecodedSample
 from wdsloader.geometry.draws import mix
 from wdsloader.integrations.launchers import default_threads
-from wdsloader.loader import with_defaults
+from wdsloader.options.conflicts import find_conflicts
 from wdsloader.options.loading import make_recipe, make_resources
+from wdsloader.options.options import Options
 from wdsloader.options.planning import make_plan_options
 from wdsloader.runtime.batch_job import BatchRequest
 from wdsloader.runtime.feed import Feed, Resources
@@ -45,7 +46,8 @@ class DecodeBatches:
     def __init__(self, *, buffer: int = 512, **options: Any) -> None:
         for name in options.keys() - _OPTIONS:
             raise TypeError(f"a stage has no option {name!r}; it has {', '.join(_OPTIONS)}")
-        given = with_defaults(options | {"shuffle": False})
+        given = Options([], shuffle=False, **options)
+        Problems(find_conflicts(given, [])).refuse()
         self._fields, self._recipe = stream_fields(given.fields), make_recipe(given)
         self._options = make_plan_options(given, [], self._recipe)
         self._buffer, self._resources = check_int("buffer", buffer), make_resources(given)

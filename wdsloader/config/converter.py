@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import difflib
 import functools
 import inspect
 import os
@@ -18,6 +17,7 @@ from typing import Any
 from yaml import MappingNode, Node, SequenceNode
 
 import wdsloader
+from wdsloader.checks import unknown
 from wdsloader.config.document import (
     UNQUOTED,
     Entry,
@@ -89,13 +89,6 @@ def parameters(cls: Any) -> dict[str, Any]:
     """The annotation of each of a class's arguments."""
     hints = typing.get_type_hints(cls if dataclasses.is_dataclass(cls) else cls.__init__)
     return {name: _HINTS.get(name, hints[name]) for name in inspect.signature(cls).parameters}
-
-
-def unknown(what: str, name: str, allowed: Collection[str]) -> str:
-    by_lower_case = {known.lower(): known for known in allowed}
-    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
-    guess = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
-    return f"unknown {what} {name!r:.80}.{guess} Allowed: {', '.join(allowed)}"
 
 
 class Converter:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from wdsloader.config.converter import Converter, parameters, unknown
+from wdsloader.checks import check_keywords
+from wdsloader.config.converter import Converter, parameters
 from wdsloader.config.document import Misfit, entries, parse
 from wdsloader.errors import DataError
 
@@ -50,8 +51,7 @@ def make_loader(
     """`cls` is `loader` or a subclass of it."""
     options = read_options(loader, path) | dict(overrides)
     if cls is loader:  # A subclass may take more.
-        for name in overrides.keys() - parameters(loader).keys():
-            raise TypeError(f"from_config: {unknown('option', name, parameters(loader))}")
+        check_keywords("from_config", overrides, parameters(loader))
     if options.get("data") is None:
         raise ValueError(f"{path}: data is not set. Add it, or pass data=... to from_config")
     try:

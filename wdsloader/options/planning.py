@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any, get_args
+from typing import Any
 
-from wdsloader.checks import check_bool, check_choice, check_int, check_ints, check_number
 from wdsloader.dataset.shards import Shards
 from wdsloader.errors import logger
 from wdsloader.fields.field import Field, parse_fields
@@ -13,54 +11,43 @@ from wdsloader.fields.recipe import Recipe
 from wdsloader.geometry.frames import ALL_FRAMES
 from wdsloader.geometry.pad import FitPad
 from wdsloader.geometry.policy import (
-    ResizePolicy,
     StoredSize,
     alternatives,
     as_policy,
     behaviour,
     describe,
 )
-from wdsloader.geometry.template import Template, has_scales
+from wdsloader.geometry.template import Template
 from wdsloader.limits import MAX_BATCH_ROWS
-from wdsloader.options.loading import crops_leftovers, optional_int, stage_recipes
+from wdsloader.options.loading import crops_leftovers, stage_recipes
+from wdsloader.options.options import Options
 from wdsloader.plan.costs import constant_rows
 from wdsloader.plan.stages import Stage, as_stages
-from wdsloader.plan.types import Leftovers, LossUnit, Mix, PlanOptions, PlanStage
+from wdsloader.plan.types import PlanOptions, PlanStage
 
 
-def make_plan_options(
-    given: SimpleNamespace, sets: Sequence[Shards], recipe: Recipe
-) -> PlanOptions:
-    bucket, resampled = check_bool("bucket", given.bucket), check_bool("resampled", given.resampled)
-    leftovers = check_choice("leftovers", given.leftovers, get_args(Leftovers))
-    mix = check_choice("mix", given.mix, get_args(Mix))
-    _check_limits(given, sets)
-    _check_weights(sets, resampled)
-    own = [as_policy(shards.resize) for shards in sets if shards.resize is not None]
+def make_plan_options(given: Options, sets: Sequence[Shards], recipe: Recipe) -> PlanOptions:
     recipes = stage_recipes(given, recipe)
-    if not (bucket or recipe.pack or leftovers == "short"):
-        for policy in (*(one.policy for one in recipes), *own):
-            _check_pinned(policy)
     options = PlanOptions(
-        batch_size=optional_int("batch_size", given.batch_size),
-        max_tokens=optional_int("max_tokens", given.max_tokens),
-        token_size=check_ints("token_size", given.token_size, "(t, h, w)"),
-        bucket=bucket,
+        batch_size=given.batch_size,
+        max_tokens=given.max_tokens,
+        token_size=given.token_size,
+        bucket=given.bucket,
         crop_leftovers=False,
-        pad_to=None if given.pad_to is None else check_ints("pad_to", given.pad_to, "(F, H, W)"),
-        shuffle=check_bool("shuffle", given.shuffle),
-        seed=check_int("seed", given.seed, -(2**63)),
-        resampled=resampled,
-        batches_per_epoch=optional_int("batches_per_epoch", given.batches_per_epoch),
+        pad_to=given.pad_to,
+        shuffle=given.shuffle,
+        seed=given.seed,
+        resampled=given.resampled,
+        batches_per_epoch=given.batches_per_epoch,
         sizing=_describe_sizing(sets, recipe),
         tokens=tuple(recipe.tokens),
-        pack=recipe.pack and leftovers != "short",  # Rows of one shape need no packing.
-        attention_tokens=float(given.attention_tokens),
-        leftovers=leftovers,
-        mix=mix,
-        loss_unit=check_choice("loss_unit", given.loss_unit, get_args(LossUnit)),
-        apart=_are_apart(sets, recipe, mix),
-        sifts=resampled and given.on_error == "skip",
+        pack=recipe.pack and given.leftovers != "short",  # Rows of one shape need no packing.
+        attention_tokens=given.attention_tokens,
+        leftovers=given.leftovers,
+        mix=given.mix,
+        loss_unit=given.loss_unit,
+        apart=_are_apart(sets, recipe, given.mix),
+        sifts=given.resampled and given.on_error == "skip",
     )
     options = replace(options, crop_leftovers=crops_leftovers(recipe.policy, options))
     _check_rows(options)
@@ -80,31 +67,6 @@ def _are_apart(sets: Sequence[Shards], recipe: Recipe, mix: str) -> bool:
     return mix == "step" or differ or any(shards.batch_size for shards in sets)
 
 
-def _check_limits(given: SimpleNamespace, sets: Sequence[Shards]) -> None:
-    have_own = bool(sets) and all(shards.batch_size for shards in sets)
-    if given.pack and given.max_tokens is None:
-        raise ValueError("pack fills each batch up to a budget: give max_tokens")
-    if given.batch_size is None and given.max_tokens is None and not have_own:
-        raise ValueError("give batch_size, max_tokens or both")
-    if given.batches_per_epoch is not None and not given.resampled:
-        raise ValueError("batches_per_epoch cuts an endless stream into epochs: set resampled=True")
-    if given.pad_to is not None and (given.pack or given.leftovers == "short"):
-        option = "pack" if given.pack else 'leftovers="short"'
-        raise ValueError(f"pad_to pads every batch, and {option} pads none: drop one of them")
-    if check_number("attention_tokens", given.attention_tokens) < 1:
-        raise ValueError(f"attention_tokens must be at least 1, not {given.attention_tokens}")
-
-
-def _check_pinned(policy: ResizePolicy) -> None:
-    policies = alternatives(policy)
-    is_pinned = len(policies) == 1 and getattr(policies[0], "aspect", None) is not None
-    if all(map(has_scales, policies)) and not is_pinned:
-        raise ValueError(
-            "a batch carries one template's scales, so bucket=False needs a pinned aspect, "
-            "such as wl.Template(family, size, aspect=1.0)"
-        )
-
-
 def _check_rows(options: PlanOptions) -> None:
     if (rows := constant_rows(options) or 0) > MAX_BATCH_ROWS:
         raise ValueError(
@@ -113,25 +75,11 @@ def _check_rows(options: PlanOptions) -> None:
         )
 
 
-def _check_weights(sets: Sequence[Shards], resampled: bool) -> None:
-    weights = [shards.weight for shards in sets if shards.weight is not None]
-    if weights and not resampled:
-        raise ValueError("weights need resampled=True: a finite epoch holds each sample once")
-    if weights and len(weights) < len(sets):
-        raise ValueError(
-            f"give every data set a weight, or none: {len(weights)} of {len(sets)} have one"
-        )
-    if weights and not any(weights):
-        raise ValueError("at least one weight must be above 0")
-
-
 def _plan_stages(
     stages: Sequence[Stage], recipes: Sequence[Recipe], sets: Sequence[Shards], options: PlanOptions
 ) -> tuple[PlanStage, ...]:
     found = [PlanStage(0, {}, {}, "")]
     for stage, recipe in zip(stages, recipes, strict=True):
-        if stage.weights and not options.resampled:
-            raise ValueError("weights need resampled=True: a finite epoch holds each sample once")
         changes = {name: value for name, value in stage.changes.items() if name != "weights"}
         for name in changes:
             if all(getattr(shards, name, None) is not None for shards in sets):
