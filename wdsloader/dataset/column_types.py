@@ -1,0 +1,36 @@
+"""The one rule for a column whose values arrive in parts: by shard, by append or by annotation."""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from wdsloader.errors import DataError
+
+
+def common_type(name: str, types: Iterable[pa.DataType]) -> pa.DataType:
+    """The type that holds the values of all parts, so that one filter can compare them.
+
+    Whole numbers widen to fractions, and dates to times. Give `pa.null()` for a part that has only
+    nulls, which fits any type. Any other mix is refused.
+    """
+    distinct = set(types) - {pa.null()}
+    if len(distinct) <= 1:
+        return next(iter(distinct), pa.null())
+    if all(map(pa.types.is_integer, distinct)):
+        return pa.int64()
+    if all(pa.types.is_integer(type) or pa.types.is_floating(type) for type in distinct):
+        return pa.float64()
+    if distinct == {pa.string(), pa.large_string()}:
+        return pa.string()
+    if distinct == {pa.date32(), pa.timestamp("us")}:
+        return pa.timestamp("us")
+    found = " and ".join(sorted(map(str, distinct)))
+    raise DataError(
+        f"the column {name!r} can't hold values of both {found}. "
+        "Mend its values, or give it another name."
+    )
+
+
+def told_type(part: pa.Array | pa.ChunkedArray) -> pa.DataType:
+    """A part's type, for `common_type`."""
+    return part.type if part.null_count < len(part) else pa.null()
