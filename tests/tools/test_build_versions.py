@@ -127,13 +127,3 @@ def test_a_set_of_format_1_can_be_appended_to(tmp_path):
     old = prompts(out)
     build(rows("new"), out, append=True)
     check_whole(out, old | {"000000014": "new"})
-
-
-def test_a_build_that_version_1_began_is_finished(tmp_path):
-    """Version 1 was stopped after two of its three shards."""
-    shutil.copytree(ROOT / "tests/data/unfinished-build-v1", tmp_path, dirs_exist_ok=True)
-    before = snapshot(tmp_path / "out")
-    assert build(tmp_path / "in/pairs.csv", tmp_path / "out", shard_samples=2).written == 1
-    assert snapshot(tmp_path / "out").items() >= before.items()
-    check_whole(tmp_path / "out", {f"{n:09d}": f"edit {n}" for n in range(6)})
-    assert columns(tmp_path / "out")["000000001"] == {"score": 0.1, "day": "2024-03-01"}

@@ -4,10 +4,11 @@ import functools
 import hashlib
 import os
 import stat
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+import xxhash
 
 from shard_tools.build.draft import Choices, Content, FileName, FilePart, RowDraft, Window
 from shard_tools.build.inputs.cells import encode_array, prompt_members
@@ -38,6 +39,8 @@ _EXTENSIONS = {
 _LAST_BYTES = {"jpeg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
 _ROLES = {"src.*": "source", "tgt.*": "target", "txt": "prompt"}
 
+_CHUNK_BYTES = 2**20
+
 Version = tuple[int, int] | None
 
 
@@ -45,13 +48,9 @@ class Checked(NamedTuple):
     suffix: str
     content: bytes | FilePart
     length: int
-    ends: int  # see `ends_checksum`
+    checksum: int  # xxh3 of the bytes to store
     described: list[Member]  # not yet placed in a tar
-    original_hash: str | None = None  # of a picture that was scaled down
-
-
-def ends_checksum(head: bytes, tail: bytes) -> int:
-    return zlib.crc32(tail, zlib.crc32(head))
+    original_hash: str  # SHA-256 of the file before it was scaled down
 
 
 def file_version(path: str) -> Version:
@@ -167,6 +166,11 @@ class Checker:
         with _reader(content) as read:
             head = read(0, HEAD_BYTES)
             tail = head if length <= HEAD_BYTES else read(length - HEAD_BYTES, HEAD_BYTES)
+            checksum, sha256 = xxhash.xxh3_64(head), hashlib.sha256(head)
+            for start in range(HEAD_BYTES, length, _CHUNK_BYTES):
+                chunk = read(start, min(_CHUNK_BYTES, length - start))
+                checksum.update(chunk)
+                sha256.update(chunk)
             suffix = name[:-1] + _extension(head) if name.endswith(".*") else name
             described = describe_member(suffix, 0, length, 0, head, lambda: read(0, length))
         member, choices = described[0], self._choices
@@ -193,7 +197,7 @@ class Checker:
             decode_json(_whole(content), suffix)
         elif suffix.rpartition(".")[2] == "txt":
             decode_text(_whole(content))
-        return Checked(suffix, content, length, ends_checksum(head, tail), described)
+        return Checked(suffix, content, length, checksum.intdigest(), described, sha256.hexdigest())
 
     def _cut_or_scaled(
         self, member: Member, content: bytes | FilePart, window: Window | None
@@ -215,9 +219,8 @@ class Checker:
         stem, _, extension = member.suffix.removesuffix(".gz").rpartition(".")
         # A member named only by its extension, such as `png`, is known to readers by that name.
         bare = extension if member.kind == "image" else _extension(data[:HEAD_BYTES])
-        return self._check(f"{stem}.*" if stem else bare, data)._replace(
-            original_hash=original_hash
-        )
+        checked = self._check(f"{stem}.*" if stem else bare, data)
+        return checked._replace(original_hash=original_hash or checked.original_hash)
 
 
 def _is_mask(suffix: str) -> bool:

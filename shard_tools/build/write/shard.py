@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from shard_tools.build.write.out_folder import Output
-from shard_tools.build.write.probing import ends_checksum
-from shard_tools.build.write.shard_writer import HEAD_BYTES, ShardWriter
-from shard_tools.build.write.spool import Record, read_record
-from shard_tools.build.write.tally import Column, field_of
+from shard_tools.build.write.shard_writer import ShardWriter
+from shard_tools.build.write.spool import Record, SpooledMember, read_record
+from shard_tools.build.write.tally import Column
 from shard_tools.tables.column_kinds import to_array
 from wdsloader import DataError, limits
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.index import ShardIndex
-from wdsloader.media.members import Member
 from wdsloader.storage import file_name
 
 _COPY_BYTES = 2**20
@@ -70,10 +69,10 @@ def write_shard(output: Output, columns: dict[str, Column], cut: Cut) -> None:
             key = record.key or f"{entry['row']:09d}"
             if entry["repeat"] or key in writer.samples:
                 key = f"{key}-{entry['row']}"
-            hashes = _copy_sample(writer, key, record, spools[piece])
+            _copy_sample(writer, key, record, spools[piece])
             # A set that is built again from its shards keeps what it knew of its pictures.
             own = {name: value for name, value in record.columns.items() if value is not None}
-            rows.append({n: v for n, v in (hashes | record.identity).items() if n in texts} | own)
+            rows.append({n: v for n, v in record.identity.items() if n in texts} | own)
         index, sha256 = writer.finish()
         arrays: dict[str, pa.Array] = {
             name: to_array([row.get(name) for row in rows], *column)
@@ -83,17 +82,13 @@ def write_shard(output: Output, columns: dict[str, Column], cut: Cut) -> None:
         output.write(index_url(cut.url), index.with_columns(arrays).to_bytes())
 
 
-def _copy_sample(writer: ShardWriter, key: str, record: Record, spool: int) -> dict[str, str]:
-    """Returns the `_hash` columns."""
-    hashes = {}
-    for suffix, path, start, length, ends, stored in record.members:
-        described = [Member._make((*m[:-1], m[-1] and bytes.fromhex(m[-1]))) for m in stored]
-        field, digest = field_of(described[0]), hashlib.sha256()
+def _copy_sample(writer: ShardWriter, key: str, record: Record, spool: int) -> None:
+    for member in record.members:
+        path = member.path
         fd = spool if path is None else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            writer.add_member(
-                key, suffix, length, _chunks(fd, start, length, ends, digest), described
-            )
+            chunks = _chunks(fd, member)
+            writer.add_member(key, member.suffix, member.length, chunks, member.described)
         except _Changed:
             raise DataError(
                 f"{path or 'a work file in .build'} has changed during the build ({record.place}). "
@@ -102,23 +97,17 @@ def _copy_sample(writer: ShardWriter, key: str, record: Record, spool: int) -> d
         finally:
             if path is not None:
                 os.close(fd)
-        if field:
-            hashes[f"{field}_hash"] = digest.hexdigest()
-    return hashes
 
 
 class _Changed(Exception):
     pass
 
 
-def _chunks(fd: int, start: int, length: int, ends: int, digest: Any) -> Iterator[bytes]:
-    head = tail = b""
-    done = 0
-    while done < length and (chunk := os.pread(fd, min(_COPY_BYTES, length - done), start + done)):
+def _chunks(fd: int, member: SpooledMember) -> Iterator[bytes]:
+    copied, end = xxhash.xxh3_64(), member.offset + member.length
+    for start in range(member.offset, end, _COPY_BYTES):
+        chunk = os.pread(fd, min(_COPY_BYTES, end - start), start)
+        copied.update(chunk)
         yield chunk
-        digest.update(chunk)
-        done += len(chunk)
-        head += chunk[: HEAD_BYTES - len(head)]
-        tail = (tail + chunk[-HEAD_BYTES:])[-HEAD_BYTES:]
-    if done < length or ends_checksum(head, tail) != ends:
+    if copied.intdigest() != member.checksum:
         raise _Changed

@@ -9,10 +9,10 @@ import itertools
 import json
 import os
 import re
-import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+import msgpack
 import numpy as np
 
 from shard_tools.build.draft import Choices, FileName, RowDraft
@@ -22,6 +22,7 @@ from shard_tools.build.write.probing import Checked, Checker, file_version
 from shard_tools.build.write.shard_writer import stored_size
 from shard_tools.build.write.tally import Tally, field_of
 from wdsloader.errors import SampleFault
+from wdsloader.media.members import Member
 
 # All that the shuffle and the cuts need to know of a sample.
 ENTRY = np.dtype(
@@ -44,21 +45,34 @@ class Spooled(NamedTuple):
     tally: Tally
 
 
-class Record(NamedTuple):
-    """A member is its suffix, path (None for the spool), offset, length, checksum, descriptions.
+class SpooledMember(NamedTuple):
+    """Its bytes lie in `path`, or in the spool if that is None. `checksum` is their xxh3."""
 
-    `identity` has the `_path` and `_hash` columns that can't be told from the stored bytes.
-    """
+    suffix: str
+    path: str | None
+    offset: int
+    length: int
+    checksum: int
+    described: list[Member]
+
+
+class Record(NamedTuple):
+    """A good row. `identity` has its `_path` and `_hash` columns."""
 
     place: str
     key: str | None
     columns: dict[str, Any]
-    members: list[Any]
+    members: list[SpooledMember]
     identity: dict[str, str]
 
 
 def read_record(fd: int, entry: Any) -> Record:
-    return Record(*json.loads(os.pread(fd, int(entry["length"]), int(entry["offset"]))))
+    stored = os.pread(fd, int(entry["length"]), int(entry["offset"]))
+    place, key, columns, members, identity = msgpack.unpackb(
+        stored, use_list=False, unicode_errors="surrogatepass"
+    )
+    spooled = [SpooledMember._make((*m[:-1], list(map(Member._make, m[-1])))) for m in members]
+    return Record(place, key, columns, spooled, identity)
 
 
 def key_hash(key: str) -> int:
@@ -117,22 +131,20 @@ def _add(file: BinaryIO, row: int, draft: RowDraft, members: list[Checked]) -> t
         raise SampleFault("the row has a name or a value that is not valid Unicode") from None
     record = Record(draft.place, key, columns, [], {})
     for (name, given), member in zip(draft.members.items(), members, strict=True):
-        suffix, content, length, ends, described, original_hash = member
-        stored = [(*m[:-1], m.packets and m.packets.hex()) for m in described]
+        suffix, content, length, checksum, described, original_hash = member
         if isinstance(content, bytes):
-            record.members.append((suffix, None, file.tell(), length, ends, stored))
+            place: tuple[str | None, int] = None, file.tell()
             file.write(content)
-            ends = zlib.crc32(content)
         else:
-            record.members.append((suffix, content.path, content.offset, length, ends, stored))
-        digest.update(f"{suffix} {length} {ends}".encode())
+            place = content.path, content.offset
+        record.members.append(SpooledMember(suffix, *place, length, checksum, described))
+        digest.update(f"{suffix} {checksum}".encode())
         if field := field_of(described[0]):
+            record.identity[f"{field}_hash"] = original_hash
             if path := draft.paths.get(name, given.text if isinstance(given, FileName) else None):
                 record.identity[f"{field}_path"] = path.encode(errors="replace").decode()
-            if original_hash:
-                record.identity[f"{field}_hash"] = original_hash
     offset = file.tell()
-    length = file.write(json.dumps(record, default=str).encode())
+    length = file.write(msgpack.packb(record, default=str, unicode_errors="surrogatepass"))
     size = sum(stored_size(key, member.suffix, member.length) for member in members)
     hashes = key_hash(key) if key else 0, int.from_bytes(digest.digest())
     has = "src.*" in draft.members, "txt" in draft.members
