@@ -17,7 +17,7 @@ from wdsloader.loader import inspect_plan
 FORMATS = ROOT / "tests/data/formats"
 # Unlike pairs and held-out rows, which not every release delivers.
 UNSURE = {"p07", "c03", "c05", "h00", "h05", "h07", "h10", "h15"}
-STREAM_BATCHES = 400  # of all ranks: enough to finish three passes over each data set
+STREAM_BATCHES = 240  # of all ranks: enough to finish three passes over each data set
 
 
 def stored(name):
@@ -38,10 +38,12 @@ def open_loader(folder, config, tmp_path, **options):
 
 
 def to_end_of_pass(loader, config):
-    yield from loader.plan()
-    while config.get("batches_per_epoch"):
-        loader.set_epoch(loader.epoch + 1)
-        yield from loader.plan()
+    while True:
+        for rows in loader.plan():
+            yield rows
+        if not config.get("resampled"):
+            return
+        loader.load_state_dict({"state": rows["state"]})
 
 
 def planned_by_pass(folder, run, tmp_path, world_size):

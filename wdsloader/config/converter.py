@@ -160,7 +160,8 @@ class Converter:
             if bool in kinds and word in _SWITCHES:
                 return _SWITCHES[word]
             number = _number(text)
-            if float in kinds and number is not None:
+            is_count = int in kinds and isinstance(number, int) and "." not in text
+            if float in kinds and number is not None and not is_count:
                 return float(number)
             if int in kinds and isinstance(number, int):
                 return number
