@@ -1,0 +1,1 @@
+"""`wdsloader audit`: measures how each target sits on its source, and finds copies."""

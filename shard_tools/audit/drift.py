@@ -1,0 +1,108 @@
+"""Measures how a target is shifted and scaled against its source, or finds that it can't tell."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shard_tools.audit.filters import halved
+from shard_tools.audit.refine import Cells, Fit, detail
+from shard_tools.audit.search import BLOCK, Blocks, Candidate
+from shard_tools.audit.transform import Transform
+
+_BLOCKS = 64
+_CLEAR_SCORE = 0.45  # No other start can be expected to do better.
+_LEAST_SCORE = 0.04
+_ZOOMS = (0.85, 1.18, 0.72, 1.39)
+
+# An answer counts only if the pictures bear it out this well.
+_LEAST_AGREEMENT = 0.3
+_LEAST_EXTENT = 0.35
+_LARGEST_ERROR = 0.7
+
+
+class Alignment(NamedTuple):
+    transform: Transform  # of the target after mirroring it, if it is mirrored
+    is_mirrored: bool
+
+
+def align(source: np.ndarray, target: np.ndarray, aspect: float) -> Alignment | None:
+    """Both are grey float32 planes, with sides that 4 divides.
+
+    `aspect` is the target's stored aspect ratio divided by the source's.
+    """
+    fit, is_mirrored = best_fit(source, target, aspect)
+    if fit is None or not _is_trusted(fit):
+        return None
+    return Alignment(fit.transform, is_mirrored)
+
+
+def best_fit(source: np.ndarray, target: np.ndarray, aspect: float) -> tuple[Fit | None, bool]:
+    if min(source.shape) < BLOCK:
+        return None, False
+    matcher = _Matcher(source)
+    levels = [matcher.levels_of(target), matcher.levels_of(target[:, ::-1])]
+    found = [Candidate(0, Transform())] * 2
+    for start in _starts(aspect):
+        found = [
+            max(best, matcher.search(own, start)) for best, own in zip(found, levels, strict=True)
+        ]
+        if max(found).score > _CLEAR_SCORE:
+            break
+    least = max(max(found).score / 2, _LEAST_SCORE)
+    fits = [
+        (matcher.refine(levels[side], found[side].transform), bool(side))
+        for side in range(2)
+        if found[side].score >= least
+    ]
+    # A picture that is its own mirror image fits both ways, and is not called mirrored.
+    return max(fits, key=lambda one: one[0].agreement - 0.02 * one[1], default=(None, False))
+
+
+def _is_trusted(fit: Fit) -> bool:
+    return (
+        fit.agreement >= _LEAST_AGREEMENT
+        and fit.extent >= _LEAST_EXTENT
+        and fit.error <= _LARGEST_ERROR
+    )
+
+
+def _starts(aspect: float) -> list[Transform]:
+    """What generators do: stretch, crop the centre, or fit the whole and fill in the rest."""
+    starts = [Transform()]
+    if abs(aspect - 1) > 0.04:
+        starts.append(Transform(min(aspect, 1), min(1 / aspect, 1)))
+        starts.append(Transform(max(aspect, 1), max(1 / aspect, 1)))
+    undistorted = np.sqrt(aspect)
+    return starts + [Transform(zoom * undistorted, zoom / undistorted) for zoom in _ZOOMS]
+
+
+class _Matcher:
+    """A grey source at up to three sizes, from the smallest to its own."""
+
+    def __init__(self, source: np.ndarray) -> None:
+        self._levels = [source]
+        while len(self._levels) < 3 and min(self._levels[0].shape) >= 4 * BLOCK:
+            self._levels.insert(0, halved(self._levels[0]))
+        self._coarse = Blocks(self._levels[0], _BLOCKS)
+
+    def levels_of(self, target: np.ndarray) -> list[np.ndarray]:
+        levels = [target]
+        while len(levels) < len(self._levels):
+            levels.insert(0, halved(levels[0]))
+        return levels
+
+    def search(self, target: list[np.ndarray], start: Transform) -> Candidate:
+        return self._coarse.improve(target[0], start)
+
+    def refine(self, target: list[np.ndarray], transform: Transform) -> Fit:
+        middle = len(target) // 2
+        blocks = Blocks(self._levels[middle], 2 * _BLOCKS)
+        transform = blocks.improve(target[middle], transform).transform
+        own, target_detail = Cells(self._levels[-1]), detail(target[-1])
+        for _ in range(3):
+            fit = own.refine(target_detail, transform)
+            moved = fit.transform.distance(transform, self._levels[-1].shape)
+            transform = fit.transform
+            if moved < 0.25:
+                break
+        return fit

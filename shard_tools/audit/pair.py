@@ -1,0 +1,100 @@
+"""All that is measured of one pair."""
+
+import statistics
+from typing import NamedTuple
+
+import numpy as np
+
+from shard_tools.audit.changes import Changes, compare, share_of_fine_edits
+from shard_tools.audit.drift import Alignment, align
+from shard_tools.audit.fingerprints import fingerprint
+from shard_tools.audit.pictures import WORKING_SIDE, Picture, Stored, decode, grey_of, working_size
+from shard_tools.audit.transform import Transform
+
+INSTANTS = (0.1, 0.5, 0.9)  # of a clip, as shares of its length
+_SAME_DRIFT = 2  # pixels, within which a clip's frames must agree
+_CLOSER_SIDE = 1536
+
+
+class Findings(NamedTuple):
+    """A value is None where the pictures don't tell."""
+
+    source_fingerprint: bytes | None = None
+    target_fingerprint: bytes | None = None
+    transform: Transform | None = None
+    drift: float | None = None
+    edited_share: float | None = None
+    tint: float | None = None
+    mirrored: bool | None = None
+
+
+def measure_pair(source: Stored | None, target: Stored | None) -> Findings:
+    """Raises SampleFault if either doesn't decode."""
+    if source is None or target is None:
+        return Findings(_fingerprint_alone(source), _fingerprint_alone(target))
+    # A still beside a clip is its first frame, as in image-to-video.
+    instants = INSTANTS if source.is_clip and target.is_clip else (0.0,)
+    size = working_size(source.size)
+    sources = [Picture.of(pixels) for pixels in decode(source, size, instants)]
+    targets = [Picture.of(pixels) for pixels in decode(target, size, instants)]
+    aspect = target.size[1] * source.size[0] / (target.size[0] * source.size[1])
+    answers = [align(a.grey, b.grey, aspect) for a, b in zip(sources, targets, strict=False)]
+    alignment = _agreed(answers, source)
+    transform = alignment.transform if alignment else Transform()
+    changes = _changes(sources, targets, transform)
+    if not changes.edited_share and min(max(source.size), max(target.size)) > WORKING_SIDE:
+        changes = changes._replace(edited_share=_look_closer(source, target, instants, transform))
+    findings = Findings(
+        _fingerprint_among(source, sources),
+        _fingerprint_among(target, targets),
+        edited_share=changes.edited_share,
+        tint=changes.tint,
+        mirrored=bool(alignment and alignment.is_mirrored),
+    )
+    if alignment is None or alignment.is_mirrored:
+        return findings
+    drift = transform.distance(Transform(), source.size)
+    return findings._replace(transform=transform, drift=drift)
+
+
+def _look_closer(
+    source: Stored, target: Stored, instants: tuple[float, ...], transform: Transform
+) -> float:
+    """A changed word may be too small to see at the working size."""
+    size = working_size(source.size, min(_CLOSER_SIDE, max(target.size)))
+    frames = zip(decode(source, size, instants), decode(target, size, instants), strict=False)
+    shares = [share_of_fine_edits(grey_of(a), grey_of(b), transform) for a, b in frames]
+    return statistics.fmean(shares)
+
+
+def _agreed(answers: list[Alignment | None], source: Stored) -> Alignment | None:
+    """What most frames say, if none says otherwise. A camera move differs from frame to frame."""
+    found = [answer for answer in answers if answer]
+    if 2 * len(found) <= len(answers):
+        return None
+    middle = Transform(*np.median([answer.transform for answer in found], axis=0).tolist())
+    for transform, is_mirrored in found:
+        is_apart = transform.distance(middle, source.size) > _SAME_DRIFT / 2
+        if is_apart or is_mirrored != found[0].is_mirrored:
+            return None
+    return Alignment(middle, found[0].is_mirrored)
+
+
+def _changes(sources: list[Picture], targets: list[Picture], transform: Transform) -> Changes:
+    found = [compare(a, b, transform) for a, b in zip(sources, targets, strict=False)]
+    tints = [one.tint for one in found if one.tint is not None]
+    share = statistics.fmean(one.edited_share for one in found)
+    return Changes(share, statistics.median(tints) if tints else None)
+
+
+def _fingerprint_among(stored: Stored, frames: list[Picture]) -> bytes | None:
+    """A clip is known by its middle frame, whatever it is paired with."""
+    if stored.is_clip and len(frames) != len(INSTANTS):
+        return _fingerprint_alone(stored)
+    return fingerprint(frames[len(frames) // 2].colour)
+
+
+def _fingerprint_alone(stored: Stored | None) -> bytes | None:
+    if stored is None:
+        return None
+    return fingerprint(Picture.of(decode(stored, working_size(stored.size))[0]).colour)
