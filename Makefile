@@ -21,8 +21,11 @@ lint: .venv/.installed-dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-gpu: .venv/.installed-dev
-	.venv/bin/python .ci/gpu.py
+# It installs nothing, since GPU machines often have their own torch and no network.
+gpu: GPU_PYTHON = $(if $(wildcard .venv/.installed-dev),.venv/bin/python,$(PYTHON))
+gpu:
+	-$(GPU_PYTHON) setup.py --quiet build_ext --inplace
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(GPU_PYTHON) .ci/gpu.py $(FLAGS)
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

@@ -1,9 +1,10 @@
 """Runs the GPU tests, the examples on NCCL and the benchmarks on all cores, and writes one report.
 
-    python .ci/gpu.py [--report FILE] [--images TAR ...] [--clips TAR ...]
+    make gpu [PYTHON=python3] [FLAGS="--report FILE --images TAR ... --clips TAR ..."]
 
-A step that fails or hangs is reported, and the others still run. `--device cpu` rehearses the same
-commands on gloo. Without shards of your own, the benchmarks run on drawn pictures.
+A step that fails or hangs is reported, and the others still run. One that needs a package that is
+absent is skipped. `--device cpu` rehearses the same commands on gloo. Without shards of your own,
+the benchmarks run on drawn pictures.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,16 +27,20 @@ import torch
 import shard_tools
 import wdsloader as wl
 from shard_tools.demo.scenes import edits
+from wdsloader.media.image.compiled import image_decoders
+from wdsloader.media.resample.scaling import backend
 
 ROOT = Path(__file__).resolve().parent.parent
 _BENCH_SHARDS = ROOT.parent / "shared" / "bench"
 _KEPT_LINES = 60
+_DIFFUSION_NEEDS = ("diffusers", "transformers", "accelerate")
 
 
 class Step(NamedTuple):
     name: str
     share: float  # of the whole time, after which it counts as hung
     arguments: list[object]  # python's
+    needs: tuple[str, ...] = ()  # packages beyond wdsloader's own
 
 
 class Outcome(NamedTuple):
@@ -51,20 +57,39 @@ def examples(folder: Path, ranks: int) -> list[Step]:
     def training(name: str, *flags: object) -> list[object]:
         return [f"examples/{name}.py", data, folder / name, "--save-every", 3, *flags]
 
-    scripts = [
-        ["examples/check_gradient.py", data],
-        ["examples/validate.py", data],
-        training("train_ddp"),
-        training("train_mesh", "--tensor-parallel", ranks),
-        training("train_stateful"),
-        training("train_accelerate"),
-        training("train_lightning", "--devices", ranks),
-    ]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-addr=127.0.0.1"]
     return [
-        Step(str(script[0]), 0.1, [*torchrun, "--master-port", free_port(), *script])
-        for script in scripts
+        on_ranks(ranks, ["examples/check_gradient.py", data]),
+        on_ranks(ranks, ["examples/validate.py", data]),
+        on_ranks(ranks, ["examples/train_packed.py", data]),
+        on_ranks(ranks, training("train_ddp")),
+        on_ranks(ranks, training("train_mesh", "--tensor-parallel", ranks)),
+        on_ranks(ranks, training("train_stateful"), "torchdata"),
+        on_ranks(ranks, training("train_accelerate"), "accelerate"),
+        on_ranks(ranks, training("train_lightning", "--devices", ranks), "lightning"),
     ]
+
+
+def diffusion_examples(folder: Path, ranks: int) -> list[Step]:
+    """With tiny random models, which the first step makes, and a table for each."""
+    making = ["-m", "tests.diffusion.jobs", folder]
+    steps = [Step("tiny diffusion models", 0.2, making, _DIFFUSION_NEEDS)]
+    for name in ("flux_kontext", "qwen_image_edit", "wan_edit", "flux_dpo", "flux_grpo"):
+        places = [folder / name / part for part in ("model", "table.csv", "work")]
+        script = [f"examples/diffusion/{name}.py", *places, "--size", 32, 64, "--steps", 4]
+        steps.append(on_ranks(ranks, script, *_DIFFUSION_NEEDS))
+    return steps
+
+
+def on_ranks(ranks: int, script: list[object], *needs: str) -> Step:
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-addr=127.0.0.1"]
+    return Step(str(script[0]), 0.15, [*torchrun, "--master-port", free_port(), *script], needs)
+
+
+def gpu_tests() -> Step:
+    """Only their own files are collected, since others import packages that may be absent."""
+    files = sorted((ROOT / "tests").rglob("test_*.py"))
+    marked = [file.relative_to(ROOT) for file in files if "mark.gpu" in file.read_text()]
+    return Step("GPU tests", 0.25, ["-m", "pytest", "-q", "-m", "gpu", *marked], ("pytest",))
 
 
 def benchmarks(folder: Path, device: str, images: list[Path], clips: list[Path]) -> list[Step]:
@@ -95,6 +120,8 @@ def free_port() -> int:
 
 
 def run(step: Step, limit: float) -> Outcome:
+    if absent := [name for name in step.needs if not find_spec(name)]:
+        return Outcome(step, f"skipped without {', '.join(absent)}")
     if limit <= 0:
         return Outcome(step, "no time left")
     command, began = [sys.executable, *map(str, step.arguments)], time.monotonic()
@@ -120,7 +147,7 @@ def run_all(steps: list[Step], seconds: float, report: Path, header: str) -> boo
         outcomes.append(run(step, min(step.share * seconds, deadline - time.monotonic())))
         print(f"{step.name}: {outcomes[-1].verdict}, {outcomes[-1].seconds:.0f} s", flush=True)
         report.write_text(f"{header}\n\n{describe(outcomes)}\n")
-    return all(outcome.verdict == "passed" for outcome in outcomes)
+    return all(outcome.verdict.startswith(("passed", "skipped")) for outcome in outcomes)
 
 
 def describe(outcomes: list[Outcome]) -> str:
@@ -139,7 +166,7 @@ def main() -> None:
     )
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
-    parser.add_argument("--minutes", type=float, default=7.5, help="for all steps together")
+    parser.add_argument("--minutes", type=float, default=9, help="for all steps together")
     for kind in ("images", "clips"):
         tars = sorted(_BENCH_SHARDS.glob(f"{kind}-*.tar"))
         parser.add_argument(f"--{kind}", nargs="+", type=Path, default=tars, metavar="TAR")
@@ -153,17 +180,20 @@ def main() -> None:
     else:
         sys.exit("torch finds no CUDA device. To rehearse without one, add --device cpu")
     images, clips = ([tar.resolve() for tar in tars] for tars in (args.images, args.clips))
+    decoders = ", ".join(f"{format} by {name}" for format, name in image_decoders().items())
     header = (
         f"# wdsloader {wl.__version__} on {args.device}\n\n"
         f"- {hardware}\n- {len(os.sched_getaffinity(0))} cores, {platform.machine()}\n"
         f"- Python {platform.python_version()}, torch {torch.__version__}\n"
+        f"- Decoders: {decoders}; resizing by {backend()}\n"
         f"- Ranks in the examples: {ranks}\n"
         f"- Images are {'given' if images else 'drawn'}, and clips {'given' if clips else 'drawn'}"
     )
     with tempfile.TemporaryDirectory() as folder:
         steps = [
-            Step("GPU tests", 0.25, ["-m", "pytest", "-q", "-m", "gpu"]),
+            gpu_tests(),
             *examples(Path(folder), ranks),
+            *diffusion_examples(Path(folder), ranks),
             *benchmarks(Path(folder), args.device, images, clips),
         ]
         passed = run_all(steps, args.minutes * 60 - (time.monotonic() - began), args.report, header)

@@ -1,6 +1,8 @@
-"""How `make gpu` runs steps and reports them. `.ci/run` rehearses its real steps on the CPU."""
+"""How `make gpu` runs steps and reports them."""
 
+import os
 import runpy
+import subprocess
 import sys
 
 import psutil
@@ -25,6 +27,23 @@ def test_a_failed_step_is_reported_and_the_next_still_runs(tmp_path):
     assert not run_all([Step("bad", 1, ["-c", "1 / 0"]), good], 60, report, "# Title")
     for expected in ("# Title", "| bad | failed |", "ZeroDivision", "| good | passed |", "    42"):
         assert expected in report.read_text()
+
+
+def test_a_step_whose_package_is_absent_is_skipped_and_fails_nothing(tmp_path):
+    step = Step("extra", 1, ["-c", "1 / 0"], ("torch", "no_such_package"))
+    assert run_all([step], 60, tmp_path / "report.md", "")
+    assert "| extra | skipped without no_such_package |" in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_gpu_tests_are_collected_without_the_optional_packages():
+    absent = ["torchdata", "lightning", "accelerate", "hypothesis", "moto", "diffusers"]
+    hiding = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); pytest.main()"
+    _, _, *arguments = map(str, SCRIPT["gpu_tests"]().arguments)
+    command = [sys.executable, "-c", hiding, "--collect-only", *arguments]
+    alone = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    output = subprocess.run(command, cwd=ROOT, env=alone, capture_output=True, text=True).stdout
+    assert "[cuda]" in output and "error" not in output, output
 
 
 @pytest.mark.slow
