@@ -55,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
         else:
             site.route(self, fault)
 
-    do_HEAD = do_POST = do_DELETE = do_GET
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
 
     def answer(self, status, body=b"", headers=()):
         self.send_response(status)

@@ -180,10 +180,13 @@ def test_a_folder_that_fails_is_not_taken_for_empty(tree, before, call, pattern)
     assert f"{tree}/w/g.tar" in storage.glob(pattern)
 
 
-def test_a_folder_that_is_forbidden_is_warned_of(tree, before, caplog):
-    before("listdir", lambda path: path == f"{tree}/w" and failing(errno.EACCES, 1)(path))
-    assert Storage().glob(f"{tree}/[wx]/*.tar") == [f"{tree}/x/b.tar"]
-    assert f"{tree}/w can't be read" in caplog.text
+def test_a_forbidden_folder_is_not_taken_for_empty_unless_it_is_lost_and_found(tree, before):
+    (tree / "lost+found").mkdir()
+    forbidden = f"{tree}/w", f"{tree}/lost+found"
+    before("listdir", lambda path: path in forbidden and failing(errno.EACCES, 1)(path))
+    assert Storage().glob(f"{tree}/[lx]*/*.tar") == [f"{tree}/link/b.tar", f"{tree}/x/b.tar"]
+    with pytest.raises(DataError, match=f"{tree}/w can't be read"):
+        Storage().glob(f"{tree}/[wx]/*.tar")
 
 
 def test_a_stale_handle_is_opened_again_but_not_on_another_file(shard, before):

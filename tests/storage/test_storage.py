@@ -96,6 +96,7 @@ def test_a_joined_name_never_becomes_a_command(folder):
         "https://user:SECRET@h/a.tar",
         "https://user:SE@SECRET@h/a.tar",
         "sftp://user:SECRET/x@h/a.tar",
+        "https://user:SECRET#?x@h/a.tar",
         "https://SECRET@h:80/a.tar?X-Amz-Signature=SECRET#SECRET",
         "az://c/a.tar?sig=SECRET",
         "pipe:curl -H 'Authorization: Bearer SECRET' 'https://u:SECRET@h/a.tar?sig=SECRET'",

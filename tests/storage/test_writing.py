@@ -7,6 +7,7 @@ import random
 import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -14,7 +15,8 @@ from tests.servers import HttpServer, bucket, s3_server  # noqa: F401
 from tests.storage.test_services import Gcs
 from tests.storage.test_storage import DATA
 from wdsloader.errors import DataError
-from wdsloader.storage import Storage, atomic_write
+from wdsloader.storage import Absent, Storage, Transfer, atomic_write
+from wdsloader.storage.local import atomic
 from wdsloader.storage.remote.backend import FileSystem
 
 
@@ -75,13 +77,137 @@ def test_the_store_itself_refuses_a_writer_that_looked_too_early(
             assert storage.create_file(url, b"2") and storage.read_file(url, 1) == b"2"
 
 
-def test_create_works_on_a_mount_without_hard_links(tmp_path, monkeypatch):
-    def link(*_):
-        raise OSError(errno.ENOSYS, "no links")
+def test_a_tree_is_listed_whole_and_a_copy_needs_its_source(place):
+    storage, folder = place
+    assert storage.list_tree(f"{folder}/d") == []
+    urls = [f"{folder}/d/{name}" for name in (".hidden/a", "b", "c/d/.e")]
+    for url in [*urls, f"{folder}/d-other"]:
+        storage.write_file(url, url.encode())
+    storage.copy_file(urls[0], urls[1])
+    assert storage.list_tree(f"{folder}/d") == urls
+    storage.delete_file(urls[0])
+    with pytest.raises(Absent):
+        storage.copy_file(urls[0], urls[1])
+    assert storage.read_file(urls[1], 999) == urls[0].encode()
+    storage.check_changeable(f"{folder}/d")
 
-    monkeypatch.setattr(os, "link", link)
-    created = [Storage().create_file(str(tmp_path / "v"), data) for data in (b"1", b"2")]
-    assert (created, os.listdir(tmp_path)) == ([True, False], ["v"])
+
+def test_a_new_file_takes_the_permissions_of_the_old_one_or_of_its_model(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    old.touch(0o600)
+    Storage().write_file(str(new), b"1", like=str(old))
+    Storage().copy_file(str(new), str(old))
+    assert [path.stat().st_mode & 0o777 for path in (old, new)] == [0o600, 0o600]
+
+
+def unsupported(*_):
+    raise OSError(errno.ENOSYS, "not on this mount")
+
+
+def test_a_mount_without_links_or_renames_is_written_but_changed_by_one_tool_only(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(os, "link", unsupported)
+    monkeypatch.setattr(os, "replace", unsupported)
+    url = str(tmp_path / "v")
+    assert [Storage().create_file(url, data) for data in (b"1", b"2")] == [True, False]
+    Storage().write_file(url, b"3")
+    with pytest.raises(DataError, match="one_writer=true"):
+        Storage().check_changeable(str(tmp_path))
+    Storage({"one_writer": True}).check_changeable(str(tmp_path))
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"3"]
+
+
+def test_on_gcsfuse_a_lost_race_and_an_interrupted_write_block_nothing(tmp_path, monkeypatch):
+    path = tmp_path / "v"
+
+    class Loser(io.FileIO):
+        def __exit__(self, *_):
+            self.close()
+            path.write_bytes(b"winner")
+            raise OSError(errno.ESTALE, "stale")
+
+    def opened(name, mode, **options):
+        return Loser(name, mode) if name == str(path) else io.FileIO(name, mode)
+
+    monkeypatch.setattr(os, "link", unsupported)
+    monkeypatch.setattr(atomic, "_mount_type", lambda _: "fuse.gcsfuse")
+    Storage().check_changeable(str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(atomic, "open", opened, raising=False)
+        assert not Storage().create_file(str(path), b"loser")
+    path.write_bytes(b"")
+    assert Storage().create_file(str(path), b"next") and path.read_bytes() == b"next"
+
+
+class OddS3(HttpServer):
+    """One bucket. `conditional` is its answer to `If-None-Match`; it lists a key on each page."""
+
+    conditional = 200
+
+    def route(self, handler, fault):
+        address = urlsplit(handler.path)
+        path = self.folder / address.path.rpartition("/")[2]
+        if handler.command == "PUT":
+            body = handler.rfile.read(int(handler.headers["Content-Length"]))
+            if "If-None-Match" in handler.headers and self.conditional != 200:
+                error = b"<Error><Code>NotImplemented</Code></Error>"
+                return handler.answer(self.conditional, error)
+            path.write_bytes(body)
+            return handler.answer(200)
+        if "list-type" not in address.query:
+            return handler.send_file(path, fault)
+        query = parse_qs(address.query)
+        keys = sorted(f"d/{name}" for name in os.listdir(self.folder))
+        keys = [key for key in keys if key.startswith(query["prefix"][0])]
+        page = int(query.get("continuation-token", [0])[0])
+        body = "".join(
+            f"<Contents><Key>{k}</Key><Size>0</Size></Contents>" for k in keys[page:][:1]
+        )
+        body += f"<IsTruncated>{str(page + 1 < len(keys)).lower()}</IsTruncated>"
+        body += f"<NextContinuationToken>{page + 1}</NextContinuationToken>"
+        handler.answer(200, f"<ListBucketResult>{body}</ListBucketResult>".encode())
+
+
+@pytest.mark.parametrize("answer", [501, 400, 200], ids=["B2", "OSS", "ignored"])
+def test_a_store_without_conditional_writes_is_written_but_changed_by_one_tool_only(
+    s3_server,  # noqa: F811
+    tmp_path,
+    answer,
+):
+    with OddS3(tmp_path) as server:
+        server.conditional = answer
+        options = s3_server.options | {"endpoint_url": server.url}
+        with Storage(options) as storage:
+            assert [storage.create_file("s3://b/d/v", data) for data in (b"1", b"2")] == [
+                True,
+                False,
+            ]
+            with pytest.raises(DataError, match="one_writer=true"):
+                storage.check_changeable("s3://b/d")
+        with Storage(options | {"one_writer": True}) as storage:
+            storage.check_changeable("s3://b/d")
+            assert storage.create_file("s3://b/d/w", b"1")
+
+
+def test_a_listing_has_the_timeout_for_each_page(s3_server, tmp_path):  # noqa: F811
+    for name in range(30):
+        (tmp_path / str(name)).touch()
+    with OddS3(tmp_path) as server:
+        options = s3_server.options | {"endpoint_url": server.url}
+        Storage(options).list_folder("s3://b/d")  # which loads botocore
+        server.latency = 0.1
+        with Storage(options, Transfer(timeout=2)) as storage:
+            assert len(storage.list_folder("s3://b/d")) == 30
+
+
+@pytest.mark.slow
+def test_a_refusal_by_gcs_is_no_outage(tmp_path):
+    pytest.importorskip("gcsfs")
+    with Gcs(tmp_path, failing=1, faults=["403"]) as server:
+        storage = Storage({"token": "anon", "endpoint_url": server.url})
+        with storage, pytest.raises(DataError, match="is forbidden"):
+            storage.list_folder("gs://bucket/d")
 
 
 def test_what_cannot_be_written_says_so(tmp_path):
@@ -90,6 +216,8 @@ def test_what_cannot_be_written_says_so(tmp_path):
         for url in (f"{server.url}/a", "pipe:cat", str(tmp_path / "file/a")):
             with pytest.raises(DataError, match="can't be written"):
                 storage.create_file(url, b"")
+        with pytest.raises(DataError, match="in a local folder, and upload"):
+            storage.check_writable("hf://datasets/owner/name")
 
 
 def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -1,9 +1,9 @@
 """Bytes from local files, commands and object stores, behind one interface."""
 
-from wdsloader.storage.faults import FileChanged
+from wdsloader.storage.faults import Absent, FileChanged, Refused
 from wdsloader.storage.local.atomic import atomic_write
 from wdsloader.storage.records import ByteRange, FileInfo, Pending, Scatter
-from wdsloader.storage.settings import Transfer, cache_folder
+from wdsloader.storage.settings import Transfer, cache_folder, make_private
 from wdsloader.storage.storage import Storage, can_scatter
 from wdsloader.storage.urls import (
     file_name,
@@ -15,10 +15,12 @@ from wdsloader.storage.urls import (
 )
 
 __all__ = [
+    "Absent",
     "ByteRange",
     "FileChanged",
     "FileInfo",
     "Pending",
+    "Refused",
     "Scatter",
     "Storage",
     "Transfer",
@@ -28,6 +30,7 @@ __all__ = [
     "file_name",
     "is_remote",
     "join",
+    "make_private",
     "parent",
     "redact",
     "with_suffix_added",

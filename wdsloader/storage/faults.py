@@ -13,6 +13,10 @@ class Absent(FileChanged):
     """There is no such file."""
 
 
+class Refused(DataError):
+    """The server answers, but won't give the file. Many say so of a file that does not exist."""
+
+
 def fault(url: str, predicate: str, kind: type[DataError] = DataError) -> DataError:
     return kind(f"{redact(url)} {predicate}")
 

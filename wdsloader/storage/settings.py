@@ -8,6 +8,9 @@ import platformdirs
 
 from wdsloader.checks import check_int, check_positive
 
+# The storage option by which a user declares that one tool at a time changes a data set.
+ONE_WRITER = "one_writer"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Transfer:
@@ -36,15 +39,14 @@ class Transfer:
             check_int("cache_bytes", self.cache_bytes)
 
 
-def retry_pause(transfer: Transfer, tries: int) -> float:
-    return min(0.02 * 1.5 ** min(tries, 30), transfer.timeout / 12)
-
-
-def warning_delay(transfer: Transfer) -> float:
-    return min(15.0, transfer.timeout / 2)
-
-
 def cache_folder() -> Path:
-    """The folder named by `WDSLOADER_CACHE`, else the platform's cache folder."""
+    """The folder named by `WDSLOADER_CACHE`, else the platform's. Its subfolders are private."""
     chosen = os.environ.get("WDSLOADER_CACHE")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("wdsloader")
+
+
+def make_private(folder: str | os.PathLike[str]) -> None:
+    """Make a folder that only its owner can enter, since it will hold copies of private data."""
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    if os.stat(folder).st_mode & 0o077:
+        os.chmod(folder, 0o700)

@@ -2,7 +2,6 @@
 
 import io
 import os
-import shutil
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,14 +11,15 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from wdsloader import stopwatch
 from wdsloader.storage import faults
-from wdsloader.storage.local.atomic import atomic_write
-from wdsloader.storage.local.files import LocalFiles, writing
-from wdsloader.storage.local.read_ahead import CLOSE_SECONDS, Call
+from wdsloader.storage.local.files import LocalFiles
+from wdsloader.storage.local.read_ahead import Call
+from wdsloader.storage.local.writing import LocalWriter
 from wdsloader.storage.records import ByteRange, FileInfo, Pending, Seen
 from wdsloader.storage.seekable import RangedFile
 from wdsloader.storage.session import Session
-from wdsloader.storage.settings import Transfer
-from wdsloader.storage.urls import is_remote, local_path, scheme
+from wdsloader.storage.settings import ONE_WRITER, Transfer
+from wdsloader.storage.threads import CLOSE_SECONDS
+from wdsloader.storage.urls import is_remote, local_path, parent, scheme
 
 if TYPE_CHECKING:
     from wdsloader.storage.remote.client import Remote
@@ -28,6 +28,14 @@ T = TypeVar("T")
 Result = Callable[[], memoryview | bytes]
 
 _inherited: set[Session] = set()
+_PLAIN_HTTP = "it is on a web server. Change a local copy"
+_UNWRITABLE = {
+    "pipe": "it is a command",
+    "http": _PLAIN_HTTP,
+    "https": _PLAIN_HTTP,
+    "hf": "the Hub allows too few commits an hour. Build or change the data set in a local "
+    "folder, and upload that with `hf upload-large-folder`",
+}
 
 
 class Storage:
@@ -52,6 +60,7 @@ class Storage:
         self.options = dict(options or {})
         self.transfer = transfer or Transfer()
         self._seen = Seen()
+        self._changeable: set[str] = set()  # folders that have passed the check
         self._sessions: dict[int, Session] = {}  # by process
         weakref.finalize(self, _close, self._sessions)
 
@@ -133,23 +142,41 @@ class Storage:
 
         return io.BufferedReader(RangedFile(read, size))
 
-    def write_file(self, url: str, data: bytes) -> None:
-        """Create or replace a file. A reader sees the old one or the new one, never a part."""
-        self._write(url, bytes(data))
+    def list_tree(self, folder: str) -> list[str]:
+        """The files in a folder and in all its subfolders, hidden ones too, sorted."""
+        return self._writer(folder).list_tree(folder)
 
-    def put_file(self, path: str | os.PathLike[str], url: str) -> None:
+    def write_file(self, url: str, data: bytes, *, like: str | None = None) -> None:
+        """Create or replace a file. A reader sees the old one or the new one, never a part.
+
+        It takes the permissions of the file `like`, or else of the one that it replaces.
+        """
+        self._writer(url).put(bytes(data), url, True, like)
+        self.forget(url)
+
+    def put_file(self, path: str | os.PathLike[str], url: str, *, like: str | None = None) -> None:
         """`write_file` with the content of a local file."""
         self._session().files.regular_size(os.fspath(path))
-        self._write(url, local_path(os.fspath(path)))
+        self._writer(url).put(local_path(os.fspath(path)), url, True, like)
+        self.forget(url)
+
+    def copy_file(self, source: str, url: str) -> None:
+        """`write_file` with the content of another file of the same store.
+
+        Another tool can call it off, by deleting `source` and then the rest of its folder. This
+        raises `Absent` then, and leaves `url` as it is.
+        """
+        self._writer(url).copy(source, url)
+        self.forget(url)
 
     def create_file(self, url: str, data: bytes) -> bool:
         """Write a file unless there is one, and say whether it now holds `data`.
 
-        Of writers that race with different data, one wins: on mounts, S3 and GCS. Other back ends
-        look before they write, which leaves a short gap.
+        Of writers that race with different data, one wins, if `check_changeable` passes.
         """
+        self.forget(url)
         with suppress(FileExistsError):
-            self._write(url, bytes(data), replace=False)
+            self._writer(url).put(bytes(data), url, False, None)
             return True
         # It may be our own, if an answer was lost and the request repeated. NFS does that too.
         info = self.stat(url)
@@ -157,25 +184,35 @@ class Storage:
 
     def delete_file(self, url: str) -> None:
         """Remove a file, if there is one."""
-        if is_remote(url):
-            self._session().remote().delete(url)
-        else:
-            with writing(_not_a_command(url, "deleted")) as path, suppress(FileNotFoundError):
-                os.unlink(path)
+        self._writer(url).delete(url)
         self.forget(url)
 
-    def _write(self, url: str, source: bytes | str, *, replace: bool = True) -> None:
-        """`source` is the content, or the path of a local file."""
-        if is_remote(url):
-            self._session().remote().put(source, url, replace)
-        else:
-            with (
-                writing(_not_a_command(url, "written")) as path,
-                io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as content,
-                atomic_write(path, replace=replace) as file,
-            ):
-                shutil.copyfileobj(content, file)
-        self.forget(url)
+    def check_writable(self, url: str) -> None:
+        """Refuse a kind of place that tools don't write to. This makes no request."""
+        if cause := _UNWRITABLE.get(scheme(url)):
+            raise faults.fault(url, f"can't be written: {cause}")
+
+    def check_changeable(self, folder: str) -> None:
+        """Refuse a store on which two tools could undo each other, unless the user rules it out.
+
+        It tries that out, with a small file in `folder`.
+        """
+        self.check_writable(folder)
+        if self.options.get(ONE_WRITER) is True or folder in self._changeable:
+            return
+        if not self._writer(folder).creates_exclusively(folder):
+            raise faults.fault(
+                parent(folder),
+                "lies on a store that can't create a file exclusively, so two tools could undo "
+                "each other's changes. If only one tool runs at a time, say so with "
+                f"`--storage-option {ONE_WRITER}=true` or storage_options={{{ONE_WRITER!r}: True}}"
+                ". For a mounted bucket, give its s3:// or gs:// URL instead",
+            )
+        self._changeable.add(folder)
+
+    def _writer(self, url: str) -> "LocalWriter | Remote":
+        self.check_writable(url)
+        return self._session().remote() if is_remote(url) else LocalWriter()
 
     def forget(self, url: str) -> None:
         """Take the file as it is now, and not as it was first seen."""

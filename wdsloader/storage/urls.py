@@ -11,7 +11,7 @@ import re
 from urllib.parse import quote, unquote
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+)(?:::[A-Za-z0-9:]+)?://")
-_CREDENTIALS = re.compile(r"(?<=://)(?:[^/]*|[^/:@]*:(?!\d+/)[^@]*)@")
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/?]*|[^/:@]*:(?!\d+/)[^@]*)@")
 _QUERY = re.compile(r"\?[^/=]*=.*", re.DOTALL)
 _SHARD_NAME = re.compile(r"([\w.+-]+\.(?:tar|tgz)(?:\.\w{2,4})?)[\"']?$")
 
@@ -100,8 +100,8 @@ def redact(url: str) -> str:
         digest = hashlib.sha256(os.fsencode(url)).hexdigest()[:6]
         words = [program[1] if program else "", "...", _shard_in_command(url), f"[{digest}]"]
         return "pipe:" + " ".join(filter(None, words))
-    address = _QUERY.sub("", _split_query(url)[0])
-    return _CREDENTIALS.sub("", address)
+    address = _CREDENTIALS.sub("", url)  # first, since a password may hold a ? or a #
+    return _QUERY.sub("", _split_query(address)[0])
 
 
 def _split_query(url: str) -> tuple[str, str]:

@@ -19,6 +19,7 @@ from wdsloader.storage import (
     Storage,
     cache_folder,
     is_remote,
+    make_private,
     redact,
     with_suffix_added,
 )
@@ -98,7 +99,7 @@ def _cached(storage: Storage, shard: str, *, wait: bool) -> ShardIndex:
     path = _cache_path(storage, shard)
     if not path.exists():
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_private(path.parent)
             with FileLock(path.with_suffix(".lock"), timeout=-1 if wait else 0):
                 if not path.exists():
                     index = scan_shard(storage, shard)

@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from wdsloader.storage.local.files import Descriptor, read_at, write_at
+from wdsloader.storage.settings import make_private
 
 DEFAULT_BYTES = 64 * 2**30
 SPARE_DISK_BYTES = 64 * 2**20  # left free for everyone else
@@ -63,7 +64,7 @@ class Cache:
             descriptor = Descriptor(os.open(self.path(key), os.O_RDONLY))
         except FileNotFoundError:
             return None
-        with suppress(OSError):  # another user's entry
+        with suppress(OSError):  # on a disk that has become read-only
             os.utime(descriptor.number)
         return descriptor
 
@@ -173,9 +174,9 @@ class Cache:
     def _locked(self, path: str, patience: float) -> Iterator[int]:
         while True:
             try:
-                number = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+                number = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
             except FileNotFoundError:
-                os.makedirs(self.folder, mode=0o700, exist_ok=True)
+                make_private(self.folder)
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 continue
             _lockable.add(number)

@@ -7,11 +7,9 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import BinaryIO
 
-from wdsloader.errors import logger
 from wdsloader.storage import faults, streams
 from wdsloader.storage.local import read_buffers
 from wdsloader.storage.local.read_ahead import Call, ReadAhead
@@ -163,17 +161,6 @@ def is_packed(file: Descriptor) -> bool:
     return streams.compression_of(os.pread(file.number, 16, 0)) is not None
 
 
-@contextmanager
-def writing(url: str) -> Iterator[str]:
-    """Gives the path. A file that is in the way stays a `FileExistsError`."""
-    try:
-        yield (path := local_path(url))
-    except OSError as error:
-        if isinstance(error, FileExistsError) and os.path.lexists(path):
-            raise
-        raise faults.fault(url, f"can't be written: {error.strerror}") from None
-
-
 def _status(url: str) -> os.stat_result | None:
     try:
         return os.stat(local_path(url))
@@ -200,7 +187,12 @@ def _read_file(url: str, limit: int) -> bytes | None:
     size = os.fstat(file.number).st_size  # of the open file, since its name may be swapped
     if size > limit:
         raise faults.too_large(url, limit)
-    return read_at(file.number, 0, size)
+    data = read_at(file.number, 0, size)
+    while more := os.pread(file.number, 2**16, len(data)):  # A mount may recall an earlier size.
+        data += more
+        if len(data) > limit:
+            raise faults.too_large(url, limit)
+    return data
 
 
 def _files_in(url: str) -> Iterator[str]:
@@ -224,8 +216,10 @@ def _matches(path: str, parts: list[str]) -> Iterator[str]:
             for name in names:
                 if name[0] != "." or parts[0][0] == ".":
                     yield from _matches(os.path.join(path, name), parts[not is_deep :])
-    except PermissionError:  # such as lost+found
-        logger.warning("%s can't be read, so the pattern matches nothing in it", path)
+    except PermissionError:
+        if "lost+found" not in path.split("/"):  # which every disk has, for root alone
+            cause = "can't be read, and may hold files that the pattern matches: narrow the pattern"
+            raise faults.fault(path, cause) from None
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
             raise

@@ -5,23 +5,23 @@ raced against it. So a stall costs half a second, while a slow server still gets
 """
 
 import asyncio
-import logging
 import random
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from wdsloader.errors import logger
 from wdsloader.storage import faults
 from wdsloader.storage.faults import Absent
 from wdsloader.storage.remote.failures import Transient, verdict
-from wdsloader.storage.settings import Transfer, retry_pause, warning_delay
+from wdsloader.storage.retries import Retries
+from wdsloader.storage.settings import Transfer
 from wdsloader.storage.urls import origin, redact
 
 T = TypeVar("T")
 
 PROGRESS_BYTES = 16 * 2**10  # less than this in a whole timeout is a trickle, not progress
 MAX_RATE_LIMIT_SECONDS = 900  # that one request waits in all: three of the Hub's windows
-logger = logging.getLogger("wdsloader")
 
 
 class Progress:
@@ -35,21 +35,23 @@ class Progress:
         self.received += count
         self.first_heard = self.first_heard or time.monotonic()
 
+    def add_page(self) -> None:
+        """A page of a listing has arrived."""
+        self.received += PROGRESS_BYTES
+
 
 Attempt = Callable[[Progress], Coroutine[Any, Any, T]]
 
 
 class Attempts:
     def __init__(self, transfer: Transfer, answered: set[str]) -> None:
-        self._transfer = transfer
         self._answered = answered
         self._rate_limits: dict[str, tuple[float, str]] = {}  # by server, until when and why
         self._timeout = transfer.timeout
-        self._retries = transfer.retries
+        self._retries = Retries(transfer)
         self._slots = asyncio.Semaphore(transfer.connections)
         self._latency: dict[str, float] = {}  # by server, a running mean
         self._outages: dict[str, tuple[float, str]] = {}  # by server, when and why we gave up
-        self._warned = -transfer.timeout
         self._warned_of_limit = -transfer.timeout
         self._random = random.Random()
 
@@ -83,10 +85,11 @@ class Attempts:
         progress, began = Progress(), time.monotonic()
         tries, counted, idle, cause = 0, 0, 0.0, "the server does not answer"
         try_again, held = True, 0.0
-        while idle < timeout and (running or tries <= self._retries):
+        while idle < timeout and (running or self._retries.allow_another(tries)):
             if not running:
                 held += await self._obey_rate_limit(url, server, MAX_RATE_LIMIT_SECONDS - held)
-            if try_again and tries <= self._retries and not (running and self._limited(server)):
+            is_held = running and self._limited(server)
+            if try_again and self._retries.allow_another(tries) and not is_held:
                 if len(running) > 1:
                     running.pop().cancel()
                 running.append(asyncio.create_task(attempt(progress)))
@@ -102,18 +105,20 @@ class Attempts:
             for task in done:
                 running.remove(task)
                 if (error := task.exception()) is None:
-                    self._succeeded(
-                        server, progress.first_heard - began if tries == 1 and not held else 0
-                    )
+                    self._succeeded(server)
+                    if tries == 1 and not held and progress.first_heard:
+                        self._note_latency(server, progress.first_heard - began)
                     return task.result()
                 failure = self._transient(url, server, error)
-                cause, tries = str(failure), tries - (failure.wait > 0)
+                cause = str(failure)
+                if failure.wait > 0:  # A wait that the server asks for uses up no attempt.
+                    tries -= 1
             if done and self._limited(server):
                 while running:  # a library may be waiting it out, where the timeout would count
                     running.pop().cancel()
-            elif done and tries <= self._retries:
+            elif done and self._retries.allow_another(tries):
                 idle += await self._back_off(tries, running, timeout - idle)
-            self._warn_if_long(url, idle, cause)
+            self._retries.warn_if_long(url, idle, cause)
         reason = f"can't be reached: {cause}. Gave up after {tries} attempts"
         reason += f" in {time.monotonic() - began:.0f} s; see Transfer(timeout=, retries=)"
         if idle >= timeout / 2:
@@ -162,18 +167,16 @@ class Attempts:
         return max(least, min(3 * self._latency.get(server, 0.0), self._timeout / 4))
 
     async def _back_off(self, tries: int, running: list[asyncio.Task[T]], most: float) -> float:
-        pause = retry_pause(self._transfer, tries)
-        pause = max(0.0, min(pause * self._random.uniform(0.5, 1.5), most))
-        await (asyncio.wait(running, timeout=pause) if running else asyncio.sleep(pause))
+        pause = max(0.0, min(self._retries.pause(tries), most))
+        if running:
+            await asyncio.wait(running, timeout=pause)
+        else:
+            await asyncio.sleep(pause)
         return pause
 
-    def _succeeded(self, server: str, latency: float) -> None:
+    def _succeeded(self, server: str) -> None:
         self._answered.add(server)
         self._outages.pop(server, None)
-        if latency > 0:
-            self._latency[server] = 0.9 * self._latency.get(server, latency) + 0.1 * latency
 
-    def _warn_if_long(self, url: str, idle: float, cause: str) -> None:
-        if idle > warning_delay(self._transfer) and time.monotonic() > self._warned + self._timeout:
-            self._warned = time.monotonic()
-            logger.warning("Still trying to reach %s: %s", redact(url), cause)
+    def _note_latency(self, server: str, latency: float) -> None:
+        self._latency[server] = 0.9 * self._latency.get(server, latency) + 0.1 * latency

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import errno
-import logging
 import math
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
@@ -13,27 +12,27 @@ from functools import partial
 from typing import Any, TypeVar
 
 from wdsloader import stopwatch
-from wdsloader.errors import DataError
+from wdsloader.errors import DataError, logger
 from wdsloader.storage import faults
 from wdsloader.storage.cache.folder import Cache, key_of
 from wdsloader.storage.cache.whole_files import Spool
 from wdsloader.storage.faults import Absent
 from wdsloader.storage.local.files import Descriptor
 from wdsloader.storage.records import ByteRange, FileInfo, Seen
-from wdsloader.storage.remote.attempts import Attempts
-from wdsloader.storage.remote.backend import FileSystem
+from wdsloader.storage.remote.attempts import Attempts, Progress
+from wdsloader.storage.remote.backend import FileSystem, on_answer
 from wdsloader.storage.remote.loop import Loop, gather
 from wdsloader.storage.remote.merging import extent, neighbours
 from wdsloader.storage.remote.services import Service, service_for
 from wdsloader.storage.remote.transfers import RangeIgnored, Transfers
 from wdsloader.storage.settings import Transfer
-from wdsloader.storage.urls import origin, scheme
+from wdsloader.storage.urls import join, origin, scheme
 
 T = TypeVar("T")
 Fetched = dict[ByteRange, memoryview]  # a range that is left out is in the spool
 
 SLOWEST_UPLOAD = 256 * 2**10  # bytes a second; fsspec doesn't report an upload's progress
-logger = logging.getLogger("wdsloader")
+LISTING_TIMEOUTS = 10  # for a back end that doesn't report a listing's progress
 
 
 class Remote:
@@ -88,26 +87,40 @@ class Remote:
             return self._browse(pattern, FileSystem.glob)
         return []
 
-    def put(self, source: bytes | str, url: str, replace: bool) -> None:
-        system = self._writable(url)
+    def list_tree(self, folder: str) -> list[str]:
+        with suppress(Absent):
+            return self._browse(folder, FileSystem.list_tree)
+        return []
+
+    def put(self, source: bytes | str, url: str, replace: bool, like: str | None) -> None:
+        """Write bytes, or the local file with that path. Permissions are the bucket's."""
         size = len(source) if isinstance(source, bytes) else os.path.getsize(source)
-        run = partial(self._attempts.run, hedge_after=math.inf, extra_time=size / SLOWEST_UPLOAD)
-        if not self._wait(url, run, url, lambda _: system.put(source, url, replace)):
+        if not self._change(url, lambda system: system.put(source, url, replace), size):
             raise FileExistsError
 
+    def copy(self, source: str, url: str) -> None:
+        if (info := self.stat(source)) is None:
+            raise faults.missing(source)
+        self._change(url, lambda system: system.copy(source, url), info.size)
+
     def delete(self, url: str) -> None:
-        system = self._writable(url)
-        run = partial(self._attempts.run, hedge_after=math.inf)
         with suppress(Absent):
-            self._wait(url, run, url, lambda _: system.call("rm_file", system.path(url)))
+            self._change(url, lambda system: system.call("rm_file", system.path(url)))
+
+    def creates_exclusively(self, folder: str) -> bool:
+        return self._change(folder, lambda system: system.refuses_to_replace(join(folder, "probe")))
 
     def forget(self, url: str) -> None:
         self._service(url).reader.forget(url)
 
-    def _writable(self, url: str) -> FileSystem:
-        if (system := self._service(url).system) is None:
-            raise faults.fault(url, "can't be written over plain HTTP: write a local copy")
-        return system
+    def _change(
+        self, url: str, change: Callable[[FileSystem], Coroutine[Any, Any, T]], size: int = 0
+    ) -> T:
+        """A write of `size` bytes. No second request races it."""
+        system = self._service(url).system
+        assert system is not None  # `Storage.check_writable` has refused plain HTTP.
+        run = partial(self._attempts.run, hedge_after=math.inf, extra_time=size / SLOWEST_UPLOAD)
+        return self._wait(url, run, url, lambda _: change(system))
 
     def fetch(self, ranges: list[ByteRange]) -> dict[ByteRange, Callable[[], memoryview | bytes]]:
         """Start the requests. Returns what waits for each range."""
@@ -152,8 +165,17 @@ class Remote:
                 "can't be listed over plain HTTP: give a manifest.json, or a brace pattern "
                 "such as shard-{0000..0099}.tar",
             )
-        run = partial(self._attempts.run, hedge_after=self._transfer.timeout / 12)
-        return self._wait(url, run, url, lambda _: ask(system, url))
+
+        async def attempt(progress: Progress) -> T:
+            on_answer.set(progress.add_page)
+            return await ask(system, url)
+
+        timeout = self._transfer.timeout
+        if system.reports_answers:
+            patience = {"hedge_after": timeout / 4}
+        else:
+            patience = {"hedge_after": math.inf, "extra_time": (LISTING_TIMEOUTS - 1) * timeout}
+        return self._wait(url, partial(self._attempts.run, **patience), url, attempt)
 
     async def _fetch_group(self, group: list[ByteRange]) -> Fetched:
         wanted = group[0]

@@ -40,10 +40,9 @@ def status_error(
     if status in (404, 410):
         return faults.fault(url, f"does not exist ({cause})", faults.Absent)
     if status in (401, 403):
-        return faults.fault(
-            url, f"is forbidden ({cause}): check the credentials and storage_options"
-        )
-    return faults.fault(url, f"is refused by the server ({cause})")
+        advice = "check the credentials and storage_options"
+        return faults.fault(url, f"is forbidden ({cause}): {advice}", faults.Refused)
+    return faults.fault(url, f"is refused by the server ({cause})", faults.Refused)
 
 
 def _asked_wait(headers: Mapping[str, str]) -> float:
@@ -83,11 +82,11 @@ def verdict(url: str, error: BaseException, answered: bool) -> BaseException:
     kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
     if isinstance(error, FileNotFoundError):
         return faults.missing(url)
-    if isinstance(error, PermissionError):
+    if isinstance(error, PermissionError) or str(error).startswith("Forbidden: "):  # by gcsfs
         return status_error(url, 403)
     status, headers = http_answer(error)
     if status >= 400:
-        return status_error(url, status, _s3_code(error), headers)
+        return status_error(url, status, s3_code(error), headers)
     if isinstance(error, ssl.SSLCertVerificationError):
         return faults.fault(url, "can't be reached: the server's TLS certificate is not trusted")
     if isinstance(error, aiohttp.InvalidURL | aiohttp.TooManyRedirects):
@@ -121,6 +120,6 @@ def _s3_answer(error: BaseException) -> dict[str, dict]:
     return response if isinstance(response, dict) else {}
 
 
-def _s3_code(error: BaseException) -> str:
+def s3_code(error: BaseException) -> str:
     code = str(_s3_answer(error).get("Error", {}).get("Code", ""))
     return code if code.isalpha() else ""

@@ -14,9 +14,8 @@ from yarl import URL
 from wdsloader.storage import faults
 from wdsloader.storage.remote.backend import FileSystem
 from wdsloader.storage.remote.failures import status_error
-from wdsloader.storage.remote.web import Address, WebReader, proxied
+from wdsloader.storage.remote.web import MAX_REDIRECTS, Address, WebReader, proxied
 
-_MAX_REDIRECTS = 10
 _FILE = re.compile(
     r"(?:models/)?+(?P<repository>(?P<kind>datasets/|spaces/|kernels/|buckets/)?+[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?+/(?P<path>.*[^/])",
@@ -41,7 +40,7 @@ async def locate_on_hub(
     hub = await system.instance()
     headers = build_hf_headers(token=hub.token)
     first = address = proxied(hub.endpoint.rstrip("/") + resolve_path(url), headers)
-    for _ in range(_MAX_REDIRECTS):
+    for _ in range(MAX_REDIRECTS):
         async with await reader.request("HEAD", address, None, follow=False) as response:
             if response.status >= 400:
                 raise status_error(url, response.status, headers=response.headers)

@@ -1,67 +1,18 @@
 """An event loop on a thread of our own, which ends with `close()`. fsspec's never ends."""
 
 import asyncio
-import queue
 import selectors
 import threading
-import time
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
+
+from wdsloader.storage.threads import Executor
 
 T = TypeVar("T")
 
 GRACE_SECONDS = 2.0
-
-
-class Workers(ThreadPoolExecutor):
-    """Daemon threads for calls that block. The base class's would hold up the interpreter's exit.
-
-    asyncio takes only a `ThreadPoolExecutor` for its name look-ups, hence the base class.
-    """
-
-    def __init__(self, most: int) -> None:
-        super().__init__(most)
-        self._most = most
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
-        self._jobs = queue.SimpleQueue()
-        self._free = threading.Semaphore(0)
-        self._started: list[threading.Thread] = []
-        self._stopped = False
-
-    def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        """Only the loop's thread calls this."""
-        future: Future[T] = Future()
-        self._jobs.put((future, partial(call, *args, **kwargs)))
-        if not self._free.acquire(blocking=False) and len(self._started) < self._most:
-            self._started.append(threading.Thread(target=self._work, name="wdsloader-blocking"))
-            self._started[-1].daemon = True
-            self._started[-1].start()
-        return future
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._stopped = True
-        for _ in self._started:
-            self._jobs.put(None)
-        deadline = time.monotonic() + GRACE_SECONDS * wait
-        for thread in self._started:
-            thread.join(max(0, deadline - time.monotonic()))
-
-    def _work(self) -> None:
-        while (job := self._jobs.get()) and not self._stopped:
-            _settle(*job)
-            del job
-            self._free.release()
-
-
-def _settle(future: Future[T], call: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
 
 
 class Loop:
@@ -72,9 +23,9 @@ class Loop:
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         # Failures reach their callers. asyncio's own report of one would print signed URLs.
         self._loop.set_exception_handler(lambda loop, context: None)
-        self._workers = Workers(16)
+        self._workers = Executor(16)
         self._loop.set_default_executor(self._workers)
-        self.copiers = Workers(4)  # apart, since these wait for the loop, and it for the workers
+        self.copiers = Executor(4)  # apart, since these wait for the loop, and it for the workers
         self._clean_up = clean_up
         self._unfinished: set[Future[Any]] = set()
         self._lock = threading.RLock()

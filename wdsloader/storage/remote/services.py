@@ -23,6 +23,7 @@ from wdsloader.storage.remote.backend import FileSystem, Reader
 from wdsloader.storage.remote.failures import Unsigned
 from wdsloader.storage.remote.hub import locate_on_hub
 from wdsloader.storage.remote.web import Address, WebReader, proxied
+from wdsloader.storage.settings import ONE_WRITER
 from wdsloader.storage.urls import is_http, scheme
 
 _ALIASES = {"https": "http", "s3a": "s3", "gcs": "gs"}
@@ -55,6 +56,7 @@ def options_for(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
     for name in sorted(keyed, key=lambda name: name == protocol):
         if _ALIASES.get(name, name) == _ALIASES.get(protocol, protocol):
             chosen.update(keyed[name])
+    chosen.pop(ONE_WRITER, None)
     return chosen
 
 
@@ -75,20 +77,22 @@ def _any_protocol(url: str, options: dict[str, Any]) -> Service:
     except (ImportError, ValueError) as error:
         raise faults.fault(url, f"can't be opened by fsspec: {error}") from None
     options = kind._get_kwargs_from_urls(url) | options
-    system = FileSystem(kind, options, writes_whole=kind.async_impl)
+    in_memory = scheme(url) == "memory"
+    system = FileSystem(kind, options, writes_whole=in_memory or kind.async_impl, creates=in_memory)
     return Service(system, system, _endpoint(options))
 
 
 def _s3(url: str, options: dict[str, Any]) -> Service:
     kind = _imported(url, "s3fs", "s3").S3FileSystem
-    system = FileSystem(kind, options | {"cache_regions": False}, writes_whole=True, creates=True)
+    own = options | {"cache_regions": False}
+    system = FileSystem(kind, own, writes_whole=True, creates=True, sender="_call_s3")
     return Service(WebReader(partial(_locate_s3, system), follow=False), system, _endpoint(options))
 
 
 def _gcs(url: str, options: dict[str, Any]) -> Service:
     # gcsfs's core class: its default one opens gRPC channels, which don't survive a fork.
     kind = _imported(url, "gcsfs.core", "gcs").GCSFileSystem
-    system = FileSystem(kind, options, writes_whole=True, creates=True)
+    system = FileSystem(kind, options, writes_whole=True, creates=True, sender="_call")
     reader = WebReader(partial(_locate_gs, system), options.get("session_kwargs"))
     return Service(reader, system, _endpoint(options))
 

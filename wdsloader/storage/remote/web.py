@@ -14,10 +14,15 @@ from typing import Any, NamedTuple
 import aiohttp
 from yarl import URL
 
+from wdsloader.storage import faults
 from wdsloader.storage.remote.backend import Reply
 from wdsloader.storage.remote.failures import Transient, status_error, timestamp
 
 MAX_ADDRESSES = 4096
+MAX_REDIRECTS = 10
+_REDIRECTS = 301, 302, 303, 307, 308
+# Of a request's and a session's options, those that say how to connect and not who asks.
+_CONNECTION_OPTIONS = "ssl", "proxy", "proxy_auth", "proxy_headers", "trust_env"
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(?:(\d+)|\*)")
 
 
@@ -70,7 +75,7 @@ class WebReader:
         self._session_options = session_options or {}
         self._signed = signed
         self._follow = follow
-        self._session: aiohttp.ClientSession | None = None
+        self._sessions: dict[bool, aiohttp.ClientSession] = {}  # by whether it has credentials
         self._addresses: dict[str, tuple[float, Address]] = {}
         self._locating: dict[str, tuple[float, asyncio.Future[Address]]] = {}
 
@@ -141,25 +146,64 @@ class WebReader:
     async def request(
         self, method: str, address: Address, part: range | None, *, follow: bool
     ) -> aiohttp.ClientResponse:
-        if self._session is None:
+        """aiohttp would follow a redirect with every header but `Authorization`, so we do it."""
+        first, is_trusted = address, True
+        for _ in range(MAX_REDIRECTS):
+            response = await self._session(is_trusted).request(
+                method,
+                address.url,
+                headers=_headers(address, part),
+                allow_redirects=False,
+                **address.options,
+            )
+            if not (follow and response.status in _REDIRECTS and "Location" in response.headers):
+                return response
+            response.release()
+            target = address.url.join(URL(response.headers["Location"], encoded=True))
+            is_trusted = is_trusted and _is_same_server(address.url, target)
+            address = _redirected(first, target, is_trusted)
+        raise faults.fault(str(first.url), "is redirected in a circle")
+
+    def _session(self, is_trusted: bool) -> aiohttp.ClientSession:
+        if is_trusted not in self._sessions:
+            given = self._session_options
             ours: dict[str, Any] = {
                 "connector": aiohttp.TCPConnector(limit=0, keepalive_timeout=5),
                 "timeout": aiohttp.ClientTimeout(),
                 "auto_decompress": False,  # offsets are into the stored bytes
                 "raise_for_status": False,
-                "requote_redirect_url": False,  # it would break a signature
                 "read_bufsize": 2**20,
             }
-            self._session = aiohttp.ClientSession(**self._session_options | ours)
-            self._session.headers.setdefault("User-Agent", "wdsloader")
-        headers = _headers(address, part)
-        return await self._session.request(
-            method, address.url, headers=headers, allow_redirects=follow, **address.options
-        )
+            session = aiohttp.ClientSession(**(given if is_trusted else _anonymous(given)) | ours)
+            session.headers.setdefault("User-Agent", "wdsloader")
+            self._sessions[is_trusted] = session
+        return self._sessions[is_trusted]
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        for session in self._sessions.values():
+            await session.close()
+
+
+def _is_same_server(url: URL, target: URL) -> bool:
+    """The same origin, or the usual step from HTTP to HTTPS."""
+    here, there = (url.scheme, url.port), (target.scheme, target.port)
+    is_upgrade = (here, there) == (("http", 80), ("https", 443))
+    return url.host == target.host and (here == there or is_upgrade)
+
+
+def _redirected(first: Address, target: URL, is_trusted: bool) -> Address:
+    """Another server gets none of the user's headers, cookies, parameters or passwords."""
+    if not is_trusted:
+        headers = {name: text for name, text in first.headers.items() if name == "Accept-Encoding"}
+        return Address(target, headers, _anonymous(first.options))
+    if first.url.user and not target.user:
+        target = target.with_user(first.url.user).with_password(first.url.password)
+    options = {name: value for name, value in first.options.items() if name != "params"}
+    return Address(target, first.headers, options)
+
+
+def _anonymous(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in _CONNECTION_OPTIONS if name in options}
 
 
 def _headers(address: Address, part: range | None) -> dict[str, str]:

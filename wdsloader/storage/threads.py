@@ -1,0 +1,138 @@
+"""The thread pool for calls that block: reads from a mount, name look-ups, copies to the cache."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
+
+T = TypeVar("T")
+
+CLOSE_SECONDS = 1.0  # for which closing waits for a thread
+
+
+class Task(Generic[T]):
+    """A function, and what came of it."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self.function = function
+        self.outcome: list[T | Exception] = []  # the first one counts
+        self.thread: threading.Thread | None = None
+        self.ends_thread = False
+        self.unfinished = threading.Lock()  # an Event would cost ten times as much
+        self.unfinished.acquire()
+
+
+class ThreadPool:
+    """Runs tasks in order, `width` at a time. `execute` makes a task's call, and never raises.
+
+    Unlike those of `concurrent.futures`, its threads are daemons, so a call that hangs doesn't hold
+    up Python's exit. A thread ends when no task is left for it.
+    """
+
+    def __init__(self, name: str, width: int, execute: Callable[[Any], object]) -> None:
+        self.width = width
+        self.backlog: deque[Any] = deque()
+        self.running: set[Any] = set()
+        self.finished = 0
+        self._name = name
+        self._execute = execute
+        self._lock = threading.RLock()  # the garbage collector may close us at any point
+        self._threads: WeakSet[threading.Thread] = WeakSet()
+        self._is_closed = False
+
+    def submit(self, tasks: Iterable[Task[Any]]) -> None:
+        with self._lock:
+            self.backlog.extend(tasks)
+        while task := self._next():
+            self._start(task)
+
+    def start_now(self, task: Task[Any]) -> None:
+        """Ahead of the backlog, and beyond the width."""
+        self.running.add(task)
+        self._start(task)
+
+    def abandon(self, task: Task[Any]) -> None:
+        """Its thread no longer counts, and `join` won't wait for it."""
+        with self._lock:
+            self.running.discard(task)
+            if task.thread:
+                self._threads.discard(task.thread)
+
+    def join(self, deadline: float) -> None:
+        with self._lock:
+            threads = set(self._threads) - {threading.current_thread()}
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+    def close(self) -> None:
+        """Drop the backlog, and give the running tasks a moment to end."""
+        with self._lock:
+            self._is_closed = True
+            self.backlog.clear()
+        self.join(time.monotonic() + CLOSE_SECONDS)
+
+    def _next(self) -> Task[Any] | None:
+        with self._lock:
+            if not self.backlog or len(self.running) >= self.width:
+                return None
+            task: Task[Any] = self.backlog.popleft()
+            self.running.add(task)
+            return task
+
+    def _start(self, task: Task[Any]) -> None:
+        # In a list that the thread empties, or it would keep the first task's bytes to its end.
+        thread = threading.Thread(target=self._work, args=([task],), name=self._name, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the interpreter is exiting, or the process may have no more
+            self._finish(task, self._execute(task))
+            self.running.discard(task)
+        else:
+            with self._lock:
+                self._threads.add(thread)
+            if self._is_closed:  # `close` may have looked before it was added.
+                thread.join(CLOSE_SECONDS)
+
+    def _work(self, first: list[Task[Any]]) -> None:
+        task: Task[Any] | None = first.pop()
+        while task:
+            task.thread = threading.current_thread()
+            outcome = self._execute(task)
+            self.running.discard(task)
+            following = self._next()
+            task.ends_thread = not following
+            self._finish(task, outcome)
+            task, outcome = following, None
+
+    def _finish(self, task: Task[Any], outcome: object) -> None:
+        self.finished += 1
+        task.outcome.append(outcome)
+        task.unfinished.release()
+
+
+class Executor(ThreadPoolExecutor):
+    """A `ThreadPool` for asyncio, which accepts only this base class."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        self._pool = ThreadPool("wdsloader-blocking", width, lambda task: task.function())
+
+    def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._pool.submit([Task(partial(_settle, future, partial(call, *args, **kwargs)))])
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._pool.close()
+
+
+def _settle(future: Future[T], call: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
