@@ -11,6 +11,7 @@ import torch
 
 import wdsloader as wl
 from tests.loader.test_fields import TRIPLE, one_batch
+from tests.paths import ROOT
 from tests.samples import clock_clip, clock_times, triple, write_tar
 
 RATE = 48_000
@@ -30,7 +31,7 @@ def wav_bytes(seconds, channels=1):
     return stream.getvalue()
 
 
-def sounding_clip(format, codec, start=0):
+def sounding_clip(format, codec, start=0, silent=()):
     """Two seconds of the clock at 10 fps. Both streams begin `start` seconds into the file."""
     stream = io.BytesIO()
     with av.open(stream, "w", format=format) as container:
@@ -44,7 +45,9 @@ def sounding_clip(format, codec, start=0):
             sound = av.AudioFrame.from_ndarray(signal(times)[None].astype("f4"), "fltp", "mono")
             sound.sample_rate, sound.time_base = RATE, Fraction(1, RATE)
             sound.pts = start * RATE + n * RATE // 10
-            container.mux([*video.encode(grey), *audio.encode(sound)])
+            container.mux(video.encode(grey))
+            if n not in silent:
+                container.mux(audio.encode(sound))
         container.mux([*video.encode(), *audio.encode()])
     return stream.getvalue()
 
@@ -102,6 +105,53 @@ def test_a_track_that_ends_early_is_masked_from_there(tmp_path):
     members = {"0.tgt.mp4": clock_clip(20), "0.wav": wav_bytes(1)}
     batch = one_batch(tmp_path, members, 1, fields={"target": "tgt", "sound": "wav"})
     assert batch["sound_mask"].sum() == 16_000
+
+
+def stored_sound(name, rows=1, **settings):
+    fields = {"target": "tgt", "sound": wl.Field("tgt", kind="audio", **settings)}
+    folder = ROOT / f"tests/data/faults/audio-{name}/input"
+    (batch,) = wl.Loader(folder, fields=fields, batch_size=rows, shuffle=False)
+    assert batch["valid"].all()
+    return batch["sound"].numpy()
+
+
+@pytest.mark.parametrize(
+    ("name", "beeps"),
+    [("before-keyframe", [1.5]), ("default-track", [1.0]), ("joined-ts", [0.25, 1.5, 2.75])],
+)
+def test_the_sound_is_the_one_that_a_player_gives(name, beeps):
+    loud = np.flatnonzero(np.abs(stored_sound(name)[0, 0]) > 0.1)
+    onsets = loud[np.diff(loud, prepend=-16_000) > 1600] / 16_000
+    assert onsets.tolist() == pytest.approx(beeps, abs=0.012)
+
+
+def test_timestamps_that_wobble_leave_a_tone_unbroken():
+    tone = stored_sound("jitter")[0, 0, 800:-800]
+    following = 2 * np.cos(2 * np.pi * 440 / 16_000) * tone[1:-1] - tone[:-2]
+    assert tone.max() > 0.1 and np.abs(tone[2:] - following).max() < 0.02
+
+
+def test_sound_that_was_lost_leaves_a_gap(tmp_path):
+    members = {"0.tgt.mp4": sounding_clip("matroska", "pcm_s16le", silent=[5])}
+    fields = {"target": "tgt", "sound": wl.Field("tgt", kind="audio", sample_rate=RATE)}
+    sound = one_batch(tmp_path, members, 1, fields=fields)["sound"][0, 0].numpy()
+    expected = signal(np.arange(2 * RATE) / RATE)
+    expected[RATE // 2 : RATE * 6 // 10] = 0
+    assert np.abs(sound - expected).max() < 0.01
+
+
+@pytest.mark.parametrize(("channels", "count"), [(None, 2), (2, 2), (1, 1)])
+def test_surround_is_mixed_down(channels, count):
+    sound = stored_sound("surround", 2, channels=channels)
+    assert sound.shape[:2] == (2, count)
+    assert 0.01 < np.abs(sound).max(axis=2).min() <= np.abs(sound).max() <= 1
+
+
+@pytest.mark.parametrize(("stored", "channels"), [(1, 2), (2, 1)])
+def test_channels_keep_the_loudness(tmp_path, stored, channels):
+    fields = TRIPLE | {"sound": wl.Field("wav", channels=channels)}
+    batch = one_batch(tmp_path, triple("0") | {"0.wav": wav_bytes(1, stored)}, 1, fields=fields)
+    assert batch["sound"].abs().amax(2).tolist() == [pytest.approx([0.5] * channels, abs=0.02)]
 
 
 @pytest.mark.parametrize("junk", [b"RIFF\0\0\0\0WAVE", b"ffconcat version 1.0\nfile a.wav\n\0"])

@@ -19,8 +19,8 @@ from wdsloader.media.image.headers import HDR_TRANSFERS
 from wdsloader.media.orientation import UPRIGHT, matrix_orientation, upright_size
 from wdsloader.media.video.aperture import Margins, container_margins
 from wdsloader.media.video.containers import check_complete
-from wdsloader.media.video.demuxing import read_packets
-from wdsloader.media.video.timeline import Timeline, from_timestamps
+from wdsloader.media.video.demuxing import join_clocks, read_packets
+from wdsloader.media.video.timeline import from_timestamps
 from wdsloader.media.video.track import DECODER_OPTIONS, Track
 
 _SLICE_HEADER_BYTES = 96
@@ -45,6 +45,7 @@ class ContainerTrack(Track):
             self.extradata = stream.codec_context.extradata or b""
             self.reorder_depth = stream.codec_context.reorder_depth
             self.demuxed = read_packets(format, self._data, container, stream)
+            self.segments = join_clocks(format, self.demuxed)
             self.stamps = [packet.pts for packet in self.demuxed]
             self.keys = [
                 at for at, packet in enumerate(self.demuxed) if packet.is_keyframe or not at
@@ -60,7 +61,10 @@ class ContainerTrack(Track):
             self.shown = self._shown()
             rates = (float(rate or 0) for rate in (stream.average_rate, stream.guessed_rate))
             self.tick, self.rates = float(stream.time_base or 0), [r for r in rates if r > 0]
-            self.timeline = self._timeline()
+            times = self._times()
+            self.timeline = from_timestamps(times, self.tick, self.rates)
+            # When the first frame is shown, by the clock that the file's sound has too.
+            self.start = float(times[0] if times.any() else (stream.start_time or 0) * self.tick)
             self.tags = {tag: getattr(stream.codec_context, tag) for tag in _BLANK_TAGS}
             frame = self._first_frame(stream.codec_context)
             self.stored_size: Size = frame.height, frame.width
@@ -124,12 +128,12 @@ class ContainerTrack(Track):
             places.sort(key=lambda place: self.demuxed[place].pts)
         return np.array(places)
 
-    def _timeline(self) -> Timeline:
+    def _times(self) -> np.ndarray:
         packets = [self.demuxed[place] for place in self.shown]
         stamps = [packet.pts if self._format != "avi" else packet.dts for packet in packets]
         known = self._timed or (self._format == "avi" and None not in stamps)
         times = np.sort(np.array(stamps, np.float64)) if known else np.zeros(len(stamps))
-        return from_timestamps(times * self.tick, self.tick, self.rates)
+        return times * self.tick
 
     def _check_work(self) -> None:
         count, (height, width) = len(self.demuxed), self.stored_size
@@ -192,9 +196,14 @@ def _lost_tags(codec: str, stated: dict[str, int], frame: Any) -> dict[str, int]
     }
 
 
-def _main_stream(container: Any) -> Any:
+def video_streams(container: Any) -> list[Any]:
+    """Without cover art and thumbnails."""
     stills = Disposition.attached_pic | Disposition.timed_thumbnails
-    streams = [stream for stream in container.streams.video if not stream.disposition & stills]
+    return [stream for stream in container.streams.video if not stream.disposition & stills]
+
+
+def _main_stream(container: Any) -> Any:
+    streams = video_streams(container)
     if not streams:
         raise NoVideo("has no video stream")
     stream = min(streams, key=lambda stream: stream.frames == 1)  # the first that is no poster

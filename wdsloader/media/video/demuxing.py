@@ -1,12 +1,19 @@
 """Reads a stream's packets, and mends the stamps that cutting or joining files has spoilt."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 from wdsloader.errors import SampleFault
 from wdsloader.media.formats import check_frames
 
 _MAX_PAUSE_SECONDS = 60  # a longer one before a key frame is taken for another recording's clock
+
+
+class Segment(NamedTuple):
+    """One of several files that were joined."""
+
+    first_byte: int
+    shift: float  # the seconds that were added to its timestamps
 
 
 def read_packets(format: str, data: bytes, container: Any, stream: Any) -> list[Any]:
@@ -39,8 +46,6 @@ def read_packets(format: str, data: bytes, container: Any, stream: Any) -> list[
             if packet.pts is not None or packets[0].pts is None:
                 break
             packet.pts = -place
-    if format in ("mpegts", "mpeg") and all(None not in (p.pts, p.dts) for p in packets):
-        _join_clocks(packets, _MAX_PAUSE_SECONDS / stream.time_base)
     return packets
 
 
@@ -52,12 +57,16 @@ def _starts_segment(data: bytes, packet: Any) -> bool:
     return data[header + 3] & 0x0F == 0
 
 
-def _join_clocks(packets: list[Any], max_pause: float) -> None:
+def join_clocks(format: str, packets: list[Any]) -> list[Segment]:
     """Each of several joined files may have a clock of its own. Make each follow the last."""
+    segments = [Segment(0, 0.0)]
+    if format not in ("mpegts", "mpeg") or any(None in (p.pts, p.dts) for p in packets):
+        return segments
     starts = [
         place
         for place, (before, packet) in enumerate(itertools.pairwise(packets), 1)
-        if packet.is_keyframe and not 0 < packet.dts - before.dts <= max_pause
+        if packet.is_keyframe
+        and not 0 < (packet.dts - before.dts) * packet.time_base <= _MAX_PAUSE_SECONDS
     ]
     bounds = itertools.pairwise([0, *starts, len(packets)])
     for earlier, later in itertools.pairwise(packets[start:stop] for start, stop in bounds):
@@ -66,3 +75,5 @@ def _join_clocks(packets: list[Any], max_pause: float) -> None:
         shift = stamps[-1] + step - min(packet.pts for packet in later)
         for packet in later:
             packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+        segments.append(Segment(later[0].pos or 0, float(shift * later[0].time_base)))
+    return segments
