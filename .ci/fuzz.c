@@ -6,19 +6,22 @@
 #include "../wdsloader/media/image/native/unfilter.h"
 #include "../wdsloader/media/resample/kernel/drawing.h"
 
-enum { OPTIONS = 10 };
+enum { OPTIONS = 14 };
 
-static Axis window_of(const uint8_t options[3], Filter filter)
+/* The box begins up to half of the side before the picture, and ends up to as far after it. */
+static Axis window_of(const uint8_t options[5], int side, Filter filter)
 {
     int resized = 1 + options[0], start = options[1] % resized;
-    return (Axis){.resized = resized, .start = start, .count = 1 + options[2] % (resized - start),
-                  .filter = filter};
+    double origin = side * (options[3] / 256.0 - 0.5), end = side * (0.5 + options[4] / 255.0);
+    return (Axis){.origin = origin, .extent = end - origin, .resized = resized, .start = start,
+                  .count = 1 + options[2] % (resized - start), .filter = filter};
 }
 
 static void draw_with(Decoder *decoder, Decoding file, const uint8_t *options)
 {
-    Window window = {.rows = window_of(options + 3, options[9] % 5),
-                     .columns = window_of(options + 6, options[9] % 5)};
+    Filter filter = options[13] % (BILINEAR_ALIASED + 1);
+    Window window = {.rows = window_of(options + 3, file.height, filter),
+                     .columns = window_of(options + 8, file.width, filter)};
     int height = window.rows.count, width = window.columns.count;
     window.job = (Job){.out = malloc(3 * height * width), .channel_stride = height * width,
                        .row_stride = width, .channels = 3, .height = height, .width = width};

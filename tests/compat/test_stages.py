@@ -98,6 +98,7 @@ def test_latents_and_clips_of_unequal_rate(tmp_path):
     write_tar(
         tmp_path / "clips/a.tar", {"a.src.mp4": clock_clip(9), "a.tgt.mp4": clock_clip(14, 20)}
     )
+    fields["target"] = wl.Field("tgt", sync="time")
     assert_as_the_loader(tmp_path / "clips", fields=fields, batch_size=1)
 
 

@@ -46,21 +46,64 @@ def test_the_same_frames_at_a_rounded_rate_are_paired_in_order(tmp_path, caplog,
     assert batch["mask"].all() and not caplog.text
 
 
-def test_equal_counts_at_unlike_rates_are_paired_by_time_with_one_warning(tmp_path, caplog):
-    own = {"src.mp4": counting_clip(20, 20), "tgt.mp4": counting_clip(20, 10)}
-    members = {f"{n}.{suffix}": data for n in range(2) for suffix, data in own.items()}
-    batch = one_batch(
-        tmp_path, members, 2, fields={"source": "src", "target": "tgt"}, dtype="uint8"
-    )
-    assert numbers(batch["source"][0]) == [2 * n for n in numbers(batch["target"][0])]
-    assert caplog.text.count("at another rate") == 1
+def clips_of(source, target, mask=None):
+    """One sample, from the (count, rate) of each of its clips."""
+    timings = {"src": source, "tgt": target, "mask": mask}
+    return {f"0.{name}.mp4": counting_clip(*own) for name, own in timings.items() if own}
 
 
-@pytest.mark.parametrize(("rate", "warnings"), [(29, 1), (30, 0), (24, 0)])
-def test_a_shorter_target_at_a_rounded_rate_is_warned_of(tmp_path, caplog, rate, warnings):
-    members = {
-        "0.src.mp4": counting_clip(45, Fraction(30000, 1001)),
-        "0.tgt.mp4": counting_clip(41, rate),
-    }
-    one_batch(tmp_path, members, 1, fields={"source": "src", "target": "tgt"})
-    assert caplog.text.count("at a rounded rate") == warnings
+def paired(tmp_path, members, sync=None, frames=None, **fields):
+    fields = {"source": "src", "target": wl.Field("tgt", sync=sync)} | fields
+    options = {"fields": fields, "frames": frames, "dtype": torch.uint8, "on_error": "raise"}
+    return one_batch(tmp_path, members, 1, **options)
+
+
+NTSC = Fraction(30000, 1001)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [((20, 20), (20, 10)), ((20, 20), (10, 10)), ((45, NTSC), (41, 29)), ((20, 10), (15, 10))],
+)
+def test_clips_of_unlike_length_or_rate_need_sync(tmp_path, source, target):
+    with pytest.raises(wl.DataError, match=r'target has another length or frame rate.*sync="time"'):
+        paired(tmp_path, clips_of(source, target))
+
+
+@pytest.mark.parametrize(("source", "target"), [((45, NTSC), (41, 30)), ((17, 10), (20, 10))])
+def test_clips_that_keep_time_and_end_near_each_other_need_none(tmp_path, source, target):
+    batch, count = paired(tmp_path, clips_of(source, target)), min(source[0], target[0])
+    assert numbers(batch["source"][0]) == numbers(batch["target"][0]) == list(range(count))
+    assert batch["mask"].all()
+
+
+@pytest.mark.parametrize("target", [(20, 10), (13, 7), (30, 50)])
+@pytest.mark.parametrize("frames", [None, wl.Frames(5, pick="uniform"), wl.Frames(81, 1, fps=10)])
+def test_frame_by_frame_the_source_is_the_clock(tmp_path, target, frames):
+    batch = paired(tmp_path, clips_of((20, 20), target), "frame", frames)
+    shown = numbers(batch["source"][0])
+    assert shown == numbers(batch["target"][0]) and batch["mask"].all()
+    assert shown[-1] >= min(20, target[0]) - 2
+    assert frames or batch["fps"] == 20
+
+
+def test_by_time_the_slower_clip_sets_the_pace(tmp_path):
+    batch = paired(tmp_path, clips_of((20, 20), (20, 10)), "time")
+    assert numbers(batch["source"][0]) == list(range(0, 20, 2))
+    assert numbers(batch["target"][0]) == list(range(10))
+
+
+@pytest.mark.parametrize("sync", ["frame", "time"])
+@pytest.mark.parametrize(("timing", "like"), [((20, 20), "source"), ((20, 10), "target")])
+def test_a_moving_mask_goes_with_the_clip_whose_timing_it_has(tmp_path, sync, timing, like):
+    members = clips_of((20, 20), (20, 10), timing)
+    batch = paired(tmp_path, members, sync, region=wl.Field("mask", mask="grey"))
+    assert numbers(batch["region"][0]) == numbers(batch[like][0])
+
+
+def test_a_mask_at_a_rate_of_its_own_needs_sync(tmp_path):
+    members = clips_of((20, 20), (20, 20), (20, 8))
+    with pytest.raises(wl.DataError, match="region has another length or frame rate"):
+        paired(tmp_path / "a", members, region=wl.Field("mask", mask="grey"))
+    batch = paired(tmp_path, members, region=wl.Field("mask", mask="grey", sync="frame"))
+    assert numbers(batch["region"][0]) == list(range(20))

@@ -10,8 +10,6 @@ from torch.utils.data import DataLoader
 import wdsloader as wl
 from tests.samples import (
     assert_same_batches,
-    image_bytes,
-    noise,
     triple,
     valid_keys,
     write_set,
@@ -107,18 +105,6 @@ def test_samples_that_the_index_rules_out_are_not_planned(tmp_path, caplog):
     for strict in ({"on_error": "raise"}, {"max_errors": 1}):
         with pytest.raises(wl.DataError, match=r"a\.tar: sample"):
             wl.Loader(tar, batch_size=1, **strict)
-
-
-def test_a_visible_stretch_is_counted_and_warned_of(tmp_path, caplog):
-    members = (
-        triple("0")
-        | triple("1")
-        | {"0.tgt.png": image_bytes(noise(64, 97)), "1.tgt.png": image_bytes(noise(48, 48))}
-    )
-    loader = wl.Loader(write_tar(tmp_path / "a.tar", members), batch_size=2)
-    assert len(valid_keys(loader)) == 2
-    assert loader.stats()["stretched"] == 1
-    assert "sample 1: the aspect ratios differ" in caplog.text
 
 
 @pytest.mark.parametrize("damage", ["remove", "cut", "replace"])

@@ -104,7 +104,10 @@ def test_loader(root, case, caplog):
         return
 
     def batches():
-        loader = wl.Loader(files, fields=fields_of(case), **options)
+        fields = fields_of(case)
+        if "target" in fields:
+            fields["target"] = wl.Field(fields["target"], fit="stretch", sync="time")
+        loader = wl.Loader(files, fields=fields, **options)
         planned = [batch["size"] for batch in loader.plan()]
         pairs = [(b, size) for b, size in zip(loader, planned, strict=True) if b["valid"].all()]
         assert all(torch.equal(batch["size"], size) for batch, size in pairs)

@@ -64,7 +64,8 @@ def test_random_picks_are_shared_and_vary_with_the_seed(tmp_path, pick):
 def test_unequal_clips_show_the_same_instants_of_the_time_both_cover(
     tmp_path, source, target, count
 ):
-    batch = load(tmp_path, clock_clip(*source), clock_clip(*target))
+    fields = {"source": "src", "target": wl.Field("tgt", sync="time")}
+    batch = load(tmp_path, clock_clip(*source), clock_clip(*target), fields=fields)
     fps = min(source[1], target[1])
     for name in ("source", "target"):
         assert clock_times(batch[name][0]) == pytest.approx(
@@ -96,7 +97,7 @@ def test_a_clip_that_decodes_short_keeps_its_shape_with_the_tail_masked(tmp_path
 
 
 def test_a_moving_region_mask_shares_the_instants(tmp_path):
-    fields = {"source": "src", "target": "tgt", "region": "mask"}
+    fields = {"source": "src", "target": "tgt", "region": wl.Field("mask", sync="time")}
     extra, frames = {"0.mask.mp4": clock_clip(40, 20)}, wl.Frames(5, pick="random_start")
     batch = load(
         tmp_path, clock_clip(20), clock_clip(20), extra=extra, fields=fields, frames=frames, seed=3

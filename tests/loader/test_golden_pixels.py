@@ -53,9 +53,18 @@ def photo(case):
 @cases("edit_pair")
 def test_edit_pair(tmp_path, case):
     policy = wl.Template("infinity", case["pn"], case["h_div_w"])
-    batch = load(tmp_path, case["source"], case["target"], resize=policy)
-    for name in ("source", "target"):
-        assert_within(batch[name][0, :, 0], golden("edit_pair", case[f"{name}_key"]), 16, 0.5)
+    fields = {"source": "src", "target": wl.Field("tgt", fit="stretch")}
+    batch = load(tmp_path, case["source"], case["target"], resize=policy, fields=fields)
+    source, target = (golden("edit_pair", case[f"{name}_key"]) for name in ("source", "target"))
+    assert_within(batch["source"][0, :, 0], source, 16, 0.5)
+    picture = Image.open(GOLDEN / case["target"]).convert("RGB")
+    if list(picture.size[::-1]) != batch["original_size"][0].tolist():
+        # VAREdit resamples such a target twice, which blurs it.
+        assert np.abs(batch["target"][0, :, 0].numpy() - target.astype(float)).mean() < 3
+        (height, width), (top, left) = batch["resized_size"][0].tolist(), batch["crop"][0].tolist()
+        once = np.asarray(picture.resize((width, height), Image.LANCZOS)).transpose(2, 0, 1)
+        target = once[:, top : top + target.shape[1], left : left + target.shape[2]]
+    assert_within(batch["target"][0, :, 0], target, 16, 0.5)
 
 
 @cases("cover_crop")

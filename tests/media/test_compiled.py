@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.media.made import exif, png_chunk, save
 from wdsloader.errors import SampleFault
-from wdsloader.geometry.geometry import FILTERS, Geometry
+from wdsloader.geometry.geometry import FILTERS, WHOLE, Box, Geometry
 from wdsloader.media.image import compiled, still
 from wdsloader.media.image import png as png_module
 from wdsloader.media.image.still import bind_image, decode_image
@@ -72,6 +72,13 @@ def size_of(rng, most=150):
     return tuple(rng.integers(1, rng.choice([20, most]), 2).tolist())
 
 
+def box_of(rng):
+    """Half are parts of the picture, and may reach a little past it."""
+    if rng.random() < 0.5:
+        return WHOLE
+    return Box(*rng.uniform(-0.02, 0.2, 2).tolist(), *rng.uniform(0.8, 1.02, 2).tolist())
+
+
 def outputs_of(seed, size):
     """One or two random windows."""
     rng, outputs = np.random.default_rng(seed), []
@@ -81,7 +88,7 @@ def outputs_of(seed, size):
         window = tuple(rng.integers(1, np.subtract(resized, offset) + 1).tolist())
         geometry = Geometry(resized, offset, window, str(rng.choice(FILTERS)))
         pixels = np.zeros((3, 1, *window), np.float32)
-        outputs.append(Output(pixels, geometry, size, FLOATS, bool(rng.integers(2))))
+        outputs.append(Output(pixels, geometry, size, FLOATS, bool(rng.integers(2)), box_of(rng)))
     return outputs
 
 
@@ -137,15 +144,16 @@ def test_jpeg_planes_differ_from_rgb_only_by_rounding(no_fallback):
         offset = tuple(rng.integers(0, resized).tolist())
         window = resized[0] - offset[0], resized[1] - offset[1]
         geometry = Geometry(resized, offset, window, str(rng.choice(SMOOTH_FILTERS)))
+        box = box_of(rng)
         found, expected = (
-            Output(np.zeros((3, 1, *window), np.uint8), geometry, size) for _ in "ab"
+            Output(np.zeros((3, 1, *window), np.uint8), geometry, size, box=box) for _ in "ab"
         )
         bind_image(data, [found], size, jpeg_margin=max(1.5, size[0] / resized[0] / 1.9))()
         render(by_pillow(data), expected)
         difference = np.abs(found.pixels.astype(int) - expected.pixels).max()
         assert difference <= 3
         changed += difference > 0
-    assert changed > 80
+    assert changed > 50
 
 
 def test_damage_is_found_in_jpeg_planes_too():

@@ -24,11 +24,19 @@ def draw(picture, geometry, frame=None, flip=False, channels=3):
     return pixels[:, 0].transpose(1, 2, 0).astype(int)
 
 
-def test_a_target_of_another_size_is_stretched_first():
-    geometry = Geometry((256, 384), (0, 64), (256, 256), "lanczos")
-    expected = np.load(GOLDEN / "edit_pair.npz")["square_other_size_target"].transpose(1, 2, 0)
-    error = np.abs(draw(load("coffee_edited"), geometry, (240, 360)) - expected)
-    assert error.max() <= 16 and error.mean() <= 0.5
+def test_a_picture_of_another_size_is_resampled_once():
+    picture, geometry = load("coffee_edited"), Geometry((256, 384), (0, 64), (256, 256), "lanczos")
+    expected = np.asarray(Image.fromarray(picture).resize((384, 256), Image.LANCZOS))[:, 64:320]
+    assert np.abs(draw(picture, geometry, (60, 90)) - expected).mean() <= 0.2
+
+
+def test_a_turned_picture_of_another_size_keeps_its_detail_and_its_border():
+    picture = np.random.default_rng(0).integers(0, 256, (40, 24, 3), np.uint8)
+    geometry = Geometry((24, 56), (0, 0), (24, 56), rotated=True)
+    drawn = draw(picture, geometry, frame=(20, 12))
+    assert np.array_equal(drawn[:, 8:-8], np.rot90(picture))
+    assert (drawn[:, :8] == 128).all() and (drawn[:, -8:] == 128).all()
+    assert not draw(picture, geometry, frame=(20, 12), channels=1)[:, :8].any()
 
 
 def test_rotation_and_its_border():

@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from wdsloader.geometry.geometry import FILTERS
+from wdsloader.geometry.geometry import FILTERS, PILLOW_FILTERS
 from wdsloader.media.output import ARRAY_DTYPES, PixelFormat
 from wdsloader.media.resample import scaling as module
 from wdsloader.media.resample.scaling import BACKENDS, normalisation_table, resample, resample_ycbcr
@@ -30,21 +30,47 @@ def noise(*shape, low=0, high=256):
 
 @pytest.mark.parametrize("path", BACKENDS)
 @given(
-    size=sizes, resized=sizes, filter=filters, flip=st.booleans(), trim=st.sampled_from([0, 0.5])
+    size=sizes,
+    resized=sizes,
+    filter=st.sampled_from(PILLOW_FILTERS),
+    flip=st.booleans(),
+    trim=st.sampled_from([0, 0.125, 0.25]),
 )
 @example(size=(2, 60000), resized=(5, 3), filter="lanczos", flip=False, trim=0)
 @example(size=(60000, 1), resized=(3, 1), filter="box", flip=False, trim=0)
 @example(size=(1, 2), resized=(70, 3000), filter="bicubic", flip=True, trim=0)
 def test_window_matches_pillow(path, size, resized, filter, flip, trim):
     picture = noise(*size, 3, low=64, high=192)  # no clipping, so the passes' order is immaterial
-    extent = (size[0] - trim, size[1] - trim)
+    box = (trim, 2 * trim, size[0] - 2 * trim, size[1] - trim)
     y, x = resized[0] // 4, resized[1] // 4
     method = Image.Resampling[filter.upper()]
-    scaled = Image.fromarray(picture).resize(resized[::-1], method, (0, 0, *extent[::-1]))
+    scaled = Image.fromarray(picture).resize(
+        resized[::-1], method, (box[1], box[0], box[3], box[2])
+    )
     expected = np.asarray(scaled, int)[y:, x:][:, :: -1 if flip else 1].transpose(2, 0, 1)
-    options = {"resized": resized, "offset": (y, x), "filter": filter, "extent": extent}
+    options = {"resized": resized, "offset": (y, x), "filter": filter, "box": box}
     out = run(path, resample, picture, np.empty(expected.shape, np.uint8), flip=flip, **options)
     assert np.abs(out - expected).max() <= (0 if filter == "nearest" else 2)
+
+
+@pytest.mark.parametrize("path", BACKENDS)
+@given(size=sizes, resized=sizes, filter=filters, reach=st.floats(0, 1))
+def test_past_its_edges_a_picture_goes_on(path, size, resized, filter, reach):
+    box = np.multiply([-reach, -reach, 1 + reach, 1 + reach], size * 2).tolist()
+    out, picture = np.empty((3, *resized), np.uint8), np.full((*size, 3), 77, np.uint8)
+    assert (run(path, resample, picture, out, resized=resized, filter=filter, box=box) == 77).all()
+
+
+@pytest.mark.parametrize("path", BACKENDS)
+@pytest.mark.parametrize("resized", [(20, 31), (90, 100)])
+def test_the_aliased_filter_is_that_of_torch(path, resized):
+    import torch
+
+    picture = noise(70, 83, 3)
+    planes = torch.from_numpy(picture).permute(2, 0, 1)[None].float()
+    expected = torch.nn.functional.interpolate(planes, resized, mode="bilinear")[0].numpy()
+    options = {"resized": resized, "filter": "bilinear_aliased"}
+    assert np.abs(run(path, resample, picture, noise(3, *resized), **options) - expected).max() <= 1
 
 
 @pytest.mark.skipif(not COMPILED, reason="no compiled kernel")
@@ -92,7 +118,7 @@ def test_table_rounds_as_torch_does(dtype):
     assert (stored.min(), stored.max()) == (-1, 1)
 
 
-@pytest.mark.parametrize("bad", [{"offset": (1, 0)}, {"extent": (9, 8)}, {"filter": "cubic"}])
+@pytest.mark.parametrize("bad", [{"offset": (1, 0)}, {"box": (0, 0, 17, 8)}, {"filter": "cubic"}])
 def test_bad_requests_are_refused(bad):
     with pytest.raises(ValueError, match="must"):
         resample(noise(8, 8, 3), noise(3, 4, 4), **{"resized": (4, 4), "filter": "box"} | bad)

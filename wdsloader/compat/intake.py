@@ -11,8 +11,8 @@ import numpy as np
 from wdsloader.dataset.shards import folder_name
 from wdsloader.fields.field import Field, FieldsOption, Layout, Slot, parse_fields
 from wdsloader.fields.kind import BatchField
-from wdsloader.fields.kinds import kind_of
 from wdsloader.fields.member_matching import Match, leading_fields, match_layout, settle_kind
+from wdsloader.fields.pairing import leading_shapes
 from wdsloader.fields.planning import batch_fields, check_leads, plan_sample
 from wdsloader.fields.recipe import Recipe
 from wdsloader.fields.sample_plan import OpenSample, Reading, SamplePlan
@@ -91,7 +91,8 @@ class Intake:
             skip = plan.fault(faulty_field, cause or found[faulty_field][0].fault)
             return Arrival(plan._replace(skip=skip), (), {})
         first, last = reading.leading[0], reading.leading[-1]
-        shape = kind_of(fields[first]).sample_shapes(_extent(found[first]), _extent(found[last]))
+        leading = [fields[first], fields[last]]
+        shape = leading_shapes(leading, _extent(found[first]), _extent(found[last]))
         stored = [shape[name].astype(_EXTENT[name]).item() for name in _EXTENT.names or ()]
         used = {m.offset: contents[m.offset] for own in found.values() for m in own}
         return Arrival(plan_sample(plan, stored), stored, used)

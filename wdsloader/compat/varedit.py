@@ -13,6 +13,7 @@ from wdsloader.compat.passes import PassCounter
 from wdsloader.dataset.format.tab_manifest import read_tab_manifest
 from wdsloader.dataset.shards import Place, Shards, absolute, is_tar_name
 from wdsloader.errors import DataError
+from wdsloader.fields.field import Field
 from wdsloader.geometry.frames import Frames
 from wdsloader.geometry.template import Template
 from wdsloader.loader import Loader, inspect_plan
@@ -23,6 +24,8 @@ from wdsloader.storage.urls import is_http
 MANIFESTS = ("SEEDEdit", "ImgEdit")
 
 _FILE = "<FILE>"
+# VAREdit stretches a target onto its source, whatever their aspect ratios.
+_FIELDS = {"source": "src", "target": Field("tgt", fit="stretch"), "prompt": "txt"}
 
 
 class WDSEditDataset(IterableDataset[Sequence[Any]]):
@@ -58,6 +61,7 @@ class WDSEditDataset(IterableDataset[Sequence[Any]]):
         if not sets:
             raise DataError(f"{redact(folder)}: neither SEEDEdit.txt nor ImgEdit.txt lists a shard")
         self._passes = PassCounter()
+        options.setdefault("fields", _FIELDS)
         self._loader = Loader(
             sets, resize=resize, frames=Frames(1), batch_size=batch_size, resampled=True, **options
         )

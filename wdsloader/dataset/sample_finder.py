@@ -79,10 +79,14 @@ class SampleFinder:
             found.append(Found(sample, shape))
         return found
 
+    @property
+    def _crops_pairs(self) -> bool:
+        return any(field.fit in ("crop", "measured") for field in self.fields.values())
+
     def _of_planned_size(self, sample: Sample, planned: tuple[int, ...]) -> Sample | Skip:
         """A damaged shapes file of format 1, or a corrected index, may disagree with the plan."""
         sizes = [(m.height, m.width) for name in self.leading for m in sample.members[name][:1]]
-        if not sizes or planned in sizes:
+        if not sizes or planned in sizes or self._crops_pairs:
             return sample
         cause = (
             f"is not the size that it was planned with: {sizes[0]}, not {planned}. It was "

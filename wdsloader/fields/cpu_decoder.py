@@ -9,7 +9,7 @@ import numpy as np
 
 from wdsloader.errors import SampleFault
 from wdsloader.fields.recipe import OpenClip
-from wdsloader.fields.sample_plan import VISIBLE_STRETCH
+from wdsloader.geometry.pairs import aspects_differ
 from wdsloader.media.arrays import decode_array
 from wdsloader.media.formats import ReadSpan
 from wdsloader.media.image.still import bind_image, decode_image
@@ -60,13 +60,14 @@ class _ArrayMask(AbstractContextManager[Any]):
 
     def render(self, frames: Sequence[int], outputs: Sequence[Output]) -> int:
         (output,), (height, width) = outputs, self._levels.shape[1:3]
-        if abs(height * output.frame[1] / (width * output.frame[0]) - 1) > VISIBLE_STRETCH:
+        shown = output.box.in_pixels(height, width).size
+        if aspects_differ(np.array(shown), np.array(output.frame)):
             raise SampleFault(
                 f"does not fit its picture: it is {height}x{width}, beside {output.frame}. If it "
                 'is no region mask, give it kind="array"'
             )
         for place, frame in enumerate(frames):
-            render(self._levels[frame], output, place, one_step=True)
+            render(self._levels[frame], output, place)
         return len(frames)
 
 

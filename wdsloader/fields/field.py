@@ -1,11 +1,13 @@
 """`wl.Field`: which member of a sample becomes which key of a batch."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
 
-from wdsloader.checks import check_choice, check_int, settle
+from wdsloader.checks import check_choice, check_int, check_number, settle
+from wdsloader.geometry.pairs import Fit, Sync
 from wdsloader.media.masks import MaskMode, MaskReader
 
 KindName = Literal[
@@ -60,6 +62,13 @@ class Field:
         mask: How a region mask is read: from its brightness (`grey`, or `inverted` if dark is the
             region), from what is opaque (`alpha`) or clear (`erased`), or as `nonzero` labels.
         sample_rate: For audio, in Hz. The default is 16,000.
+        fit: How a picture goes onto a source of another aspect ratio: `stretch`, `crop` (both, to
+            their common centre) or `measured` (by the drift that `audit` found). Without it, a
+            pair that is over 3% apart is a bad sample.
+        sync: How a clip is paired with a source of another length or rate: by `frame` or by
+            `time`. Without it, a pair for which that matters is a bad sample.
+        channels: 4 keeps a picture's alpha. For audio, 1 or 2.
+        weights: The odds of the entries of a list of texts, in its order.
     """
 
     member: str
@@ -71,6 +80,10 @@ class Field:
     null: Any = None
     mask: MaskMode | None = None
     sample_rate: int | None = None
+    fit: Fit | None = None
+    sync: Sync | None = None
+    channels: int | None = None
+    weights: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.member, str):
@@ -91,6 +104,14 @@ class Field:
             check_choice("mask", self.mask, get_args(MaskMode))
         if self.sample_rate is not None:
             settle(self, sample_rate=check_int("sample_rate", self.sample_rate, 1, 768_000))
+        if self.fit is not None:
+            check_choice("fit", self.fit, get_args(Fit))
+        if self.sync is not None:
+            check_choice("sync", self.sync, get_args(Sync))
+        if self.channels is not None:
+            settle(self, channels=check_int("channels", self.channels, 1, 4))
+        if self.weights is not None:
+            settle(self, weights=_checked_weights(self.weights))
 
     @cached_property
     def mask_reader(self) -> MaskReader:
@@ -127,6 +148,15 @@ class Field:
 
 
 FieldsOption = Mapping[str, str | Field]
+
+
+def _checked_weights(weights: Any) -> tuple[float, ...]:
+    if not isinstance(weights, list | tuple):
+        raise TypeError(f"weights must be a list of numbers, such as [3, 1], not {weights!r}")
+    numbers = tuple(check_number("a weight", weight) for weight in weights)
+    if not any(numbers) or not all(0 <= number < math.inf for number in numbers):
+        raise ValueError(f"weights must be finite, at least 0, and not all 0, not {weights!r}")
+    return numbers
 
 
 def dtype_name(dtype: Any) -> str:

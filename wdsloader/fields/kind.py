@@ -123,7 +123,10 @@ class Kind(ABC):
     is_aligned: ClassVar[bool] = False  # with the leading pictures: one crop, the same instants
 
     def sample_shapes(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
-        """Samples' height, width, frames and seconds, from those of their two leading members."""
+        """Samples' height, width, frames and seconds, from those of their two leading members.
+
+        Pictures have `pairing.pair_samples` instead.
+        """
         raise NotImplementedError(f"a {self.name} doesn't lead")
 
     def plan_pictures(self, name: str, sample: SamplePlan) -> Sequence[PicturePlan]:

@@ -3,21 +3,24 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from wdsloader.errors import DataError
 from wdsloader.fields.dropout import dropped_fields
 from wdsloader.fields.field import Field, Layout
 from wdsloader.fields.kind import BatchField
 from wdsloader.fields.kinds import kind_of
 from wdsloader.fields.member_matching import leading_fields, match_layout
+from wdsloader.fields.pairing import Pairing, aligned_fields, pair_samples
 from wdsloader.fields.recipe import Recipe
 from wdsloader.fields.sample_plan import PicturePlan, SamplePlan, Shape
 from wdsloader.geometry.frames import available_frames
-from wdsloader.geometry.geometry import Size
+from wdsloader.geometry.geometry import Box, Size
 from wdsloader.geometry.policy import OneOf
 from wdsloader.geometry.scale import Cover
 from wdsloader.geometry.template import pinned_to
 
-_SETTINGS = ("dtype", "null", "mask", "sample_rate")
+_SETTINGS = ("dtype", "null", "mask", "sample_rate", "fit", "sync", "channels", "weights")
 
 
 def check_leads(fields: Mapping[str, Field], label: str) -> None:
@@ -75,8 +78,9 @@ def _check_alike(name: str, first: Field, other: Field) -> None:
     for setting in _SETTINGS:
         if getattr(other, setting) is not None and setting not in kind.settings:
             raise ValueError(f"the field {name} is of kind {kind.name}, which takes no {setting}")
-    if (first.dtype, first.sample_rate) != (other.dtype, other.sample_rate):
-        raise ValueError(f"the field {name} needs one dtype and sample_rate in all data sets")
+    for setting in ("dtype", "sample_rate", "channels"):
+        if getattr(first, setting) != getattr(other, setting):
+            raise ValueError(f"the field {name} needs one {setting} in all data sets")
     if other.columns and "text" not in kind.member_kinds and "json" not in kind.member_kinds:
         raise ValueError(f"the field {name} reads a column, so it is a text or a value")
 
@@ -116,6 +120,11 @@ def plan_sample(
     assert draws is not None
     recipe, name = reading.recipe, reading.leading[0]
     height, width, frames, seconds = stored[:4]
+    if pairing := _pairing(sample):
+        if pairing.unfit[0]:
+            return sample._replace(skip=sample.fault(*pairing.fault(0)))
+        height, width = int(pairing.height[0]), int(pairing.width[0])
+        frames, seconds = int(pairing.frames[0]), float(pairing.seconds[0])
     policy = recipe.policy
     if isinstance(policy, OneOf):
         policy = policy.policies[policy.choose(draws)]
@@ -141,7 +150,31 @@ def plan_sample(
             pictures += kind_of(field).plan_pictures(name, sample)
     except ValueError as error:
         return sample._replace(skip=sample.fault(name, f"can't be resized: {error}"))
+    if pairing:
+        pictures = [_lined_up(picture, pairing) for picture in pictures]
     return refuse_oversize(sample._replace(pictures=pictures))
+
+
+def _pairing(sample: SamplePlan) -> Pairing | None:
+    """None if there are no pictures, or all are alike."""
+    fields = sample.reading.fields
+    extents = {
+        name: [(m.height, m.width, m.frames, m.seconds) for m in found if m.kind != "array"]
+        for name in aligned_fields(fields)
+        for found in [sample.members.get(name, ())]
+    }
+    if len({extent for own in extents.values() for extent in own}) < 2:
+        return None
+    record = np.dtype([(side, "f8") for side in ("height", "width", "frames", "seconds")])
+    members = {name: np.array([own or [(0, 0, 0, 0)]], record) for name, own in extents.items()}
+    return pair_samples(fields, members)
+
+
+def _lined_up(picture: PicturePlan, pairing: Pairing) -> PicturePlan:
+    if not picture.aligned:
+        return picture
+    box = Box(*pairing.boxes[picture.field][0, picture.slot].tolist())
+    return picture._replace(box=box, by_time=bool(pairing.by_time[picture.field][0, picture.slot]))
 
 
 def refuse_oversize(sample: SamplePlan) -> SamplePlan:

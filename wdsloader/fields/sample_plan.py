@@ -9,13 +9,11 @@ from wdsloader.errors import Skip
 from wdsloader.fields.field import Field
 from wdsloader.fields.recipe import Recipe
 from wdsloader.geometry.draws import Draws
-from wdsloader.geometry.geometry import Geometry, Size
+from wdsloader.geometry.geometry import WHOLE, Box, Geometry, Size
 from wdsloader.media.masks import MaskReader
 from wdsloader.media.members import Member
 
 Shape = tuple[int, int, int]
-
-VISIBLE_STRETCH = 0.03
 
 
 class Reading(NamedTuple):
@@ -40,6 +38,8 @@ class PicturePlan(NamedTuple):
     draws: Draws
     patches: Geometry | None = None
     mask: MaskReader | None = None  # how to read it, if it is a region mask
+    box: Box = WHOLE  # the part of it that the sample's other pictures show too
+    by_time: bool = False  # or else frame by frame
 
 
 class SamplePlan(NamedTuple):
@@ -68,18 +68,6 @@ class SamplePlan(NamedTuple):
     @property
     def size(self) -> Shape:
         return self.frames, *self.geometry.content
-
-    @property
-    def is_stretched(self) -> bool:
-        """Whether an aligned picture's aspect ratio visibly differs from the source's."""
-        height, width = self.original
-        for picture in self.pictures:
-            member = picture.member
-            if not picture.aligned or member.kind == "array":
-                continue
-            if abs(member.height * width / (member.width * height) - 1) > VISIBLE_STRETCH:
-                return True
-        return False
 
     def extents(self, field: str) -> list[Shape]:
         """The F, H, W of each of a field's pictures. A still region is held for the whole clip."""

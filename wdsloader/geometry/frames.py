@@ -85,6 +85,13 @@ class FrameTimes(NamedTuple):
     def interval(self) -> float:
         return float(np.median(np.diff(self.times))) if len(self.times) > 1 else 0.0
 
+    def retimed(self, clock: "FrameTimes") -> "FrameTimes":
+        """This clip with each frame shown when that of `clock` is, as far as both go."""
+        count = len(self.times)
+        if count < len(clock.times):
+            return FrameTimes(clock.times[:count], float(clock.times[count]), self.key_frames)
+        return clock._replace(key_frames=self.key_frames)
+
     def frames_at(self, instants: np.ndarray) -> np.ndarray:
         """The nearest frame to each instant; a frame that is held counts until it is replaced."""
         shown = np.searchsorted(self.times, instants, side="right") - 1

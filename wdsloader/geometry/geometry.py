@@ -1,13 +1,39 @@
 """The one description of a resize that every policy yields and the pixel path follows."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 Size = tuple[int, int]
 
-FILTERS = ("nearest", "box", "bilinear", "bicubic", "lanczos")
+PILLOW_FILTERS = ("nearest", "box", "bilinear", "bicubic", "lanczos")
+# The last is torch's `interpolate(mode="bilinear")`, which skips pixels when it shrinks a picture.
+FILTERS = (*PILLOW_FILTERS, "bilinear_aliased")
 
 # A rotated picture gets this many mid-grey columns on each side, which tells the model so.
 ROTATION_BORDER = 4
+
+
+class Box(NamedTuple):
+    """A part of an upright picture, by its edges. They need not lie between pixels."""
+
+    top: float
+    left: float
+    bottom: float
+    right: float
+
+    @property
+    def size(self) -> tuple[float, float]:
+        return self.bottom - self.top, self.right - self.left
+
+    def in_pixels(self, height: float, width: float) -> "Box":
+        """From shares of a picture of this size. An edge that was between pixels is so again."""
+        if self == WHOLE:
+            return Box(0, 0, height, width)
+        edges = self.top * height, self.left * width, self.bottom * height, self.right * width
+        return Box(*[round(edge, 6) for edge in edges])
+
+
+WHOLE = Box(0, 0, 1, 1)
 
 
 @dataclass(frozen=True, slots=True)

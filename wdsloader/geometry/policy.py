@@ -12,10 +12,10 @@ import numpy as np
 
 from wdsloader.checks import check_choice, check_int, check_positive, settle
 from wdsloader.geometry.draws import Draws, mix
-from wdsloader.geometry.geometry import FILTERS, Geometry, Size
+from wdsloader.geometry.geometry import PILLOW_FILTERS, Geometry, Size
 
 Crop = Literal["center", "top_left", "random"]
-Filter = Literal["nearest", "box", "bilinear", "bicubic", "lanczos", "random"]
+Filter = Literal["nearest", "box", "bilinear", "bicubic", "lanczos", "bilinear_aliased", "random"]
 
 CROPS = get_args(Crop)
 # Part of the state's format, through `behaviour`.
@@ -45,7 +45,8 @@ class ResizePolicy(ABC):
         """The geometry with its random parts drawn. Its `size` must be that of `geometry`."""
         geometry = self.geometry(height, width)
         if getattr(self, "filter", None) == "random":
-            geometry = replace(geometry, filter=FILTERS[draws.below("filter", len(FILTERS))])
+            filter = PILLOW_FILTERS[draws.below("filter", len(PILLOW_FILTERS))]
+            geometry = replace(geometry, filter=filter)
         if getattr(self, "crop", None) == "random":
             y, x = (max(0, r - s) for r, s in zip(geometry.resized, geometry.size, strict=True))
             offset = (draws.below("crop y", y + 1), draws.below("crop x", x + 1))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wdsloader.geometry.geometry import Geometry, Size
+from wdsloader.geometry.geometry import WHOLE, Box, Geometry, Size
 
 # Pixel work whose checks and arguments are settled. A decode leaves the caches cold, and Python
 # then runs several times slower, holding the GIL. So we bind many steps first, and then run them.
@@ -37,8 +37,9 @@ class Output:
     """One view of a picture or clip, to be written in place.
 
     `pixels` is (C, F, *geometry.content) with C 3, or 1 for grey. It is a view into a batch: only
-    its last axis is contiguous. `geometry` was worked out for an upright picture of size `frame`,
-    and a picture of another size is mapped onto that frame. `flip` mirrors what is written.
+    its last axis is contiguous. `geometry` was worked out for an upright picture of size `frame`.
+    The `box` of the picture, in shares of its sides, takes that picture's place, whatever its size
+    in pixels. `flip` mirrors what is written.
     """
 
     pixels: np.ndarray
@@ -46,3 +47,4 @@ class Output:
     frame: Size
     format: PixelFormat = UINT8
     flip: bool = False
+    box: Box = WHOLE

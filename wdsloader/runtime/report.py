@@ -15,7 +15,6 @@ OnError = Literal["skip", "raise"]
 # With no `max_errors`, skipping ends when both of these are passed.
 _DEFAULT_ERRORS = 1000
 _DEFAULT_ERROR_SHARE = 0.1
-_STRETCH_WARNINGS = 5
 
 
 @dataclass
@@ -23,7 +22,6 @@ class Tally:
     batches: int = 0
     fillers: int = 0
     cropped: int = 0
-    stretched: int = 0
     content: int = 0
     padded: int = 0
     tokens: int = 0
@@ -49,7 +47,6 @@ class Tally:
             "padding": 1 - self.content / self.padded if self.padded else 0.0,
             "tokens": self.tokens,
             "cropped": self.cropped,
-            "stretched": self.stretched,
             "bytes_read": self.bytes_read,
             "wait_seconds": self.wait_seconds,
         }
@@ -62,7 +59,7 @@ class Reporter:
         self.raises = check_choice("on_error", on_error, ("skip", "raise")) == "raise"
         self._limit = None if max_errors is None else check_int("max_errors", max_errors, 0)
         self.total = Tally()
-        self._left_out = self._errors = self._rows = self._stretch_warnings = 0
+        self._left_out = self._errors = self._rows = 0
         self._epoch: int | None = None
         self._doubted: set[tuple[str, str]] = set()
 
@@ -112,9 +109,6 @@ class Reporter:
                 continue
             tally.samples[plan.reading.dataset] += 1
             tally.cropped += plan.cropped
-            if plan.is_stretched:
-                tally.stretched += 1
-                self._warn_of_stretch(plan)
             self.warn_of_doubts(plan, sample.doubts)
         return tally
 
@@ -137,18 +131,6 @@ class Reporter:
             raise DataError(
                 f"{last}. That makes {errors} skipped samples; max_errors allows {limit}."
             )
-
-    def _warn_of_stretch(self, plan: SamplePlan) -> None:
-        self._stretch_warnings += 1
-        if self._stretch_warnings <= _STRETCH_WARNINGS:
-            sizes = (
-                f"{p.field} {p.member.height}x{p.member.width}" for p in plan.pictures if p.aligned
-            )
-            logger.warning(
-                "%s: sample %s: the aspect ratios differ (%s), so the pictures are stretched to "
-                'match the first. stats()["stretched"] counts such samples.',
-                plan.shard, plan.key, ", ".join(sizes),
-            )  # fmt: skip
 
 
 def _cause(skip: Skip) -> str:

@@ -115,7 +115,7 @@ class SampleJob:
                 except Exception as error:
                     self._blame(error, picture.field)
         if self._clips and not self._faults:
-            self._instants = choose_instants(self._plan, self._clips, self._sample.doubt)
+            self._instants = choose_instants(self._plan, self._clips)
         self._decode_values(self._plan.frames)
 
     def _open_clip(self, number: int, picture: PicturePlan) -> None:
@@ -144,7 +144,7 @@ class SampleJob:
         pixels, format = self._place(picture, picture.frames), buffer.format
         if self._recipe.transform:
             pixels, format = np.empty(pixels.shape, np.uint8), UINT8
-        outputs = [Output(pixels, picture.geometry, picture.frame, format, flip)]
+        outputs = [Output(pixels, picture.geometry, picture.frame, format, flip, picture.box)]
         if picture.patches:
             size, dtype = (picture.member.height, picture.member.width), self._recipe.format.dtype
             outputs.append(patch_output(picture.patches, size, picture.frames, dtype, flip))

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from wdsloader.dataset.format.index import Layout, ShardIndex
 from wdsloader.fields.field import Field
-from wdsloader.fields.kinds import kind_of
 from wdsloader.fields.member_matching import find_members
+from wdsloader.fields.pairing import leading_shapes
 from wdsloader.plan.ordering import run_starts
 
 # One member. `first_axis` is an array's, or -1 if an index of format 1 did not record it.
@@ -71,7 +71,7 @@ class Shapes(NamedTuple):
         shapes = np.zeros(len(self.starts), SHAPE)
         if fields and len(shapes):
             first, second = (self.members(field)[:, 0] for field in (fields[0], fields[-1]))
-            for name, values in kind_of(fields[0]).sample_shapes(first, second).items():
+            for name, values in leading_shapes(fields, first, second).items():
                 shapes[name] = values
         shapes["layout"] = self.layout_ids
         return shapes.take(self.variants)

@@ -18,7 +18,7 @@ from wdsloader.fields.patches import patch_geometry
 from wdsloader.fields.recipe import PixelBuffer
 from wdsloader.fields.sample_plan import DecodedSample, OpenSample, PicturePlan, SamplePlan, Shape
 from wdsloader.geometry.draws import Draws
-from wdsloader.geometry.frames import ALL_FRAMES, available_frames, is_rounded_rate
+from wdsloader.geometry.frames import ALL_FRAMES, available_frames
 from wdsloader.geometry.policy import as_policy
 from wdsloader.lazy import torch
 from wdsloader.media.masks import MaskReader
@@ -43,7 +43,7 @@ class Clip:
 
 class Pixels(Kind):
     member_kinds: ClassVar[tuple[str, ...]] = PICTURE_KINDS
-    settings = ("dtype", "patches")
+    settings: ClassVar[tuple[str, ...]] = ("dtype", "patches")
     channels = 3
 
     def pixel_format(self, field: Field, loaders: PixelFormat) -> PixelFormat:
@@ -117,6 +117,7 @@ class Pixels(Kind):
 
 class Picture(Pixels):
     name = "picture"
+    settings = (*Pixels.settings, "fit", "sync")
     lead = 2
     is_aligned = True
 
@@ -124,32 +125,11 @@ class Picture(Pixels):
         is_absent = not found.named and not found.field.columns
         return found.has(*PICTURE_KINDS) or (is_absent and found.name in ("source", "target"))
 
-    def sample_shapes(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
-        """The source's size, and the time that both clips cover."""
-        sides = {n: np.where(first["frames"] > 0, first[n], second[n]) for n in ("height", "width")}
-        # A still, or an absent field, leaves the timing to the other.
-        timing = ("frames", "seconds")
-        one = {n: np.where(first["frames"] > 1, first[n], second[n]) for n in timing}
-        other = {n: np.where(second["frames"] > 1, second[n], one[n]) for n in timing}
-        seconds = np.minimum(one["seconds"], other["seconds"])
-        frames = np.minimum(_frames_within(one, seconds), _frames_within(other, seconds))
-        timings = (clips[name] for clips in (one, other) for name in timing)
-        frames = np.where(is_rounded_rate(*timings), one["frames"], frames)
-        return sides | {
-            "frames": np.where(sides["height"] > 0, np.maximum(frames, 1), 0),
-            "seconds": np.where(frames > 1, seconds, 0),
-        }
-
-
-def _frames_within(clips: dict[str, np.ndarray], seconds: np.ndarray) -> np.ndarray:
-    share = np.divide(seconds, clips["seconds"], out=np.ones(len(seconds)), where=seconds > 0)
-    return np.rint(clips["frames"] * share)
-
 
 class Mask(Pixels):
     name = "mask"
     member_kinds = (*PICTURE_KINDS, "array")
-    settings = ("dtype", "mask")
+    settings = ("dtype", "mask", "fit", "sync")
     is_aligned = True
     channels = 1
 
@@ -174,7 +154,6 @@ class Mask(Pixels):
         is_array = member.kind == "array"  # Its size and length show only once it is read.
         return picture._replace(
             geometry=replace(geometry, filter="nearest"),  # Its levels are labels.
-            frame=picture.frame if geometry.rotated or is_array else (member.height, member.width),
             frames=sample.frames if is_array else picture.frames,
             mask=self._mask(sample.reading.fields[picture.field]),
         )

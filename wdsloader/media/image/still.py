@@ -95,12 +95,12 @@ def _bind_any(
         stored = _decode(format, data, header, reduction, reuse=True, mask=mask)
         picture = turn_upright(stored, header.orientation)
         for output in outputs:
-            render(picture, output, extent=extent, full_size=size)
+            render(picture, output, extent=extent)
 
     if format != "jpeg" or mask or header.orientation != UPRIGHT or not is_plain(header):
         return draw_any
     picture, decode = jpeg_decoder(header, reduction, reuse=True)
-    steps = [bind_render(picture, output, extent=extent, full_size=size) for output in outputs]
+    steps = [bind_render(picture, output, extent=extent) for output in outputs]
 
     def draw_plain_jpeg() -> None:
         try:
@@ -147,10 +147,11 @@ def _shrinkage(size: Size, outputs: Sequence[Output]) -> float:
     least = math.inf
     for output in outputs:
         geometry = output.geometry
-        if geometry.filter == "nearest":  # asked for to keep the levels unmixed
+        if geometry.filter in ("nearest", "bilinear_aliased"):  # These pick out single pixels.
             return 1
         rows, columns = geometry.resized[::-1] if geometry.rotated else geometry.resized
-        least = min(least, size[0] / rows, size[1] / columns)
+        down, across = output.box.size
+        least = min(least, down * size[0] / rows, across * size[1] / columns)
     return least
 
 

@@ -1,14 +1,13 @@
 """Draw a decoded picture into its place in a batch, following the whole of its `Geometry`."""
 
 import math
-import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from wdsloader.geometry.geometry import ROTATION_BORDER, Size
+from wdsloader.geometry.geometry import ROTATION_BORDER, Box, Size
 from wdsloader.media.formats import Data
 from wdsloader.media.output import BoundCall, Output
 from wdsloader.media.resample.scaling import (
@@ -22,9 +21,6 @@ from wdsloader.media.resample.scaling import (
 
 _MID_GREY = 128
 _MAX_WINDOWS = 2  # as in kernel/module.c
-_MAX_KEPT_BYTES = 16 * 2**20
-
-_per_thread = threading.local()
 
 
 def render(
@@ -33,42 +29,28 @@ def render(
     index: int = 0,
     *,
     extent: tuple[float, float] | None = None,
-    full_size: Size | None = None,
-    one_step: bool = False,
 ) -> None:
-    """Draw an upright uint8 (H, W, C) picture into frame `index` of `output`.
+    """Draw an upright uint8 (H, W, C) picture into frame `index` of `output`, in one resampling.
 
-    A picture decoded at reduced scale comes with its `full_size`, and with the `extent` of the
-    array that the true image covers. One whose size is not `output.frame` is first stretched to the
-    frame, bicubic. `one_step` scales it straight to the output instead, which is cheaper.
+    A picture decoded at reduced scale comes with the `extent` of the array that it truly covers.
     """
-    geometry = output.geometry
-    size = picture.shape[:2]
-    if geometry.rotated:  # the border is measured in the frame's pixels
-        stretch = (extent or size) != output.frame or size != output.frame
-    else:
-        stretch = not one_step and (full_size or size) != output.frame
-    if stretch:
-        stretched = _scratch(picture.shape[2], *output.frame)
-        resample(picture, stretched, resized=output.frame, filter="bicubic", extent=extent)
-        picture, extent = stretched.transpose(1, 2, 0), None
-    if geometry.rotated:
-        picture, extent = _rotate(picture), None
-
+    box = output.box.in_pixels(*extent or picture.shape[:2])
+    if output.geometry.rotated:
+        picture, box = _turned(picture, box, output)
     out, offset = _fill_margins(output, index)
     if out.size:
-        resample(picture, out, extent=extent, **_window(output, offset))
+        resample(picture, out, box=box, **_window(output, offset))
 
 
 def bind_render(
-    picture: np.ndarray, output: Output, *, extent: tuple[float, float] | None, full_size: Size
+    picture: np.ndarray, output: Output, *, extent: tuple[float, float] | None
 ) -> BoundCall:
     """`render` into frame 0, of a contiguous picture whose pixels need not be there yet."""
     geometry = output.geometry
-    if geometry.rotated or geometry.fill is not None or full_size != output.frame:
-        return partial(render, picture, output, extent=extent, full_size=full_size)
-    out = output.pixels[:, 0]
-    return bind_resample(picture, out, extent=extent, **_window(output, geometry.offset))
+    if geometry.rotated or geometry.fill is not None:
+        return partial(render, picture, output, extent=extent)
+    box = output.box.in_pixels(*extent or picture.shape[:2])
+    return bind_resample(picture, output.pixels[:, 0], box=box, **_window(output, geometry.offset))
 
 
 def bind_render_file(
@@ -85,7 +67,7 @@ def bind_render_file(
     windows = []
     for output in outputs:
         out, offset = _fill_margins(output, 0)
-        if output.geometry.rotated or output.frame != size or len(out) != 3 or not out.size:
+        if output.geometry.rotated or len(out) != 3 or not out.size:
             return None
         windows.append((output, out, offset))
     return bind_decoding(decoder, data, size, reduction, windows, as_ycbcr)
@@ -94,19 +76,21 @@ def bind_render_file(
 def bind_render_ycbcr(
     planes: Sequence[np.ndarray], output: Output, index: int = 0, **colour: Any
 ) -> BoundCall:
-    """As `render` with `one_step`, from upright planes. `colour` is for `bind_resample_ycbcr`."""
+    """As `render`, from upright planes. `colour` is for `bind_resample_ycbcr`."""
     if output.geometry.rotated:
 
         def through_rgb() -> None:
-            upright = _scratch(3, *output.frame)
-            resample_ycbcr(planes, upright, resized=output.frame, filter="bicubic", **colour)
+            size = planes[0].shape
+            upright = np.empty((3, *size), np.uint8)
+            resample_ycbcr(planes, upright, resized=size, filter="bicubic", **colour)
             render(upright.transpose(1, 2, 0), output, index)
 
         return through_rgb
     out, offset = _fill_margins(output, index)
     if not out.size:
         return lambda: None
-    return bind_resample_ycbcr(planes, out, **_window(output, offset), **colour)
+    box = output.box.in_pixels(*planes[0].shape)
+    return bind_resample_ycbcr(planes, out, box=box, **_window(output, offset), **colour)
 
 
 def _window(output: Output, offset: Size) -> dict[str, Any]:
@@ -119,23 +103,19 @@ def _window(output: Output, offset: Size) -> dict[str, Any]:
     }
 
 
-def _scratch(*shape: int) -> np.ndarray:
-    """A uint8 array that lasts until this thread's next call. Reuse saves its page faults."""
-    size = math.prod(shape)
-    buffer = getattr(_per_thread, "buffer", None)
-    if buffer is None or len(buffer) < size:
-        buffer = np.empty(size, np.uint8)
-        if size <= _MAX_KEPT_BYTES:
-            _per_thread.buffer = buffer
-    return buffer[:size].reshape(shape)
-
-
-def _rotate(picture: np.ndarray) -> np.ndarray:
-    height, width, channels = picture.shape
-    planar = np.full((channels, width, height + 2 * ROTATION_BORDER), _MID_GREY, np.uint8)
-    turned = planar.transpose(1, 2, 0)
-    turned[:, ROTATION_BORDER:-ROTATION_BORDER] = np.rot90(picture)
-    return turned
+def _turned(picture: np.ndarray, box: Box, output: Output) -> tuple[np.ndarray, Box]:
+    """The picture a quarter anticlockwise between its borders, and the box that takes those in."""
+    first_row = max(round(box.top), 0)
+    rows = picture[first_row : max(round(box.bottom), first_row + 1)]
+    height, width, channels = rows.shape
+    border = ROTATION_BORDER * box.size[0] / output.frame[0]  # It is given in the frame's pixels.
+    added = math.ceil(border)
+    level = 0 if len(output.pixels) == 1 else _MID_GREY  # A mask marks nothing there.
+    turned = np.full((channels, width, height + 2 * added), level, np.uint8).transpose(1, 2, 0)
+    turned[:, added:-added] = np.rot90(rows)
+    shift = added - first_row
+    left, right = box.top + shift - border, box.bottom + shift + border
+    return turned, Box(width - box.right, left, width - box.left, right)
 
 
 def _fill_margins(output: Output, index: int) -> tuple[np.ndarray, Size]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from wdsloader import stopwatch
-from wdsloader.geometry.geometry import FILTERS, Size
+from wdsloader.geometry.geometry import FILTERS, WHOLE, Box, Size
 from wdsloader.media.formats import Data
 from wdsloader.media.output import ARRAY_DTYPES, UINT8, BoundCall, Output, PixelFormat
 
@@ -106,13 +106,13 @@ def bind_resample(
     filter: str,
     flip: bool = False,
     format: PixelFormat = UINT8,
-    extent: tuple[float, float] | None = None,
+    box: Box | None = None,
 ) -> BoundCall:
     """Write the window at `offset` of `picture` scaled to `resized`, as Pillow would, into `out`.
 
     `picture` is uint8 (H, W, C) and `out` is (C, h, w) with a contiguous last axis; each C is 1 or
-    3. Grey is repeated into three channels, and colour into one channel gives luma. `extent` is
-    the (height, width) of `picture` that the true image covers, if not all. `flip` mirrors `out`.
+    3. Grey is repeated into three channels, and colour into one channel gives luma. With a `box`,
+    in pixels, only that part is scaled to `resized`. `flip` mirrors `out`.
     A contiguous `picture` is not read until the step runs.
     """
     if picture.ndim != 3 or picture.shape[2] not in (1, 3) or picture.dtype != np.uint8:
@@ -120,9 +120,8 @@ def bind_resample(
             f"picture must be uint8 (H, W, 1 or 3), not {picture.dtype} {picture.shape}"
         )
     height, width, channels = picture.shape
-    extent = extent or (height, width)
-    if not (0 < extent[0] <= height and 0 < extent[1] <= width):
-        raise ValueError(f"extent {extent} must be positive and within {(height, width)}")
+    box = Box(*box or (0, 0, height, width))
+    _check_box(box, height, width)
     _check_window(out, resized, offset, filter, format)
 
     if backend() == "torch":
@@ -130,7 +129,7 @@ def bind_resample(
 
         def with_torch() -> None:
             began = time.thread_time()
-            levels = resample_levels(picture, extent, resized, offset, out.shape[1:], filter)
+            levels = resample_levels(picture, box, resized, offset, out.shape[1:], filter)
             store_levels(levels, out, flip, normalisation_table(format))
             stopwatch.book("resizing", time.thread_time() - began)
 
@@ -142,7 +141,7 @@ def bind_resample(
         arrays = [picture[:, :, channel] for channel in range(channels)]
     else:
         arrays = [np.ascontiguousarray(picture)]
-    planes = tuple([(array, extent, (0.0, 0.0)) for array in arrays])
+    planes = tuple([(array, box.size, box[:2]) for array in arrays])
     mix = _RGB_TO_LUMA if channels > len(out) else b""
     window = (out, resized, offset, filter, flip, mix, _encoding(format))
     return functools.partial(_kernel.resample, backend(), planes, *window)
@@ -160,6 +159,7 @@ def bind_resample_ycbcr(
     matrix: str,
     full_range: bool,
     chroma_location: str = "left",
+    box: Box | None = None,
 ) -> BoundCall:
     """The same from uint8 (H, W) planes of Y, Cb and Cr: each is scaled, then all converted.
 
@@ -173,8 +173,9 @@ def bind_resample_ycbcr(
         shapes = [plane.shape for plane in planes]
         raise ValueError(f"planes must be (H, W), with Cb and Cr of one size, not {shapes}")
     _check_window(out, resized, offset, filter, format)
-    extent, origin = _chroma_grid(luma.shape, blue.shape, chroma_location)
-    sources = ((luma, luma.shape, (0.0, 0.0)), (blue, extent, origin), (red, extent, origin))
+    box = Box(*box or (0, 0, *luma.shape))
+    extent, origin = _chroma_grid(luma.shape, blue.shape, chroma_location, box)
+    sources = ((luma, box.size, box[:2]), (blue, extent, origin), (red, extent, origin))
     mix = _ycbcr_mix(matrix, full_range, len(out))
     window = (out, resized, offset, filter, flip, mix, _encoding(format))
     return functools.partial(_kernel.resample, backend(), sources, *window)
@@ -197,8 +198,20 @@ def bind_decoding(
     mix, checked = _ycbcr_mix("bt601", True, 3) if as_ycbcr else b"", []
     for output, out, offset in windows:
         geometry, encoding = output.geometry, _encoding(output.format)
-        checked.append((out, geometry.resized, offset, geometry.filter, output.flip, mix, encoding))
+        window = [out, geometry.resized, offset, geometry.filter, output.flip, mix, encoding]
+        if output.box != WHOLE:
+            box = output.box.in_pixels(*size)
+            window += [box.size, box[:2]]
+        checked.append(tuple(window))
     return functools.partial(_kernel.draw, backend(), decoder, data, size, reduction, (*checked,))
+
+
+def _check_box(box: Box, height: int, width: int) -> None:
+    """Pictures are lined up to a fraction of a pixel, so a box may reach a little past an edge."""
+    fits_down = -height <= box.top < box.bottom <= 2 * height
+    fits_across = -width <= box.left < box.right <= 2 * width
+    if not (fits_down and fits_across):
+        raise ValueError(f"{box} must have a size, and lie on the {height}x{width} picture")
 
 
 def _check_window(
@@ -224,20 +237,22 @@ def _encoding(format: PixelFormat) -> tuple[str, bytes, bytes]:
 
 @functools.lru_cache(maxsize=64)
 def _chroma_grid(
-    luma: Size, chroma: Size, location: str
+    luma: Size, chroma: Size, location: str, box: Box
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The picture's extent and origin, measured in chroma samples."""
+    """The extent and origin of a box of luma, measured in chroma samples."""
     if location not in CHROMA_LOCATIONS:
         raise ValueError(
             f"chroma_location must be one of {', '.join(CHROMA_LOCATIONS)}, not {location!r}"
         )
     extent, origin = [], []
-    for full, reduced, cosited in zip(luma, chroma, CHROMA_LOCATIONS[location], strict=True):
+    axes = zip(luma, chroma, CHROMA_LOCATIONS[location], box[:2], box.size, strict=True)
+    for full, reduced, is_cosited, start, length in axes:
         step = next((step for step in (1, 2, 4) if -(-full // step) == reduced), None)
         if step is None:
             raise ValueError(f"chroma {chroma} is not luma {luma} divided by 1, 2 or 4, rounded up")
-        extent.append(full / step)
-        origin.append(0.5 - 0.5 / step if cosited else 0.0)
+        shift = 0.5 - 0.5 / step if is_cosited else 0.0
+        extent.append(length / step)
+        origin.append(start / step + shift)
     return tuple(extent), tuple(origin)
 
 

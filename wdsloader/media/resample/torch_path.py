@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from wdsloader.geometry.geometry import Size
+from wdsloader.geometry.geometry import Box, Size
 
 
 def _bicubic(x: np.ndarray) -> np.ndarray:
@@ -20,6 +20,7 @@ def _bicubic(x: np.ndarray) -> np.ndarray:
 _CURVES: dict[str, tuple[float, Callable[[np.ndarray], np.ndarray]]] = {
     "box": (0.5, lambda x: 1.0 * ((x > -0.5) & (x <= 0.5))),
     "bilinear": (1.0, lambda x: np.maximum(1 - np.abs(x), 0)),
+    "bilinear_aliased": (1.0, lambda x: np.maximum(1 - np.abs(x), 0)),
     "bicubic": (2.0, _bicubic),
     "lanczos": (3.0, lambda x: np.sinc(x) * np.sinc(x / 3) * (np.abs(x) < 3)),
 }
@@ -32,22 +33,22 @@ _NATIVE_MAX_REDUCTION = 32
 
 def resample_levels(
     picture: np.ndarray,
-    extent: tuple[float, float],
+    box: Box,
     resized: Size,
     offset: Size,
     size: tuple[int, ...],
     filter: str,
 ) -> np.ndarray:
-    """The uint8 (C, *size) window at `offset` of the (H, W, C) picture scaled to `resized`."""
+    """The uint8 (C, *size) window at `offset` of an (H, W, C) picture's box at `resized`."""
     (top, left), (height, width) = offset, size
-    if tuple(extent) == picture.shape[:2]:
+    if box == (0, 0, *picture.shape[:2]):
         if tuple(resized) == picture.shape[:2]:
             return picture[top : top + height, left : left + width].transpose(2, 0, 1)
         if (
             _has_native(filter)
             and min(resized) > 1  # torch mishandles an output one pixel wide
             and resized[0] * resized[1] <= _NATIVE_MAX_WASTE * height * width
-            and max(extent[0] / resized[0], extent[1] / resized[1]) <= _NATIVE_MAX_REDUCTION
+            and max(box.bottom / resized[0], box.right / resized[1]) <= _NATIVE_MAX_REDUCTION
         ):
             # Torch warns about read-only arrays, and is fast only on packed channels-last data.
             packed = torch.from_numpy(np.require(picture, requirements=["C", "W"]).reshape(-1))
@@ -55,8 +56,10 @@ def resample_levels(
             scaled = functional.interpolate(batch, resized, mode=filter, antialias=True)
             return scaled[0, :, top : top + height, left : left + width].numpy()
 
-    rows, row_weights = _taps(picture.shape[0], extent[0], resized[0], top, height, filter)
-    columns, column_weights = _taps(picture.shape[1], extent[1], resized[1], left, width, filter)
+    down = (picture.shape[0], box.top, box.size[0], resized[0], top, height)
+    across = (picture.shape[1], box.left, box.size[1], resized[1], left, width)
+    rows, row_weights = _taps(*down, filter)
+    columns, column_weights = _taps(*across, filter)
     needed = picture[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
     levels = torch.from_numpy(needed.astype(np.float32))
     levels = _weighted_rows(levels, rows - rows.min(), row_weights)
@@ -93,23 +96,24 @@ def _has_native(filter: str) -> bool:
 
 @functools.lru_cache(maxsize=32)
 def _taps(
-    size: int, extent: float, resized: int, start: int, count: int, filter: str
+    size: int, origin: float, extent: float, resized: int, start: int, count: int, filter: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """The source indices and weights, each (count, taps), of a window on one axis."""
     scale = float(np.float32(extent)) / resized  # Pillow holds the extent in float32
-    if filter == "nearest" or scale == 1:
+    if filter == "nearest" or (scale == 1 and origin % 1 == 0):
         # Pillow adds the step up, and its rounding errors decide the ties.
         steps = np.full(start + count, scale)
-        steps[0] = scale / 2
-        nearest = np.minimum(steps.cumsum()[start:, None].astype(np.int64), size - 1)
+        steps[0] = origin + scale / 2
+        nearest = steps.cumsum()[start:, None].astype(np.int64).clip(0, size - 1)
         return nearest, np.ones((count, 1), np.float32)
     radius, curve = _CURVES[filter]
-    stretch = max(scale, 1.0)
-    centres = (np.arange(start, start + count)[:, None] + 0.5) * scale
-    first = np.maximum((centres - radius * stretch + 0.5).astype(np.int64), 0)
-    end = np.minimum((centres + radius * stretch + 0.5).astype(np.int64), size)
+    stretch = 1.0 if filter == "bilinear_aliased" else max(scale, 1.0)
+    centres = (origin + (np.arange(start, start + count)[:, None] + 0.5) * scale).clip(0, size)
+    first = (centres - radius * stretch + 0.5).astype(np.int64).clip(0, size - 1)
+    end = (centres + radius * stretch + 0.5).astype(np.int64).clip(first + 1, size)
     indices = first + np.arange((end - first).max())
     weights = curve((indices - centres + 0.5) * (1 / stretch)) * (indices < end)
+    weights[~weights.any(axis=1), 0] = 1  # the box filter, on the very edge
     weights /= weights.sum(axis=1, keepdims=True)
     return np.minimum(indices, end - 1), weights.astype(np.float32)
 

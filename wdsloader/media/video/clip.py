@@ -80,7 +80,7 @@ class Video:
                 if converter:
                     yield converter.bind(frame, output, start)
                 else:
-                    yield partial(render, frame, output, start, one_step=True)
+                    yield partial(render, frame, output, start)
                 if stop > start + 1:
                     first, rest = output.pixels[:, start, None], output.pixels[:, start + 1 : stop]
                     yield partial(np.copyto, rest, first)

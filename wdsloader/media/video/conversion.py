@@ -8,7 +8,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from wdsloader.errors import SampleFault
-from wdsloader.geometry.geometry import Size
+from wdsloader.geometry.geometry import WHOLE, Size
 from wdsloader.media.ffmpeg import ffmpeg_faults
 from wdsloader.media.image.colour import split_layers, to_srgb
 from wdsloader.media.image.headers import HDR_TRANSFERS
@@ -60,12 +60,12 @@ class FrameConverter:
         """Draw the frame at `index` of the output."""
         self._check_shape(frame)
         geometry = output.geometry
-        stored = frame.height, frame.width
+        is_unscaled = geometry.resized in (output.frame, (frame.height, frame.width))
         if self._margins or (self._mask and (self._mask.mode != "grey" or _has_alpha(frame))):
-            return lambda: render(self.picture(frame), output, index, one_step=True)
+            return lambda: render(self.picture(frame), output, index)
         if (
             self._orientation == UPRIGHT
-            and geometry.resized != stored  # unscaled, it is to equal `picture`
+            and not is_unscaled  # Then it has the colours of `picture`, as its partner has.
             and frame.format.name in _KERNEL_FORMATS
             and frame.color_trc not in HDR_TRANSFERS
             and supports_ycbcr()
@@ -84,13 +84,15 @@ class FrameConverter:
         geometry = output.geometry
         if (
             geometry.rotated
+            or output.box != WHOLE
+            or geometry.filter not in _SCALER_FILTERS
             or frame.interlaced_frame  # swscale would scale each field apart
             or max(frame.height, frame.width) > _MAX_SCALER_RATIO * min(geometry.resized)
         ):
-            render(self.picture(frame), output, index, one_step=True)
+            render(self.picture(frame), output, index)
         else:
             picture = self._convert(frame, geometry.resized, geometry.filter)
-            render(picture, output, index, one_step=True)
+            render(picture, output, index)
 
     def _check_shape(self, frame: Any) -> None:
         """A stream may change its resolution, as recorded calls do, but not its shape."""

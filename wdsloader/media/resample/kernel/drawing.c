@@ -35,12 +35,13 @@ static int most(int a, int b)
     return a > b ? a : b;
 }
 
-/* `window` on an axis that is stored with `side` pixels. */
+/* `window` on an axis that is stored with `side` pixels. Only full scale has halved planes. */
 static Axis sampled(Axis window, int side, int reduction, int is_halved)
 {
     window.size = divide_up(side, reduction << is_halved);
-    window.extent = (double)side / reduction;
-    window.is_halved = is_halved;
+    window.origin /= reduction;
+    window.extent /= reduction;
+    window.doubled_size = is_halved ? side : 0;
     return window;
 }
 

@@ -5,7 +5,8 @@
 #include "decoding.h"
 #include "job.h"
 
-/* A job with three output channels, and its axes, that lack only the source. */
+/* A job with three output channels, and its axes, that lack only the source. Their origins and
+   extents are in the file's pixels at full scale. */
 typedef struct {
     Job job;
     Axis rows, columns;

@@ -17,7 +17,8 @@ static const int64_t MAX_SIDE = 1 << 24, MAX_RESIZED = (int64_t)1 << 40;
 
 enum { MAX_WINDOWS = 2 }; /* a field, and its patches */
 
-static const char *const FILTERS[] = {"nearest", "box", "bilinear", "bicubic", "lanczos"};
+static const char *const FILTERS[] = {"nearest", "box",     "bilinear",
+                                      "bicubic", "lanczos", "bilinear_aliased"};
 static const char *const TYPES[] = {"uint8", "float32", "float16", "bfloat16"};
 
 /* The paths that this processor runs, fastest first. */
@@ -118,10 +119,12 @@ static int check_window(const Axis *axis)
     return 0;
 }
 
-static int check_axis(const Axis *axis)
+/* Written so that NaN fails. */
+static int check_box(const Axis *axis, int size)
 {
-    if (!(axis->extent > 0 && axis->extent <= axis->size && axis->origin >= 0 && axis->origin < 1))
-        return refuse("the extent must lie within the plane, and the origin in its first sample");
+    double end = axis->origin + axis->extent;
+    if (!(axis->extent > 0 && axis->origin >= -size && end <= 2.0 * size))
+        return refuse("a box must have a size, and reach past its plane by at most the plane's side");
     return 0;
 }
 
@@ -144,7 +147,9 @@ static int read_plane(PyObject *source, Py_buffer *view, Plane *plane)
     plane->channels = (int)channels;
     plane->rows.size = (int)view->shape[0];
     plane->columns.size = (int)view->shape[1];
-    return check_axis(&plane->rows) < 0 ? -1 : check_axis(&plane->columns);
+    if (check_box(&plane->rows, plane->rows.size) < 0)
+        return -1;
+    return check_box(&plane->columns, plane->columns.size);
 }
 
 static int read_planes(PyObject *sources, Py_buffer views[3], Axis rows, Axis columns, Job *job)
@@ -173,7 +178,8 @@ static int read_mix(const char *mix, Py_ssize_t bytes, Job *job)
     return 0;
 }
 
-/* `window` is (out, resized, offset, filter, flip, mix, encoding). `mix` is left to be read. */
+/* `source` is (out, resized, offset, filter, flip, mix, encoding), and for a part of a file also
+   its (extent, origin). `mix` is left to be read. */
 static int read_window(PyObject *source, Py_buffer *view, Window *window, const char **mix,
                        Py_ssize_t *mix_bytes)
 {
@@ -181,17 +187,20 @@ static int read_window(PyObject *source, Py_buffer *view, Window *window, const 
     PyObject *out, *encoding;
     long long height, width, top, left;
     Job *job = &window->job;
+    Axis *rows = &window->rows, *columns = &window->columns;
     if (!PyTuple_Check(source))
         return refuse("a window must be a tuple");
-    if (!PyArg_ParseTuple(source, "O(LL)(LL)spy#O!", &out, &height, &width, &top, &left,
-                          &filter_name, &job->flip, mix, mix_bytes, &PyTuple_Type, &encoding))
+    if (!PyArg_ParseTuple(source, "O(LL)(LL)spy#O!|(dd)(dd)", &out, &height, &width, &top, &left,
+                          &filter_name, &job->flip, mix, mix_bytes, &PyTuple_Type, &encoding,
+                          &rows->extent, &columns->extent, &rows->origin, &columns->origin))
         return -1;
     int filter = find_name(filter_name, FILTERS, COUNT(FILTERS));
     if (filter < 0 || read_encoding(encoding, job) < 0 || read_out(out, view, job) < 0)
         return -1;
-    window->rows = (Axis){.resized = height, .start = top, .count = job->height, .filter = filter};
-    window->columns = (Axis){.resized = width, .start = left, .count = job->width, .filter = filter};
-    return check_window(&window->rows) < 0 ? -1 : check_window(&window->columns);
+    rows->resized = height, rows->start = top, rows->count = job->height;
+    columns->resized = width, columns->start = left, columns->count = job->width;
+    rows->filter = columns->filter = filter;
+    return check_window(rows) < 0 ? -1 : check_window(columns);
 }
 
 /* Resamples the first window, or with a decoder draws `file` into them all. */
@@ -251,7 +260,10 @@ static int read_windows(PyObject *sources, Py_buffer *views, Window *windows, De
     for (int i = 0; i < count; i++) {
         const char *mix;
         Job *job = &windows[i].job;
-        if (read_window(PyTuple_GetItem(sources, i), views + i, windows + i, &mix, &mix_bytes) < 0)
+        windows[i].rows.extent = file->height, windows[i].columns.extent = file->width;
+        if (read_window(PyTuple_GetItem(sources, i), views + i, windows + i, &mix, &mix_bytes) < 0 ||
+            check_box(&windows[i].rows, file->height) < 0 ||
+            check_box(&windows[i].columns, file->width) < 0)
             return -1;
         if (job->channels != 3 || (mix_bytes != 0 && mix_bytes != sizeof job->mix))
             return refuse("a file is drawn into 3 channels, and a mix has a row for each");

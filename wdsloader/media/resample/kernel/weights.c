@@ -4,7 +4,8 @@
 #include <stdlib.h>
 
 static const double PI = 3.14159265358979323846;
-static const double RADII[] = {[BOX] = 0.5, [BILINEAR] = 1, [BICUBIC] = 2, [LANCZOS] = 3};
+static const double RADII[] = {
+    [BOX] = 0.5, [BILINEAR] = 1, [BICUBIC] = 2, [LANCZOS] = 3, [BILINEAR_ALIASED] = 1};
 
 enum { MAX_SHIFT = 22 };
 
@@ -18,7 +19,7 @@ static double polynomial(Filter filter, double x)
     if (filter == BOX)
         return x > -0.5 && x <= 0.5;
     x = fabs(x);
-    if (filter == BILINEAR)
+    if (filter == BILINEAR || filter == BILINEAR_ALIASED)
         return x < 1 ? 1 - x : 0;
     if (x < 1)
         return (1.5 * x - 2.5) * x * x + 1;
@@ -105,11 +106,11 @@ static Taps quantise_halved(const double *values, int first, int count, int size
     return quantise(folded, start, length, weights);
 }
 
-static void fill_nearest(Weights *result, double scale)
+static void fill_nearest(Weights *result, double origin, double scale)
 {
     const Axis *axis = &result->axis;
     /* Pillow adds the step up from the first pixel, and its rounding errors decide the ties. */
-    double centre = axis->origin + scale / 2;
+    double centre = origin + scale / 2;
     for (int64_t i = 0; i < axis->start; i++)
         centre += scale;
     for (int i = 0; i < axis->count; i++, centre += scale)
@@ -120,10 +121,12 @@ Weights *weights_new(const Axis *axis)
 {
     /* Pillow holds the extent in float32. */
     double scale = (float)axis->extent / (double)axis->resized;
-    double stretch = scale > 1 ? scale : 1, radius = RADII[axis->filter] * stretch;
-    int copies = axis->filter == NEAREST || (scale == 1 && axis->origin == 0 && !axis->is_halved);
-    int size = axis->is_halved ? (int)axis->extent : axis->size;
-    size_t room = copies ? 0 : (size_t)clamp(2 * radius + 2, 1, size) + 1 + axis->is_halved;
+    double stretch = scale > 1 && axis->filter != BILINEAR_ALIASED ? scale : 1;
+    double radius = RADII[axis->filter] * stretch;
+    int is_halved = axis->doubled_size != 0, size = is_halved ? axis->doubled_size : axis->size;
+    int is_crop = scale == 1 && axis->origin == floor(axis->origin) && !is_halved;
+    int copies = axis->filter == NEAREST || is_crop;
+    size_t room = copies ? 0 : (size_t)clamp(2 * radius + 2, 1, size) + 1 + is_halved;
     size_t bytes = sizeof(Weights) + axis->count * (sizeof(Taps) + room * sizeof(int16_t));
     Weights *result = malloc(bytes);
     double *values = malloc((2 * room + 1) * sizeof(double));
@@ -135,16 +138,18 @@ Weights *weights_new(const Axis *axis)
     *result = (Weights){*axis, bytes, axis->size, 0};
 
     if (copies) {
-        fill_nearest(result, axis->is_halved ? scale / 2 : scale);
+        fill_nearest(result, axis->origin / (1 + is_halved), scale / (1 + is_halved));
     } else {
         int16_t *weights = (int16_t *)(result->taps + axis->count);
         for (int i = 0; i < axis->count; i++, weights += room) {
             double centre = axis->origin + ((double)(axis->start + i) + 0.5) * scale;
+            /* Past an edge, the curve would be cut down to its lobes. */
+            centre = centre < 0 ? 0 : centre > size ? size : centre;
             int first = clamp(centre - radius + 0.5, 0, size - 1);
             int count = clamp(centre + radius + 0.5, first + 1, size) - first;
             sample_curve(axis->filter, first - centre + 0.5, 1 / stretch, count, values);
             result->taps[i] =
-                axis->is_halved
+                is_halved
                     ? quantise_halved(values, first, count, axis->size, values + room, weights)
                     : quantise(values, first, count, weights);
         }

@@ -5,15 +5,17 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef enum { NEAREST, BOX, BILINEAR, BICUBIC, LANCZOS } Filter;
+/* BILINEAR_ALIASED keeps its width when it shrinks a picture, so it skips samples. */
+typedef enum { NEAREST, BOX, BILINEAR, BICUBIC, LANCZOS, BILINEAR_ALIASED } Filter;
 
 /* Scale the stretch [origin, origin + extent) of `size` samples to `resized` pixels, and keep
-   `count` of them from `start` on. If `is_halved`, the samples are a JPEG's chroma: they are first
-   doubled as libjpeg does it, and `extent` counts the doubled ones. */
+   `count` of them from `start` on. Where it reaches past the samples, the outermost is repeated.
+   If `doubled_size` is not 0, the samples are a JPEG's chroma: they are first doubled to that many
+   as libjpeg does it, and `origin` and `extent` count the doubled ones. */
 typedef struct {
     double origin, extent;
     int64_t resized, start;
-    int size, count, is_halved;
+    int size, count, doubled_size;
     Filter filter;
 } Axis;
 

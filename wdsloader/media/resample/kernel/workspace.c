@@ -60,7 +60,7 @@ static int same_axis(const Axis *a, const Axis *b)
 {
     return a->size == b->size && a->resized == b->resized && a->start == b->start &&
            a->count == b->count && a->filter == b->filter && a->extent == b->extent &&
-           a->origin == b->origin && a->is_halved == b->is_halved;
+           a->origin == b->origin && a->doubled_size == b->doubled_size;
 }
 
 const Weights *workspace_weights(Workspace *workspace, const Axis *axis)
