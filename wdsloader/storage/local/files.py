@@ -180,18 +180,18 @@ def _open_regular(url: str) -> Descriptor:
 
 
 def _read_file(url: str, limit: int) -> bytes | None:
-    try:
-        file = _open_regular(url)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    size = os.fstat(file.number).st_size  # of the open file, since its name may be swapped
-    if size > limit:
-        raise faults.too_large(url, limit)
-    data = read_at(file.number, 0, size)
-    while more := os.pread(file.number, 2**16, len(data)):  # A mount may recall an earlier size.
-        data += more
-        if len(data) > limit:
+    for _ in range(3):
+        try:
+            file = _open_regular(url)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        size = os.fstat(file.number).st_size  # of the open file, since its name may be swapped
+        if size > limit:
             raise faults.too_large(url, limit)
+        data = read_at(file.number, 0, size)
+        # A mounted bucket cuts a file at the size that it remembers, and learns better by the read.
+        if os.fstat(file.number).st_size == len(data):
+            break
     return data
 
 
