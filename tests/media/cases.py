@@ -48,7 +48,7 @@ def read(data):
         return video.read()
 
 
-def draw(data, resized=None, frames=None, threads=1, mask=False, **options):
+def draw(data, resized=None, frames=None, threads=1, mask=None, **options):
     """Uint8 (3, F, h, w) by the fast path."""
     found = probe(data)
     frames = range(found.frames) if frames is None else frames

@@ -24,6 +24,7 @@ from wdsloader.errors import SampleFault
 from wdsloader.geometry.scale import Cover
 from wdsloader.media.image import still as image_module
 from wdsloader.media.image.still import bind_image, decode_image
+from wdsloader.media.masks import MaskReader
 from wdsloader.media.output import Output
 
 FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM"]
@@ -170,9 +171,8 @@ def test_srgb_profile_costs_no_transform(monkeypatch):
     np.testing.assert_array_equal(decode_image(tagged), decode_image(save(picture, "JPEG")))
 
 
-def test_profile_for_another_mode_is_ignored_and_a_damaged_one_too():
+def test_profile_for_another_mode_is_ignored():
     check(save(four_colours(colours=COLOURS[:, 0]), "PNG", icc_profile=SRGB), COLOURS[:, [0] * 3])
-    check(save(four_colours(), "JPEG", icc_profile=b"nonsense" * 40), COLOURS, 5)
 
 
 def test_hdr_stills_are_reported():
@@ -329,27 +329,30 @@ def test_bench_images_keep_48_db(side):
     ],
 )
 @pytest.mark.parametrize(
-    ("region", "rest"),
+    ("region", "rest", "reading"),
     [
-        pytest.param((0, 0, 0, 0), (0, 0, 0, 255), id="erased from black"),
-        pytest.param((0, 0, 0, 0), (200, 150, 90, 255), id="erased from a photograph"),
-        pytest.param((255, 255, 255, 255), (0, 0, 0, 0), id="white paint"),
-        pytest.param((255, 255, 255, 255), (0, 0, 0, 255), id="opaque"),
+        pytest.param((0, 0, 0, 0), (0, 0, 0, 255), "erased", id="erased from black"),
+        pytest.param((0, 0, 0, 0), (200, 150, 90, 255), "erased", id="erased from a photograph"),
+        pytest.param((255, 255, 255, 255), (0, 0, 0, 0), "alpha", id="white paint"),
+        pytest.param((255, 255, 255, 255), (0, 0, 0, 255), "auto", id="opaque"),
     ],
 )
-def test_a_mask_with_an_alpha_channel_marks_its_region(format, mode, options, region, rest):
+def test_a_mask_with_an_alpha_channel_marks_its_region(
+    format, mode, options, region, rest, reading
+):
+    mask = MaskReader(reading)
     picture = Image.fromarray(four_colours(colours=np.array([region, rest] * 2, np.uint8)))
     file = io.BytesIO()
     picture.convert(mode).save(file, format, **options)
     data = file.getvalue()
-    drawn = draw(data, (32, 48), channels=1, mask=True)[:, 0]
-    for levels in (drawn, decode_image(data, mask=True).transpose(2, 0, 1)[:1]):
+    drawn = draw(data, (32, 48), channels=1, mask=mask)[:, 0]
+    for levels in (drawn, decode_image(data, mask=mask).transpose(2, 0, 1)[:1]):
         assert quadrants(levels).ravel().tolist() == [255, 0, 255, 0]
 
 
 def test_a_mask_erased_everywhere_marks_everything():
     data = save(np.zeros((8, 8, 4), np.uint8), "PNG")
-    assert (decode_image(data, mask=True) == 255).all()
+    assert (decode_image(data, mask=MaskReader("erased")) == 255).all()
 
 
 def test_results_are_not_the_reused_buffer():

@@ -23,7 +23,6 @@ from tests.media.made import (
     texture,
 )
 from tests.samples import psnr, write_tar
-from wdsloader.media.image import colour
 from wdsloader.media.video.containers import mov_boxes
 
 XMP = '<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
@@ -83,14 +82,11 @@ def test_the_only_frame_of_an_animated_png_is_shown_and_not_its_poster(tmp_path)
 
 
 @pytest.mark.parametrize("packed", [zlib.compress(b"junk" * 50), b"junk that won't inflate"])
-def test_a_junk_colour_profile_is_ignored_with_one_warning(tmp_path, caplog, packed):
-    colour._warn_of_damaged_profile.cache_clear()
-    colour._build_transform.cache_clear()
+def test_a_junk_colour_profile_makes_a_bad_sample(tmp_path, packed):
     plain = save(PICTURE, "PNG")
     data = plain[:33] + png_chunk(b"iCCP", b"icc\0\0" + packed) + plain[33:]
-    for _ in range(2):
-        np.testing.assert_array_equal(upright(read_member(tmp_path, "png", data)), PICTURE)
-    assert caplog.text.count("damaged colour profile") == 1
+    with pytest.raises(wl.DataError, match="has a damaged colour profile"):
+        read_member(tmp_path, "png", data)
 
 
 def with_clean_aperture(data, *ratios):

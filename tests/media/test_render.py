@@ -39,6 +39,19 @@ def test_a_turned_picture_of_another_size_keeps_its_detail_and_its_border():
     assert not draw(picture, geometry, frame=(20, 12), channels=1)[:, :8].any()
 
 
+@pytest.mark.parametrize("filter", ["bilinear", "lanczos"])
+@pytest.mark.parametrize("side", [23, 64, 150])
+def test_rgba_is_resized_without_fringes(filter, side):
+    rows, columns = np.indices((64, 64)) - 31.5
+    inside = (rows**2 + columns**2 < 400)[..., None]
+    disc = np.where(inside, (200, 30, 90, 255), (0, 255, 0, 0)).astype(np.uint8)
+    drawn = draw(disc, Geometry((side, side), (0, 0), (side, side), filter), channels=4)
+    alpha = Image.fromarray(disc[..., 3]).resize((side, side), Image.Resampling[filter.upper()])
+    assert np.abs(drawn[..., 3] - np.asarray(alpha)).mean() < 0.5
+    assert (drawn[drawn[..., 3] > 16, :3] == (200, 30, 90)).all()
+    assert side != 64 or np.array_equal(drawn, disc)
+
+
 def test_rotation_and_its_border():
     geometry = Geometry((72, 109), (0, 0), (72, 120), rotated=True)
     expected = np.load(GOLDEN / "fit_pad.npz")["astronaut_rotated_72x120"][:, :109].astype(float)

@@ -197,7 +197,7 @@ def test_a_rounded_rate_and_an_array_are_cut_at_the_frames_of_the_source(tmp_pat
         assert frame_numbers(sample[name].pixels.numpy()) == list(range(36, 42))
 
 
-@pytest.mark.parametrize(("mode", "inside"), [(None, 255), ("alpha", 255), ("erased", 0)])
+@pytest.mark.parametrize(("mode", "inside"), [("alpha", 255), ("erased", 0)])
 def test_a_scaled_mask_can_still_be_read_either_way(tmp_path, mode, inside):
     mask = np.zeros((48, 64, 4), np.uint8)
     mask[12:36, 16:48] = 255, 0, 0, 255

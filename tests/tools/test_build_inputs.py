@@ -83,7 +83,8 @@ def test_masks_and_prompt_lists_reach_the_loader(home, out):
     sample = only(out)
     assert (sample["txt"], sample["mask.png"]) == (b"one", C)
     assert json.loads(sample["json"]) == {"prompts": ["one", "two"]}
-    fields = {"source": "src", "target": "tgt", "region": "mask", "prompt": "json:prompts"}
+    fields = {"source": "src", "target": "tgt", "prompt": "json:prompts"}
+    fields["region"] = wl.Field("mask", mask="grey")
     with wl.Loader(out, fields=fields, batch_size=1, on_error="raise") as loader:
         (batch,) = loader
     assert batch["prompt"][0] in ("one", "two")
@@ -97,7 +98,7 @@ def test_a_region_erased_from_the_source_is_read_as_a_mask(home, out, max_side):
     erased.save(file, "PNG")
     row = {"source_img": A, "target_img": B, "mask_img": file.getvalue(), "instruction": "x"}
     build(write_parquet(home / "t.parquet", [row]), out, max_side=max_side)
-    fields = {"source": "src", "target": "tgt", "region": "mask"}
+    fields = {"source": "src", "target": "tgt", "region": wl.Field("mask", mask="erased")}
     with wl.Loader(out, fields=fields, batch_size=1, on_error="raise") as loader:
         (batch,) = loader
     (sample,) = wl.read(out, fields=fields)

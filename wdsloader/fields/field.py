@@ -115,7 +115,7 @@ class Field:
 
     @cached_property
     def mask_reader(self) -> MaskReader:
-        return MaskReader(self.mask or "auto", name=self.member)
+        return MaskReader(self.mask or "auto")
 
     @cached_property
     def columns(self) -> tuple[str, ...]:

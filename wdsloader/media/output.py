@@ -28,6 +28,13 @@ class PixelFormat:
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
     std: tuple[float, float, float] = (1.0, 1.0, 1.0)
 
+    @property
+    def of_alpha(self) -> "PixelFormat":
+        """Alpha is normalised as the colours are, if all are alike. If not, it runs from 0 to 1."""
+        if len(set(self.mean)) == len(set(self.std)) == 1:
+            return self
+        return PixelFormat(self.dtype)
+
 
 UINT8 = PixelFormat()
 
@@ -36,10 +43,10 @@ UINT8 = PixelFormat()
 class Output:
     """One view of a picture or clip, to be written in place.
 
-    `pixels` is (C, F, *geometry.content) with C 3, or 1 for grey. It is a view into a batch: only
-    its last axis is contiguous. `geometry` was worked out for an upright picture of size `frame`.
-    The `box` of the picture, in shares of its sides, takes that picture's place, whatever its size
-    in pixels. `flip` mirrors what is written.
+    `pixels` is (C, F, *geometry.content) with C 3, 4 for RGBA, or 1 for grey. It is a view into
+    a batch: only its last axis is contiguous. `geometry` was worked out for an upright picture of
+    size `frame`. The `box` of the picture, in shares of its sides, takes that picture's place,
+    whatever its size in pixels. `flip` mirrors what is written.
     """
 
     pixels: np.ndarray
@@ -48,3 +55,7 @@ class Output:
     format: PixelFormat = UINT8
     flip: bool = False
     box: Box = WHOLE
+
+    @property
+    def has_alpha(self) -> bool:
+        return len(self.pixels) == 4

@@ -43,7 +43,7 @@ def check_decodes(data: bytes, kind: str) -> None:
 def downscale(data: bytes, kind: str, size: tuple[int, int], max_side: int, *, mask: bool) -> bytes:
     """The picture with a longer side of at most `max_side`. A mask keeps its levels unmixed."""
     if kind == "video":
-        return cut_clip(Video(data, mask=mask), None, max_side, mask)
+        return cut_clip(Video(data, mask=MaskReader() if mask else None), None, max_side, mask)
     height, width = _scaled(size, max_side)
     filter = Image.Resampling.NEAREST if mask else Image.Resampling.LANCZOS
     data = bytes(gunzipped(data))
@@ -60,10 +60,10 @@ def downscale(data: bytes, kind: str, size: tuple[int, int], max_side: int, *, m
 
 def _mask_pixels(data: bytes) -> np.ndarray:
     """A mask with alpha keeps it, so that the loader can still be told how to read it."""
-    alpha = decode_image(data, mask=MaskReader("alpha", warns=False))[..., :1]
-    if alpha.min() < 255:
-        return np.dstack([decode_image(data, mask=MaskReader("grey")), alpha])
-    return decode_image(data, mask=True)
+    pixels = decode_image(data, alpha=True)
+    if pixels[..., 3].min() < 255:
+        return pixels
+    return decode_image(data, mask=MaskReader())
 
 
 def cut_clip(
@@ -105,7 +105,7 @@ def _frames_within(video: Video, window: Window) -> range:
 def join_frames(
     frames: Iterable[bytes], count: int, fps: float, max_side: int | None, mask: bool
 ) -> bytes:
-    pictures = (decode_image(data, mask=mask) for data in frames)
+    pictures = (decode_image(data, mask=MaskReader() if mask else None) for data in frames)
     return _encode_clip(pictures, [n / fps for n in range(count + 1)], fps, max_side, mask)
 
 

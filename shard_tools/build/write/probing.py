@@ -25,6 +25,7 @@ from wdsloader import limits
 from wdsloader.errors import SampleFault
 from wdsloader.media.arrays import decode_array
 from wdsloader.media.formats import identify
+from wdsloader.media.masks import MaskReader
 from wdsloader.media.members import PICTURE_KINDS, Member, describe_member, is_pickle
 from wdsloader.media.text import decode_json, decode_text
 from wdsloader.storage import Storage, is_remote
@@ -154,7 +155,7 @@ class Checker:
     def _open_video(self, content: bytes | FilePart, mask: bool) -> Any:
         from wdsloader.media.video.clip import Video
 
-        return Video(_whole(content), mask=mask)
+        return Video(_whole(content), mask=MaskReader() if mask else None)
 
     def _check(self, name: str, content: bytes | FilePart, window: Window | None = None) -> Checked:
         length, limit = (

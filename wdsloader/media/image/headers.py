@@ -12,12 +12,13 @@ from typing import NamedTuple
 from wdsloader.errors import SampleFault
 from wdsloader.geometry.geometry import Size
 from wdsloader.media.formats import Data, check_frames, check_size
+from wdsloader.media.gamut import HDR_TRANSFERS, needs_conversion
 from wdsloader.media.orientation import UPRIGHT, exif_orientation, xmp_orientation
 
 MAX_PROFILE_BYTES = 16 * 2**20
 MAX_JPEG_SEGMENTS = 10_000
 MAX_ANIMATION_PIXELS = 2**33  # of all frames: to reach one, each before it is drawn on the canvas
-HDR_TRANSFERS = {16: "PQ", 18: "HLG"}  # codes of ITU-T H.273
+CODED_PROFILE = b"H.273 "  # and then the codes of the primaries and the transfer, a byte each
 DEFAULT_DELAY = 0.1  # what browsers give a frame that states none
 
 JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -41,7 +42,7 @@ class Truncated(SampleFault):
 class Header(NamedTuple):
     size: Size  # as stored
     orientation: int = UPRIGHT
-    profile: bytes = b""  # ICC
+    profile: bytes = b""  # ICC, or a `coded_profile`
     channels: int = 3  # of a JPEG
     progressive: bool = False
     delays: Sequence[float] = ()  # seconds, of each frame of an animation
@@ -63,9 +64,13 @@ def read_header(format: str, data: Data) -> Header:
     return header
 
 
-def refuse_hdr(transfer: int) -> None:
+def coded_profile(primaries: int, transfer: int) -> bytes:
+    """For a file that names its colour space by codes. Empty for sRGB, and HDR is refused."""
     if transfer in HDR_TRANSFERS:
         raise SampleFault(f"is an HDR image: {HDR_TRANSFERS[transfer]}; convert it to sRGB")
+    if not needs_conversion(primaries, transfer):
+        return b""
+    return CODED_PROFILE + bytes([primaries, transfer % 256])
 
 
 def jpeg_segments(data: Data) -> Iterator[tuple[int, int, int]]:
@@ -135,7 +140,7 @@ def _png(data: Data) -> Header:
     kind, width, height = struct.unpack_from(">4sII", data, 12)
     if kind != b"IHDR":
         raise SampleFault("is corrupt: it does not start with an IHDR chunk")
-    orientation, profile, animated = 0, b"", False
+    orientation, profile, coded, animated = 0, b"", b"", False
     texts: dict[bytes, tuple[bytes, Data]] = {}
     delays: list[float] = []
     for kind, start, end in png_chunks(data):
@@ -153,7 +158,7 @@ def _png(data: Data) -> Header:
             packed = bytes(data[start:end]).partition(b"\0")[2][1:]
             profile = _inflated(packed) or packed
         elif kind == b"cICP":
-            refuse_hdr(data[start + 1])
+            coded = coded_profile(data[start], data[start + 1])
         elif kind == b"acTL":
             animated = True
         elif kind == b"fcTL" and animated:
@@ -161,7 +166,7 @@ def _png(data: Data) -> Header:
             delays.append(count / (per_second or 100) or DEFAULT_DELAY)
             check_frames(len(delays))
     orientation = orientation or (_text_orientation(texts) if texts else 0)
-    return Header((height, width), orientation or UPRIGHT, profile, delays=delays)
+    return Header((height, width), orientation or UPRIGHT, profile or coded, delays=delays)
 
 
 def _text_orientation(texts: dict[bytes, tuple[bytes, Data]]) -> int:

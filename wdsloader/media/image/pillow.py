@@ -13,7 +13,7 @@ from PIL import Image
 from wdsloader.errors import SampleFault
 from wdsloader.media.formats import Data, check_size
 from wdsloader.media.image.colour import mask_levels, split_layers, to_srgb
-from wdsloader.media.image.headers import Header, refuse_hdr
+from wdsloader.media.image.headers import Header, coded_profile
 from wdsloader.media.masks import Layers, MaskReader
 from wdsloader.media.orientation import UPRIGHT, exif_orientation, upright_size
 from wdsloader.media.video.aperture import container_margins
@@ -64,6 +64,7 @@ def opened_image(format: str, data: Data) -> Iterator[Any]:
 def read_pillow_header(format: str, data: Data) -> Header:
     with opened_image(format, data) as image:
         size, orientation = (image.height, image.width), UPRIGHT
+        coded = b""
         if format == "tiff":  # Pillow turns it by itself, but heeds XMP only as it loads
             turn = image.getexif().get(_TIFF_ORIENTATION)
             size = image.tag_v2[_TIFF_HEIGHT], image.tag_v2[_TIFF_WIDTH]
@@ -73,7 +74,7 @@ def read_pillow_header(format: str, data: Data) -> Header:
             size = margins.inside(size) if margins else size
             orientation = exif_orientation(image.info.get("exif", b"")) or UPRIGHT
             colour = bytes(data).partition(b"mdat")[0].partition(b"colrnclx")[2]
-            refuse_hdr(int.from_bytes(colour[2:4]))
+            coded = coded_profile(int.from_bytes(colour[:2]), int.from_bytes(colour[2:4]))
         if format == "jpeg2000":  # Pillow rounds the top levels of deep colour over to zero
             sizes = bytes(data).partition(b"\xff\x4f\xff\x51")[2]
             if len(image.getbands()) > 1 and sizes[38] & 0x7F >= 8:
@@ -81,14 +82,14 @@ def read_pillow_header(format: str, data: Data) -> Header:
         if format == "tiff" and image.tag_v2.get(_TIFF_ROLE, 0) & 1:
             raise SampleFault("has an unsupported format: camera raw, or a TIFF led by a thumbnail")
         profile = image.info.get("icc_profile")
-        return Header(size, orientation, profile if type(profile) is bytes else b"")
+        return Header(size, orientation, profile if type(profile) is bytes and profile else coded)
 
 
-def image_pixels(image: Any, profile: bytes) -> np.ndarray:
-    """The current frame as sRGB on white, uint8 (H, W, 1 or 3)."""
+def image_pixels(image: Any, profile: bytes, alpha: bool = False) -> np.ndarray:
+    """The current frame, as `to_srgb` gives it."""
     if image.mode == "CMYK":
         return to_srgb(np.asarray(image), profile, cmyk=True)
-    return to_srgb(_samples(image), b"" if image.mode == "LAB" else profile)
+    return to_srgb(_samples(image), b"" if image.mode == "LAB" else profile, alpha=alpha)
 
 
 def image_layers(image: Any) -> Layers:
@@ -116,9 +117,9 @@ def _full_range(image: Any) -> np.ndarray:
 
 
 def decode_with_pillow(
-    format: str, data: Data, profile: bytes, mask: MaskReader | None = None
+    format: str, data: Data, profile: bytes, mask: MaskReader | None = None, alpha: bool = False
 ) -> np.ndarray:
-    """The first frame as sRGB on white, uint8 (H, W, 1 or 3), as stored."""
+    """The first frame, not yet upright, as `to_srgb` or the `mask` gives it."""
     with opened_image(format, data) as image:
         if format == "avif" and (cut := container_margins(format, data, 0, image.size[::-1])):
             right, bottom = image.width - cut.right, image.height - cut.bottom
@@ -129,5 +130,5 @@ def decode_with_pillow(
         next_frame = getattr(getattr(image, "_decoder", None), "get_next", None)
         if format == "webp" and next_frame:
             rgba = np.frombuffer(next_frame()[0], np.uint8)
-            return to_srgb(rgba.reshape(image.height, image.width, 4), profile)
-        return image_pixels(image, profile)
+            return to_srgb(rgba.reshape(image.height, image.width, 4), profile, alpha=alpha)
+        return image_pixels(image, profile, alpha)

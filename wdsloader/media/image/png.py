@@ -26,24 +26,26 @@ _CHANNELS = {
 
 
 def decode_png(
-    data: Data, header: Header, mask: MaskReader | None = None, reuse: bool = False
+    data: Data, header: Header, mask: MaskReader | None, reuse: bool, alpha: bool
 ) -> np.ndarray:
-    """sRGB on white, (H, W, 1 or 3), as stored. `reuse` is as for `new_picture`."""
-    pixels = _decode_ordinary(data, header, mask, reuse) if "png" in compiled.MODULES else None
+    """Not yet upright, as `to_srgb` or the `mask` gives it. `reuse` is as for `new_picture`."""
+    pixels = None
+    if "png" in compiled.MODULES:
+        pixels = _decode_ordinary(data, header, alpha or mask is not None, reuse)
     if pixels is None:
         bare = bare_png(data)
         depth, colour_type = data[24:26]
         if depth == 1 or colour_type == _PALETTE or header.delays:
             _check_rows(bare, header)
-            return decode_with_pillow("png", bare, header.profile, mask)
+            return decode_with_pillow("png", bare, header.profile, mask, alpha)
         pixels = _decode_with_ffmpeg(bare, header)
     if mask:
         return mask_levels(split_layers(pixels), header.profile, mask)
-    return to_srgb(pixels, header.profile)
+    return to_srgb(pixels, header.profile, alpha=alpha)
 
 
 def _decode_ordinary(
-    data: Data, header: Header, mask: MaskReader | None, reuse: bool
+    data: Data, header: Header, keeps_alpha: bool, reuse: bool
 ) -> np.ndarray | None:
     """None unless it is sound, of 8 bits and not interlaced, with no palette or colour key."""
     data, (height, width) = memoryview(data), header.size
@@ -65,8 +67,8 @@ def _decode_ordinary(
         rows = inflater.decompress(b"".join([data[a:b] for _, a, b in chunks]), length + 1)
     except igzip_lib.IsalError:  # type: ignore[misc]  # its stub declares an instance
         return None
-    # A mask is told from its alpha, and a profile applies before the white does.
-    flatten = channels == 4 and not mask and not changes_colour(header.profile, channels)
+    # A profile applies before the white does.
+    flatten = channels == 4 and not keeps_alpha and not changes_colour(header.profile, channels)
     pixels = compiled.new_picture(height, width, channels - flatten, reuse=reuse)
     unfilter = compiled.MODULES["png"].unfilter
     return (

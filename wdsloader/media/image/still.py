@@ -1,4 +1,4 @@
-"""Still pictures: bytes to upright sRGB pixels on white."""
+"""Still pictures: bytes to upright sRGB pixels."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from wdsloader.geometry.geometry import Size
 from wdsloader.limits import MAX_PIXELS
 from wdsloader.media.formats import CLIP_FORMATS, Data, identify, looks_like_picture
 from wdsloader.media.image import compiled
-from wdsloader.media.image.colour import changes_colour
+from wdsloader.media.image.colour import changes_colour, with_channels
 from wdsloader.media.image.headers import PARSERS, Header, read_header
 from wdsloader.media.image.jpeg import decode_jpeg, is_plain, jpeg_decoder
 from wdsloader.media.image.pillow import decode_with_pillow, read_pillow_header
 from wdsloader.media.image.png import decode_png
-from wdsloader.media.masks import Layers, Mask, reader_of
+from wdsloader.media.masks import Layers, MaskReader
 from wdsloader.media.orientation import UPRIGHT, turn_upright, upright_size
 from wdsloader.media.output import BoundCall, Output
 from wdsloader.media.packing import gunzipped
@@ -28,13 +28,15 @@ _MIN_YCBCR_SHRINKAGE = 1.5  # nearer the stored size, scaling planes saves nothi
 _KEEPS_CORNER = (1, 5)  # orientations that leave the first pixel first
 
 
-def decode_image(data: Data, *, mask: Mask = False) -> np.ndarray:
-    """Uint8 (H, W, 3), the caller's to keep. Of an animation, the first frame."""
+def decode_image(data: Data, *, mask: MaskReader | None = None, alpha: bool = False) -> np.ndarray:
+    """Uint8 (H, W, 3) on white, or with `alpha` (H, W, 4). It is the caller's to keep.
+
+    Of an animation, the first frame.
+    """
     data = gunzipped(data)
     format, header = _inspect(data)
-    picture = turn_upright(_decode(format, data, header, mask=mask), header.orientation)
-    if picture.shape[2] == 1:
-        return picture.repeat(3, axis=2)
+    stored = _decode(format, data, header, mask=mask, alpha=alpha)
+    picture = with_channels(turn_upright(stored, header.orientation), 4 if alpha else 3)
     return np.require(picture, requirements=("C", "W"))
 
 
@@ -44,7 +46,7 @@ def bind_image(
     size: Size,
     *,
     jpeg_margin: float = DEFAULT_JPEG_MARGIN,
-    mask: Mask = False,
+    mask: MaskReader | None = None,
 ) -> BoundCall:
     """Decode once and draw into frame 0 of every output. Run the step on the thread that bound it.
 
@@ -78,7 +80,7 @@ def _drawn_in_one_call(data: Data, size: Size) -> str | None:
 
 
 def _bind_any(
-    data: Data, outputs: Sequence[Output], size: Size, room: float, mask: Mask
+    data: Data, outputs: Sequence[Output], size: Size, room: float, mask: MaskReader | None
 ) -> BoundCall:
     data = gunzipped(data)
     format, header = _inspect(data)
@@ -90,9 +92,10 @@ def _bind_any(
         )
     reduction = _reduction(size, header.orientation, room) if format == "jpeg" else 1
     extent = (height / reduction, width / reduction) if reduction > 1 else None
+    alpha = any(output.has_alpha for output in outputs)
 
     def draw_any() -> None:
-        stored = _decode(format, data, header, reduction, reuse=True, mask=mask)
+        stored = _decode(format, data, header, reduction, reuse=True, mask=mask, alpha=alpha)
         picture = turn_upright(stored, header.orientation)
         for output in outputs:
             render(picture, output, extent=extent)
@@ -126,16 +129,16 @@ def _decode(
     header: Header,
     reduction: int = 1,
     reuse: bool = False,
-    mask: Mask = False,
+    mask: MaskReader | None = None,
+    alpha: bool = False,
 ) -> np.ndarray:
-    reader = reader_of(mask)
     if format == "jpeg":
         picture = decode_jpeg(data, header, reduction, reuse)
-        picture = reader.levels(Layers(picture)) if reader else picture
+        picture = mask.levels(Layers(picture)) if mask else picture
     elif format == "png":
-        picture = decode_png(data, header, reader, reuse)
+        picture = decode_png(data, header, mask, reuse, alpha)
     else:
-        picture = decode_with_pillow(format, data, header.profile, reader)
+        picture = decode_with_pillow(format, data, header.profile, mask, alpha)
     height, width = header.size
     if picture.shape[:2] != (-(-height // reduction), -(-width // reduction)):
         raise SampleFault(f"is corrupt: it does not decode to the {height}x{width} that it states")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from wdsloader.geometry.geometry import ROTATION_BORDER, Box, Size
 from wdsloader.media.formats import Data
+from wdsloader.media.image.colour import to_srgb
 from wdsloader.media.output import BoundCall, Output
 from wdsloader.media.resample.scaling import (
     bind_decoding,
@@ -34,11 +36,27 @@ def render(
 
     A picture decoded at reduced scale comes with the `extent` of the array that it truly covers.
     """
+    if output.has_alpha:
+        alpha = picture[..., 3:] if picture.shape[2] == 4 else np.full_like(picture[..., :1], 255)
+        only_alpha = replace(output, pixels=output.pixels[3:], format=output.format.of_alpha)
+        render(alpha, only_alpha, index, extent=extent)
+        output = replace(output, pixels=output.pixels[:3])
+    elif picture.shape[2] == 4:  # Another output keeps its alpha.
+        picture = to_srgb(np.ascontiguousarray(picture))
+
     box = output.box.in_pixels(*extent or picture.shape[:2])
     if output.geometry.rotated:
         picture, box = _turned(picture, box, output)
     out, offset = _fill_margins(output, index)
-    if out.size:
+    if not out.size:
+        return
+    if picture.shape[2] == 4:
+        from wdsloader.media.resample.torch_path import resample_visible, store_levels
+
+        resized, filter = output.geometry.resized, output.geometry.filter
+        levels = resample_visible(picture, box, resized, offset, out.shape[1:], filter)
+        store_levels(levels, out, output.flip, normalisation_table(output.format))
+    else:
         resample(picture, out, box=box, **_window(output, offset))
 
 
@@ -47,7 +65,7 @@ def bind_render(
 ) -> BoundCall:
     """`render` into frame 0, of a contiguous picture whose pixels need not be there yet."""
     geometry = output.geometry
-    if geometry.rotated or geometry.fill is not None:
+    if geometry.rotated or geometry.fill is not None or output.has_alpha:
         return partial(render, picture, output, extent=extent)
     box = output.box.in_pixels(*extent or picture.shape[:2])
     return bind_resample(picture, output.pixels[:, 0], box=box, **_window(output, geometry.offset))
@@ -62,12 +80,12 @@ def bind_render_file(
     as_ycbcr: bool,
 ) -> BoundCall | None:
     """`bind_decoding` of an upright file into frame 0. None if one call can't draw them."""
-    if not 0 < len(outputs) <= _MAX_WINDOWS:
+    if not 0 < len(outputs) <= _MAX_WINDOWS or any(len(one.pixels) != 3 for one in outputs):
         return None
     windows = []
     for output in outputs:
         out, offset = _fill_margins(output, 0)
-        if output.geometry.rotated or len(out) != 3 or not out.size:
+        if output.geometry.rotated or not out.size:
             return None
         windows.append((output, out, offset))
     return bind_decoding(decoder, data, size, reduction, windows, as_ycbcr)
@@ -77,7 +95,7 @@ def bind_render_ycbcr(
     planes: Sequence[np.ndarray], output: Output, index: int = 0, **colour: Any
 ) -> BoundCall:
     """As `render`, from upright planes. `colour` is for `bind_resample_ycbcr`."""
-    if output.geometry.rotated:
+    if output.geometry.rotated or output.has_alpha:
 
         def through_rgb() -> None:
             size = planes[0].shape

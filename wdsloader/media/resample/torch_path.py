@@ -1,4 +1,4 @@
-"""Resampling on torch's operators, for installations without the compiled kernel."""
+"""Resampling on torch's operators, for installations without the compiled kernel, and for RGBA."""
 
 import functools
 from collections.abc import Callable
@@ -30,6 +30,10 @@ _CURVES: dict[str, tuple[float, Callable[[np.ndarray], np.ndarray]]] = {
 _NATIVE_MAX_WASTE = 4
 _NATIVE_MAX_REDUCTION = 32
 
+_CLEAR_WEIGHT = 2.0**-12  # of a level of alpha
+
+_Taps = tuple[np.ndarray, np.ndarray]
+
 
 def resample_levels(
     picture: np.ndarray,
@@ -56,15 +60,42 @@ def resample_levels(
             scaled = functional.interpolate(batch, resized, mode=filter, antialias=True)
             return scaled[0, :, top : top + height, left : left + width].numpy()
 
-    down = (picture.shape[0], box.top, box.size[0], resized[0], top, height)
-    across = (picture.shape[1], box.left, box.size[1], resized[1], left, width)
-    rows, row_weights = _taps(*down, filter)
-    columns, column_weights = _taps(*across, filter)
-    needed = picture[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
+    needed, down, across = _needed(picture, box, resized, offset, size, filter)
     levels = torch.from_numpy(needed.astype(np.float32))
-    levels = _weighted_rows(levels, rows - rows.min(), row_weights)
-    levels = _weighted_rows(levels.transpose(0, 1), columns - columns.min(), column_weights)
+    levels = _rounded(_weighted_rows(levels, *down))
+    levels = _rounded(_weighted_rows(levels.transpose(0, 1), *across))
     return levels.to(torch.uint8).permute(2, 1, 0).numpy()
+
+
+def resample_visible(
+    picture: np.ndarray, box: Box, resized: Size, offset: Size, size: tuple[int, ...], filter: str
+) -> np.ndarray:
+    """The same for the colours of straight RGBA, each weighed by its alpha.
+
+    So the colour under clear pixels leaves no fringe. It remains only where all is clear. Eight
+    bits would lose the colour of faint pixels, so this is done in floats.
+    """
+    needed, down, across = _needed(picture, box, resized, offset, size, filter)
+    weighted = needed.astype(np.float32)
+    weighted[..., 3] += _CLEAR_WEIGHT
+    weighted[..., :3] *= weighted[..., 3:]
+    sums = _weighted_rows(torch.from_numpy(weighted), *down)
+    planes = _weighted_rows(sums.transpose(0, 1), *across).permute(2, 1, 0).numpy()
+    colours = planes[:3] / np.where(planes[3] == 0, 1, planes[3])
+    return np.rint(colours.clip(0, 255)).astype(np.uint8)
+
+
+def _needed(
+    picture: np.ndarray, box: Box, resized: Size, offset: Size, size: tuple[int, ...], filter: str
+) -> tuple[np.ndarray, _Taps, _Taps]:
+    """The part of the picture that a window is made from, and the taps down and across that."""
+    (rows, row_weights), (columns, column_weights) = (
+        _taps(picture.shape[a], box[a], box.size[a], resized[a], offset[a], size[a], filter)
+        for a in (0, 1)
+    )
+    top, left = rows.min(), columns.min()
+    needed = picture[top : rows.max() + 1, left : columns.max() + 1]
+    return needed, (rows - top, row_weights), (columns - left, column_weights)
 
 
 def store_levels(levels: np.ndarray, out: np.ndarray, flip: bool, table: np.ndarray) -> None:
@@ -97,7 +128,7 @@ def _has_native(filter: str) -> bool:
 @functools.lru_cache(maxsize=32)
 def _taps(
     size: int, origin: float, extent: float, resized: int, start: int, count: int, filter: str
-) -> tuple[np.ndarray, np.ndarray]:
+) -> _Taps:
     """The source indices and weights, each (count, taps), of a window on one axis."""
     scale = float(np.float32(extent)) / resized  # Pillow holds the extent in float32
     if filter == "nearest" or (scale == 1 and origin % 1 == 0):
@@ -126,4 +157,8 @@ def _weighted_rows(levels: torch.Tensor, indices: np.ndarray, weights: np.ndarra
         mode="sum",
         per_sample_weights=torch.from_numpy(weights),
     )
-    return sums.add_(0.5).floor_().clamp_(0, 255).view(len(indices), *levels.shape[1:])
+    return sums.view(len(indices), *levels.shape[1:])
+
+
+def _rounded(sums: torch.Tensor) -> torch.Tensor:
+    return sums.add_(0.5).floor_().clamp_(0, 255)

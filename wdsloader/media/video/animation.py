@@ -9,7 +9,7 @@ from wdsloader.errors import SampleFault
 from wdsloader.media.formats import Data
 from wdsloader.media.image.headers import DEFAULT_DELAY, bare_png, read_header
 from wdsloader.media.image.pillow import image_layers, image_pixels, opened_image
-from wdsloader.media.masks import Layers, Reading
+from wdsloader.media.masks import Layers, MaskReading
 from wdsloader.media.orientation import turn_upright, upright_size
 from wdsloader.media.video.timeline import from_delays
 
@@ -26,14 +26,16 @@ class Animation:
         self.timeline = from_delays(self._header.delays or [DEFAULT_DELAY])
         self.key_frames = np.zeros(1, np.int64)
 
-    def pictures(self, frames: Sequence[int], mask: Reading | None = None) -> Iterator[np.ndarray]:
-        """These frames, upright and on white, as uint8 (H, W, 1 or 3)."""
+    def pictures(
+        self, frames: Sequence[int], mask: MaskReading | None, alpha: bool
+    ) -> Iterator[np.ndarray]:
+        """These frames, upright, as `to_srgb` or the `mask` gives them."""
         header = self._header
         pictures: Iterator[np.ndarray]
         if mask:
             pictures = map(mask.levels, self.layers(frames))
         else:
-            pictures = self._read(frames, lambda image: image_pixels(image, header.profile))
+            pictures = self._read(frames, lambda image: image_pixels(image, header.profile, alpha))
         return (turn_upright(picture, header.orientation) for picture in pictures)
 
     def layers(self, frames: Sequence[int]) -> Iterator[Layers]:

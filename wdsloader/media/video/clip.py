@@ -12,7 +12,8 @@ import numpy as np
 
 from wdsloader.errors import SampleFault
 from wdsloader.media.formats import CLIP_FORMATS, Data, identify
-from wdsloader.media.masks import Mask, Reading, reader_of
+from wdsloader.media.image.colour import with_channels
+from wdsloader.media.masks import MaskReader, MaskReading
 from wdsloader.media.output import BoundCall, Output
 from wdsloader.media.packing import gunzipped
 from wdsloader.media.resample.render import render
@@ -47,10 +48,12 @@ class Video:
         key_frames: the numbers of the frames at which decoding can start.
     """
 
-    def __init__(self, data: Data | Track, *, threads: int = 1, mask: Mask = False) -> None:
+    def __init__(
+        self, data: Data | Track, *, threads: int = 1, mask: MaskReader | None = None
+    ) -> None:
         source = data if isinstance(data, Track) else _open(gunzipped(data))
         self._source: Track | Animation | None = source
-        self._threads, self._mask = threads, reader_of(mask)
+        self._threads, self._mask = threads, mask
         self.size, self.key_frames = source.size, source.key_frames
         self.times, self.fps = source.timeline
 
@@ -85,31 +88,35 @@ class Video:
                     first, rest = output.pixels[:, start, None], output.pixels[:, start + 1 : stop]
                     yield partial(np.copyto, rest, first)
 
-        return bounds[self._visit(wanted.tolist(), draw)]
+        alpha = any(output.has_alpha for output in outputs)
+        return bounds[self._visit(wanted.tolist(), draw, alpha)]
 
-    def read(self) -> np.ndarray:
-        """Every frame at full size, as uint8 (3, F, H, W)."""
+    def read(self, *, alpha: bool = False) -> np.ndarray:
+        """Every frame at full size, as uint8 (3, F, H, W), or with `alpha` (4, F, H, W)."""
         count, (height, width) = len(self.times), self.size
-        if 3 * count * height * width > MAX_CLIP_BYTES:
+        channels = 4 if alpha else 3
+        if channels * count * height * width > MAX_CLIP_BYTES:
             raise SampleFault(
                 f"is too large to read whole: {count:,} frames of {height}x{width}, "
                 f"the limit is {MAX_CLIP_BYTES:,} bytes"
             )
-        pixels = np.empty((3, count, height, width), np.uint8)
+        pixels = np.empty((channels, count, height, width), np.uint8)
 
         def store(number: int, frame: Any, converter: FrameConverter | None) -> Iterator[BoundCall]:
             def convert() -> None:
                 picture = converter.picture(frame) if converter else frame
-                pixels[:, number] = picture.transpose(2, 0, 1)
+                pixels[:, number] = with_channels(picture, channels).transpose(2, 0, 1)
 
             yield convert
 
-        return pixels[:, : self._visit(range(count), store)]
+        return pixels[:, : self._visit(range(count), store, alpha)]
 
-    def pictures(self, frames: Sequence[int] | None = None) -> Iterator[np.ndarray]:
+    def pictures(
+        self, frames: Sequence[int] | None = None, *, alpha: bool = False
+    ) -> Iterator[np.ndarray]:
         """These strictly ascending frames, or all, one at a time at full size: uint8 (H, W, 3).
 
-        They are fewer only if the stream ends early.
+        `alpha` adds a channel. They are fewer only if the stream ends early.
         """
         source, wanted = self._open_source(), range(len(self.times)) if frames is None else frames
         if not len(wanted):
@@ -117,46 +124,48 @@ class Video:
         mask = self._mask_reading(source)
         with contextlib.ExitStack() as stack:
             if isinstance(source, Animation):
-                pictures = source.pictures(wanted, mask)
+                pictures = source.pictures(wanted, mask, alpha)
             else:
                 decoder = stack.enter_context(contextlib.closing(FrameDecoder(source, 1)))
-                pictures = map(FrameConverter(source, mask).picture, decoder.frames(wanted))
+                converter = FrameConverter(source, mask, alpha)
+                pictures = map(converter.picture, decoder.frames(wanted))
             for picture in pictures:
-                yield picture.repeat(3, axis=2) if picture.shape[2] == 1 else picture
+                yield with_channels(picture, 4 if alpha else 3)
 
     def _open_source(self) -> Track | Animation:
         if self._source is None:
             raise ValueError("the video is closed")
+        ignores_alpha = self._mask and self._mask.mode in ("grey", "inverted")
+        if isinstance(self._source, Track) and self._source.loses_alpha and not ignores_alpha:
+            raise SampleFault("is an animated AVIF, whose alpha is not read: convert it to WebP")
         return self._source
 
-    def _visit(self, wanted: Sequence[int], bind: Callable[..., Iterable[BoundCall]]) -> int:
+    def _visit(
+        self, wanted: Sequence[int], bind: Callable[..., Iterable[BoundCall]], alpha: bool
+    ) -> int:
         """Runs the steps of `bind` for each frame and its converter, or each picture and None."""
         source = self._open_source()
         if not wanted:
             return 0
         mask = self._mask_reading(source)
         if isinstance(source, Animation):
-            return self._spread(bind, source.pictures(wanted, mask), None)
+            return self._spread(bind, source.pictures(wanted, mask, alpha), None)
         threads = min(self._threads, _MAX_DECODER_THREADS)
         with contextlib.closing(FrameDecoder(source, threads)) as decoder:
-            count = self._spread(bind, decoder.frames(wanted), FrameConverter(source, mask))
+            count = self._spread(bind, decoder.frames(wanted), FrameConverter(source, mask, alpha))
         if count == 0:
             raise SampleFault("is corrupt: none of the wanted frames decodes")
         return count
 
-    def _mask_reading(self, source: Track | Animation) -> Reading | None:
+    def _mask_reading(self, source: Track | Animation) -> MaskReading | None:
         """The same for all frames, whichever are wanted. It mostly costs decoding the first."""
         if self._mask is None:
             return None
         if self._mask.mode in ("grey", "nonzero"):
-            return Reading(self._mask.mode)
+            return MaskReading(self._mask.mode)
         spread = np.unique(np.linspace(0, len(self.times) - 1, _MASK_FRAMES_SEEN, dtype=int))
         if isinstance(source, Animation):
             return self._mask.choose(source.layers(spread.tolist()))
-        if source.loses_alpha and self._mask.mode != "inverted":
-            raise SampleFault(
-                "is an animated AVIF, whose alpha is not read: convert it, or give mask='grey'"
-            )
         with contextlib.closing(FrameDecoder(source, 1)) as decoder:
             frames = decoder.frames(spread.tolist())
             return self._mask.choose(map(FrameConverter(source).layers, frames))

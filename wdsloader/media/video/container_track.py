@@ -15,7 +15,7 @@ from wdsloader.geometry.geometry import Size
 from wdsloader.limits import MAX_PIXELS
 from wdsloader.media.ffmpeg import LENIENT_METADATA, ffmpeg_faults, new_packet
 from wdsloader.media.formats import Data, NoVideo, check_frames, check_size
-from wdsloader.media.image.headers import HDR_TRANSFERS
+from wdsloader.media.gamut import HDR_TRANSFERS
 from wdsloader.media.orientation import UPRIGHT, matrix_orientation, upright_size
 from wdsloader.media.video.aperture import Margins, container_margins
 from wdsloader.media.video.containers import check_complete

@@ -10,14 +10,13 @@ from av.video.reformatter import VideoReformatter
 from wdsloader.errors import SampleFault
 from wdsloader.geometry.geometry import WHOLE, Size
 from wdsloader.media.ffmpeg import ffmpeg_faults
+from wdsloader.media.gamut import HDR_TRANSFERS, narrow_gamut, needs_conversion, tone_map
 from wdsloader.media.image.colour import split_layers, to_srgb
-from wdsloader.media.image.headers import HDR_TRANSFERS
-from wdsloader.media.masks import Layers, Reading
+from wdsloader.media.masks import Layers, MaskReading
 from wdsloader.media.orientation import UPRIGHT, turn_upright, upright_size
 from wdsloader.media.output import BoundCall, Output
 from wdsloader.media.resample.render import bind_render_ycbcr, render
 from wdsloader.media.resample.scaling import supports_ycbcr
-from wdsloader.media.video.hdr import tone_map
 from wdsloader.media.video.track import Track
 
 # By the codes of ITU-T H.273. Untagged video is BT.601, as FFmpeg writes it.
@@ -30,7 +29,6 @@ _SCALER_FILTERS = {
 }  # fmt: skip
 _KERNEL_FORMATS = {f"yuv{j}{layout}p" for j in ("", "j") for layout in (420, 422, 444)}
 _FULL_RANGE = 2
-_BT709_PRIMARIES = 1
 _MAX_ASPECT_CHANGE = 1.03
 _MAX_SCALER_RATIO = 16  # far beyond it, swscale can't build its filters
 
@@ -38,15 +36,15 @@ _MAX_SCALER_RATIO = 16  # far beyond it, swscale can't build its filters
 class FrameConverter:
     """Serves one track. Several threads may use it at once, each on a frame of its own."""
 
-    def __init__(self, track: Track, mask: Reading | None = None) -> None:
-        self._mask, self._margins = mask, track.margins
+    def __init__(self, track: Track, mask: MaskReading | None = None, alpha: bool = False) -> None:
+        self._mask, self._alpha, self._margins = mask, alpha, track.margins
         self._stored_size, self._size = track.stored_size, track.size
         self._orientation = track.orientation
         self._chroma_location = "center" if track.codec in ("mjpeg", "mpeg1video") else "left"
         self._scalers: dict[tuple[int, Size, str], Any] = {}
 
     def picture(self, frame: Any) -> np.ndarray:
-        """Uint8 (H, W, 3) of the clip's size. A mask may have one channel."""
+        """Uint8 (H, W, 3) of the clip's size. A mask may have one channel, and `alpha` adds one."""
         self._check_shape(frame)
         return self._convert(frame, self._size, "bicubic")
 
@@ -67,7 +65,7 @@ class FrameConverter:
             self._orientation == UPRIGHT
             and not is_unscaled  # Then it has the colours of `picture`, as its partner has.
             and frame.format.name in _KERNEL_FORMATS
-            and frame.color_trc not in HDR_TRANSFERS
+            and not needs_conversion(frame.color_primaries, frame.color_trc)
             and supports_ycbcr()
         ):
             return bind_render_ycbcr(
@@ -84,6 +82,7 @@ class FrameConverter:
         geometry = output.geometry
         if (
             geometry.rotated
+            or (self._alpha and _has_alpha(frame))  # It would leave fringes.
             or output.box != WHOLE
             or geometry.filter not in _SCALER_FILTERS
             or frame.interlaced_frame  # swscale would scale each field apart
@@ -105,7 +104,10 @@ class FrameConverter:
 
     def _convert(self, frame: Any, size: Size, filter: str) -> np.ndarray:
         pixels = self._rgb(frame, upright_size(size, self._orientation), filter)
-        pixels = self._mask.levels(split_layers(pixels)) if self._mask else to_srgb(pixels)
+        if self._mask:
+            pixels = self._mask.levels(split_layers(pixels))
+        else:
+            pixels = to_srgb(pixels, alpha=self._alpha)
         return turn_upright(pixels, self._orientation)
 
     def _rgb(self, frame: Any, size: Size, filter: str) -> np.ndarray:
@@ -118,24 +120,19 @@ class FrameConverter:
         key = threading.get_ident(), size, filter  # a scaler is slow to set up for another job
         if key not in self._scalers:
             self._scalers[key] = VideoReformatter()
-        transfer, layout = frame.color_trc, frame.format
-        alpha = _has_alpha(frame)
-        with ffmpeg_faults():
-            pixels = (
-                self._scalers[key]
-                .reformat(
-                    frame,
-                    width,
-                    height,
-                    "rgb48le" if transfer in HDR_TRANSFERS else "rgba" if alpha else "rgb24",
-                    src_colorspace=None if layout.is_rgb else _SCALER_MATRICES[_matrix(frame)],
-                    interpolation=_SCALER_FILTERS[filter],
-                    threads=1,
-                )
-                .to_ndarray()
-            )
+        primaries, transfer = frame.color_primaries, frame.color_trc
+        layout = "rgba" if _has_alpha(frame) else "rgb24"
         if transfer in HDR_TRANSFERS:
-            pixels = tone_map(pixels, transfer, frame.color_primaries != _BT709_PRIMARIES)
+            layout = "rgb48le"
+        matrix = None if frame.format.is_rgb else _SCALER_MATRICES[_matrix(frame)]
+        how = {"src_colorspace": matrix, "interpolation": _SCALER_FILTERS[filter], "threads": 1}
+        with ffmpeg_faults():
+            pixels = self._scalers[key].reformat(frame, width, height, layout, **how).to_ndarray()
+        if transfer in HDR_TRANSFERS:
+            pixels = tone_map(pixels, primaries, transfer)
+        elif needs_conversion(primaries, transfer):
+            colour = narrow_gamut(pixels[..., :3], primaries, transfer)
+            pixels = np.dstack([colour, pixels[..., 3:]])
         if margins:
             pixels = np.ascontiguousarray(pixels[top : top + size[0], left : left + size[1]])
         return pixels
