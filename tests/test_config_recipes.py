@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import wdsloader as wl
+from tests.diffusion import test_recipes
 from tests.paths import GOLDEN, ROOT
 from tests.samples import clip_bytes, image_bytes, npy_bytes, psnr, write_set, write_tar
 
@@ -70,7 +71,8 @@ def patches_of(row, kind):
 
 
 def test_every_recipe_has_a_test():
-    assert {f"test_{path.stem}" for path in CONFIGS.iterdir()} <= globals().keys()
+    tests = globals().keys() | vars(test_recipes).keys()
+    assert {f"test_{path.stem}" for path in CONFIGS.iterdir()} <= tests
 
 
 def test_varedit(data):

@@ -8,7 +8,7 @@ import pytest
 import wdsloader as wl
 from tests.paths import GOLDEN
 from wdsloader.geometry.draws import Draws, mix
-from wdsloader.geometry.geometry import FILTERS
+from wdsloader.geometry.geometry import PILLOW_FILTERS
 from wdsloader.geometry.policy import describe
 
 RULES = json.loads((GOLDEN / "geometry.json").read_text())
@@ -126,7 +126,7 @@ def test_random_crop_and_filter_reach_every_choice():
     policy = wl.Cover(8, 8, crop="random", filter="random")
     drawn = [policy.draw(8, 12, Draws(mix(i))) for i in range(200)]
     assert {geometry.offset for geometry in drawn} == {(0, x) for x in range(5)}
-    assert {geometry.filter for geometry in drawn} == set(FILTERS)
+    assert {geometry.filter for geometry in drawn} == set(PILLOW_FILTERS)
 
 
 def test_one_of_follows_its_weights_one_by_one_and_in_bulk():

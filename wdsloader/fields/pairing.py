@@ -112,7 +112,7 @@ def pair_samples(
         width=size[:, 1] * has_picture,
         frames=frames * has_picture,
         seconds=seconds,
-        unfit=misfits.any(axis=1),
+        unfit=misfits.max(axis=1) > 0,
         boxes={name: boxes[:, own] for name, own in places.items()},
         by_time={name: by_time[:, own] for name, own in places.items()},
         _columns=columns,

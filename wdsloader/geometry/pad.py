@@ -1,6 +1,7 @@
 """Policies that keep the whole picture and pad it."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from wdsloader.geometry.draws import Draws
 from wdsloader.geometry.geometry import ROTATION_BORDER, Geometry
 from wdsloader.geometry.policy import (
     Filter,
+    OutputSizes,
     ResizePolicy,
     check_policy,
     check_size,
@@ -49,10 +51,15 @@ class FitPad(ResizePolicy):
 
     def geometry(self, height: int, width: int) -> Geometry:
         """With `jitter`, the geometry in the middle of its range."""
-        if self.jitter:
-            return self.jittered(height, width, sum(self.jitter) / 2, (0.5, 0.5))
-        h, w, rotated = self._turned(height, width)
-        return self._scaled(h, w, rotated, min(f32(self.height) / h, f32(self.width) / w), (0, 0))
+        return self.jittered(height, width, self._middle, (0.5, 0.5) if self.jitter else (0, 0))
+
+    def output_sizes(self, height: np.ndarray, width: np.ndarray) -> OutputSizes:
+        h, w, _ = self._turned(height, width)
+        scale = self._scale(h, w, self._middle)
+        content_height = np.minimum((h * scale).astype(np.int64), self.height)
+        content_width = np.minimum((w * scale).astype(np.int64), self.width)
+        is_taken = content_height * content_width > 0
+        return OutputSizes.where(is_taken, self.height, self.width, content_height, content_width)
 
     def draw(self, height: int, width: int, draws: Draws) -> Geometry:
         geometry = super().draw(height, width, draws)
@@ -64,37 +71,42 @@ class FitPad(ResizePolicy):
         return replace(self.jittered(height, width, factor, place), filter=geometry.filter)
 
     def jittered(
-        self, height: int, width: int, factor: float, place: tuple[float, float]
+        self, height: int, width: int, factor: float | None, place: tuple[float, float]
     ) -> Geometry:
         """The geometry for one draw: the frame's scale, and the crop's place in [0, 1) squared."""
-        h, w, rotated = self._turned(height, width)
-        frame_h, frame_w, q = f32(self.height), f32(self.width), f32(factor)
-        if not self.shrink_both_sides:
-            q = min(q, max(frame_h / h, frame_w / w))
-        scale = min(np.trunc(q * frame_h) / h, np.trunc(q * frame_w) / w)
-        return self._scaled(h, w, rotated, max(scale, f32(_MIN_JITTERED_SIDE) / min(h, w)), place)
-
-    def _turned(self, height: int, width: int) -> tuple[np.float32, np.float32, bool]:
         check_size(height, width)
-        if self.rotate_tall and 3 * height >= 4 * width:
-            return f32(width), f32(height + 2 * ROTATION_BORDER), True
-        return f32(height), f32(width), False
-
-    def _scaled(
-        self,
-        h: np.float32,
-        w: np.float32,
-        rotated: bool,
-        scale: np.float32,
-        place: tuple[float, float],
-    ) -> Geometry:
+        h, w, rotated = self._turned(height, width)
+        scale = self._scale(h, w, factor)
         new_h, new_w = int(h * scale), int(w * scale)
         y = int(f32(max(0, new_h - self.height)) * f32(place[0]))
         x = int(f32(max(0, new_w - self.width)) * f32(place[1]))
         filled = (min(new_h, self.height) / self.height, min(new_w, self.width) / self.width)
         info = tuple(float(value) for value in (*filled, f32(1) / scale, h, w, y / h, x / w))
         size, filter = (self.height, self.width), fixed_filter(self)
-        return Geometry((new_h, new_w), (y, x), size, filter, rotated=rotated, image_info=info)
+        return Geometry(
+            (new_h, new_w), (y, x), size, filter, rotated=bool(rotated), image_info=info
+        )
+
+    @property
+    def _middle(self) -> float | None:
+        return sum(self.jitter) / 2 if self.jitter else None
+
+    def _turned(self, height: Any, width: Any) -> tuple[Any, Any, Any]:
+        """The sides in float32, and whether they were turned. These two take numbers or arrays."""
+        rotated = self.rotate_tall & (3 * height >= 4 * width)
+        turned = (width, height + 2 * ROTATION_BORDER)
+        h, w = np.where(rotated, turned, (height, width)).astype(f32)
+        return h, w, rotated
+
+    def _scale(self, h: Any, w: Any, factor: float | None) -> Any:
+        frame_h, frame_w = f32(self.height), f32(self.width)
+        if factor is None:
+            return np.minimum(frame_h / h, frame_w / w)
+        q = f32(factor)
+        if not self.shrink_both_sides:
+            q = np.minimum(q, np.maximum(frame_h / h, frame_w / w))
+        scale = np.minimum(np.trunc(q * frame_h) / h, np.trunc(q * frame_w) / w)
+        return np.maximum(scale, f32(_MIN_JITTERED_SIDE) / np.minimum(h, w))
 
 
 @dataclass(frozen=True)
@@ -121,3 +133,7 @@ class SquarePad(ResizePolicy):
         h, w = (max(1, round(length * side / longest)) for length in (height, width))
         offset = (-((side - h) // 2), -((side - w) // 2))
         return Geometry((h, w), offset, (side, side), fixed_filter(self), fill=self.fill)
+
+    def output_sizes(self, height: np.ndarray, width: np.ndarray) -> OutputSizes:
+        side = self.side or np.maximum(height, width)
+        return OutputSizes.where(height > 0, side, side)

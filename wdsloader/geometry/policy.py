@@ -6,11 +6,11 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, TypeVar, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
-from wdsloader.checks import check_choice, check_int, check_positive, settle
+from wdsloader.checks import check_bool, check_choice, check_int, check_positive, settle
 from wdsloader.geometry.draws import Draws, mix
 from wdsloader.geometry.geometry import PILLOW_FILTERS, Geometry, Size
 
@@ -29,6 +29,24 @@ _FILLS = frozenset({None, *range(256)})
 Picture = TypeVar("Picture")
 
 
+class OutputSizes(NamedTuple):
+    """For many pictures: each output's size, and that of its part which is not padding.
+
+    The content is 0 by 0 where the policy refuses the picture.
+    """
+
+    height: np.ndarray
+    width: np.ndarray
+    content_height: np.ndarray
+    content_width: np.ndarray
+
+    @classmethod
+    def where(cls, is_taken: np.ndarray, *sides: Any) -> "OutputSizes":
+        """From a height and a width, and then those of the content if they are others."""
+        height, width, *content = (side * is_taken.astype(np.int64) for side in sides)
+        return cls(height, width, *content or (height, width))
+
+
 class ResizePolicy(ABC):
     """Arithmetic from a picture's size to a `Geometry`. Subclass it and write `geometry`.
 
@@ -37,9 +55,27 @@ class ResizePolicy(ABC):
 
     _apply: ClassVar[Callable[..., Any]]  # The package sets it, since this one knows no pixels.
 
+    def __init_subclass__(cls) -> None:
+        if "output_sizes" not in vars(cls):  # Its parent's may not agree with its `geometry`.
+            cls.output_sizes = ResizePolicy.output_sizes  # type: ignore[method-assign]
+
     @abstractmethod
     def geometry(self, height: int, width: int) -> Geometry:
         """How an upright picture of this size is resized. Raises ValueError if it can't be."""
+
+    def output_sizes(self, height: np.ndarray, width: np.ndarray) -> OutputSizes:
+        """What `geometry` gives for arrays of positive sides.
+
+        A plan may ask for a million, so the built-in policies work on whole arrays.
+        """
+        found = np.zeros((len(height), 4), np.int64)
+        for number, size in enumerate(zip(height.tolist(), width.tolist(), strict=True)):
+            try:
+                geometry = check_geometry(self.geometry(*size))
+            except ValueError:  # It is reported when the sample's turn comes, with its key.
+                continue
+            found[number] = *geometry.size, *geometry.content
+        return OutputSizes(*found.T)
 
     def draw(self, height: int, width: int, draws: Draws) -> Geometry:
         """The geometry with its random parts drawn. Its `size` must be that of `geometry`."""
@@ -102,6 +138,9 @@ class StoredSize(ResizePolicy):
 
     def geometry(self, height: int, width: int) -> Geometry:
         return Geometry((height, width), (0, 0), (height, width), "bicubic")
+
+    def output_sizes(self, height: np.ndarray, width: np.ndarray) -> OutputSizes:
+        return OutputSizes(height, width, height, width)
 
 
 @dataclass(frozen=True)
@@ -173,6 +212,11 @@ def check_policy(policy: Any, *whole_numbers: str) -> None:
     settle(policy, **{name: check_int(name, getattr(policy, name)) for name in whole_numbers})
     check_choice("filter", policy.filter, get_args(Filter))
     check_choice("crop", getattr(policy, "crop", "center"), CROPS)
+
+
+def check_stretch(policy: Any) -> None:
+    if check_bool("stretch", policy.stretch) and policy.crop != type(policy).crop:
+        raise ValueError(f"with stretch=True nothing is cropped, so drop crop={policy.crop!r}")
 
 
 def check_geometry(geometry: Any) -> Geometry:

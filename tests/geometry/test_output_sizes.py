@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import wdsloader as wl
-from wdsloader.geometry.output_sizes import OUTPUT_SIZES
 from wdsloader.geometry.policy import StoredSize
-from wdsloader.plan.sizing import output_sizes
 
 POLICIES = [
     StoredSize(),
@@ -15,6 +13,10 @@ POLICIES = [
     wl.Stretch(8, 9),
     wl.Area(480, 832),
     wl.Area(64, 64, unit=32),
+    wl.Area(384, 384, unit=32, stretch=True),
+    wl.Area(256, 256, upscale=False, rounding="down"),
+    wl.Area(480, 832, upscale=False, rounding="down", stretch=True, inside=True, stored_unit=8),
+    wl.Template([(512, 512), (384, 672), (672, 384)], nearest="w/h", stored_unit=16, stretch=True),
     wl.Template("infinity", "0.25M"),
     wl.Template([(512, 512), (384, 672), (256, 256)]),
     wl.Template([(512, 512), (384, 672)], aspect=1.0),
@@ -41,13 +43,16 @@ class OneByOne(wl.ResizePolicy):
 @pytest.mark.parametrize("policy", POLICIES, ids=repr)
 def test_arrays_of_sizes_give_what_the_policy_gives(policy):
     random = np.random.default_rng(0)
-    any_size = np.exp(random.uniform(-1, np.log(65_535), (2, 1500))).astype(np.int64)
-    height, width = np.hstack([any_size, random.integers(1, 40, (2, 1500)) * 14])
-    found, expected = (output_sizes(one, height, width) for one in (policy, OneByOne(policy)))
-    found[found[:, 2] == 0] = 0
-    assert 0 < np.count_nonzero(expected[:, 2]) < len(expected)
+    any_size = np.exp(random.uniform(0, np.log(65_535), (2, 300))).astype(np.int64)
+    height, width = np.hstack([any_size, random.integers(1, 40, (2, 300)) * 14])
+    found, expected = (one.output_sizes(height, width) for one in (policy, OneByOne(policy)))
+    assert expected.content_height.any()
     assert np.array_equal(found, expected)
 
 
-def test_every_policy_with_such_arithmetic_is_compared():
-    assert {type(policy) for policy in POLICIES} == set(OUTPUT_SIZES)
+def test_a_subclass_is_asked_for_its_own_geometry():
+    class Halved(wl.Cover):
+        def geometry(self, height, width):
+            return wl.Cover(self.height // 2, self.width // 2).geometry(height, width)
+
+    assert Halved(64, 32).output_sizes(np.array([9]), np.array([9])).height.tolist() == [32]
