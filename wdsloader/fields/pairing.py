@@ -165,7 +165,10 @@ def _pair_in_space(
             footprints[:, place] = pairs.centred_footprint(sizes[:, place], source)
         elif column.fit == "measured" and drift is not None and not column.is_mask:
             is_placed &= np.isfinite(drift).all(axis=1)
-            footprints[is_placed, place] = pairs.measured_footprint(drift[is_placed])
+            own = drift[is_placed]
+            if (_stem(columns[0]), _stem(column)) == ("tgt", "src"):  # to learn to undo the edits
+                own = pairs.inverse_drift(own)
+            footprints[is_placed, place] = pairs.measured_footprint(own)
         elif column.fit != "stretch":
             is_placed[:] = False
         misfits[is_placed, place] = Misfit.NONE
@@ -178,6 +181,10 @@ def _pair_in_space(
     is_moved = (footprints != WHOLE).any(axis=2)
     misfits[is_moved & (size[:, :1] == 0)] = Misfit.NO_OVERLAP
     return size, pairs.boxes_showing(box, footprints), misfits
+
+
+def _stem(column: _Column) -> str:
+    return column.member.lower().strip(". ").partition(".")[0]
 
 
 def _lies_on_target(mask: _Column, size: np.ndarray, sizes: np.ndarray) -> np.ndarray:

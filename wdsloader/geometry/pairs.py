@@ -47,6 +47,12 @@ def measured_footprint(drift: np.ndarray) -> np.ndarray:
     return np.concatenate([centre - half, centre + half], axis=-1)
 
 
+def inverse_drift(drift: np.ndarray) -> np.ndarray:
+    """That of the source against its target."""
+    scale = 1 / np.where(drift[..., :2] == 0, -1, drift[..., :2])  # Neither 0 nor -1 overlaps.
+    return np.concatenate([scale, -drift[..., 2:] * scale], axis=-1)
+
+
 def overlap(footprints: np.ndarray, source: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The size and the box of the part of each source that all its (n, pictures, 4) show.
 
