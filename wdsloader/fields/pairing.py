@@ -16,7 +16,7 @@ from wdsloader.geometry import pairs
 from wdsloader.geometry.geometry import WHOLE
 
 
-class Misfit(IntEnum):
+class Mismatch(IntEnum):
     NONE = 0
     ASPECT = 1
     NO_OVERLAP = 2
@@ -48,16 +48,16 @@ class Pairing:
     by_time: Mapping[str, np.ndarray]  # by field, (n, slots); false for frame by frame
     _columns: Sequence[_Column]
     _extents: np.ndarray  # (n, columns, 4) of height, width, frames and seconds
-    _misfits: np.ndarray  # (n, columns)
+    _mismatches: np.ndarray  # (n, columns)
 
     def fault(self, sample: int) -> tuple[str, str]:
         """The field of an unfit sample, and the cause, with the option that would pair it."""
-        place = int(np.flatnonzero(self._misfits[sample])[0])
+        place = int(np.flatnonzero(self._mismatches[sample])[0])
         column, extents = self._columns[place], self._extents[sample]
-        misfit, field = self._misfits[sample, place], f"wl.Field({column.member!r}"
-        if misfit == Misfit.NO_OVERLAP:
+        mismatch, field = self._mismatches[sample, place], f"wl.Field({column.member!r}"
+        if mismatch == Mismatch.NO_OVERLAP:
             return column.name, f'does not overlap with its source under fit="{column.fit}"'
-        if misfit == Misfit.ASPECT:
+        if mismatch == Mismatch.ASPECT:
             source = int(np.argmax(extents[:, 2] > 0))
             own, other = (f"{extents[n, 0]:.0f}x{extents[n, 1]:.0f}" for n in (place, source))
             return column.name, (
@@ -104,20 +104,20 @@ def pair_samples(
     has_picture = (extents[:, ~is_mask, 2] > 0).any(axis=1)
     extents[~has_picture] = 0
 
-    size, boxes, misfits = _pair_in_space(columns, extents, drift)
+    size, boxes, mismatches = _pair_in_space(columns, extents, drift)
     frames, seconds, by_time, is_out_of_time = _pair_in_time(columns, extents)
-    misfits[is_out_of_time & (misfits == Misfit.NONE)] = Misfit.TIMING
+    mismatches[is_out_of_time & (mismatches == Mismatch.NONE)] = Mismatch.TIMING
     return Pairing(
         height=size[:, 0] * has_picture,
         width=size[:, 1] * has_picture,
         frames=frames * has_picture,
         seconds=seconds,
-        unfit=misfits.max(axis=1) > 0,
+        unfit=mismatches.max(axis=1) > 0,
         boxes={name: boxes[:, own] for name, own in places.items()},
         by_time={name: by_time[:, own] for name, own in places.items()},
         _columns=columns,
         _extents=extents,
-        _misfits=misfits,
+        _mismatches=mismatches,
     )
 
 
@@ -147,16 +147,16 @@ def _settings(fields: Mapping[str, Field]) -> dict[str, _Column]:
 def _pair_in_space(
     columns: Sequence[_Column], extents: np.ndarray, drift: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The size that all pictures show, each one's box, and each one's `Misfit`."""
+    """The size that all pictures show, each one's box, and each one's `Mismatch`."""
     is_present = extents[..., 2] > 0
     first = is_present.argmax(axis=1)
     source = np.maximum(extents[np.arange(len(extents)), first, :2], 1)
     sizes = np.where(is_present[..., None], extents[..., :2], source[:, None])
     differs = pairs.aspects_differ(sizes, source[:, None])
-    misfits = np.where(differs, Misfit.ASPECT, Misfit.NONE).astype(np.int8)
+    mismatches = np.where(differs, Mismatch.ASPECT, Mismatch.NONE).astype(np.int8)
     footprints = np.broadcast_to(np.array(WHOLE, np.float64), (*is_present.shape, 4))
     if not any(column.fit for column in columns):
-        return source.astype(np.int64), footprints, misfits
+        return source.astype(np.int64), footprints, mismatches
 
     footprints = footprints.copy()
     for place, column in enumerate(columns):
@@ -171,16 +171,16 @@ def _pair_in_space(
             footprints[is_placed, place] = pairs.measured_footprint(own)
         elif column.fit != "stretch":
             is_placed[:] = False
-        misfits[is_placed, place] = Misfit.NONE
+        mismatches[is_placed, place] = Mismatch.NONE
         if column.is_mask and not columns[1].is_mask:
             follows = is_present[:, place] & _lies_on_target(column, sizes[:, place], sizes)
             footprints[follows, place] = footprints[follows, 1]
-            misfits[follows, place] = Misfit.NONE
+            mismatches[follows, place] = Mismatch.NONE
 
     size, box = pairs.overlap(footprints, source)
     is_moved = (footprints != WHOLE).any(axis=2)
-    misfits[is_moved & (size[:, :1] == 0)] = Misfit.NO_OVERLAP
-    return size, pairs.boxes_showing(box, footprints), misfits
+    mismatches[is_moved & (size[:, :1] == 0)] = Mismatch.NO_OVERLAP
+    return size, pairs.boxes_showing(box, footprints), mismatches
 
 
 def _stem(column: _Column) -> str:

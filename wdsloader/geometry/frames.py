@@ -83,7 +83,15 @@ class FrameTimes(NamedTuple):
 
     @property
     def interval(self) -> float:
-        return float(np.median(np.diff(self.times))) if len(self.times) > 1 else 0.0
+        if len(self.times) > 1:
+            return float(np.median(np.diff(self.times)))
+        return 0.0
+
+    @property
+    def rate(self) -> float:
+        if not self.seconds:
+            return 0.0
+        return len(self.times) / self.seconds
 
     def retimed(self, clock: "FrameTimes") -> "FrameTimes":
         """This clip with each frame shown when that of `clock` is, as far as both go."""
@@ -100,7 +108,7 @@ class FrameTimes(NamedTuple):
         return np.where(self.times[following] - instants < reach, following, shown)
 
 
-class Selection(NamedTuple):
+class PickedFrames(NamedTuple):
     lead: int  # the clip that sets the pace
     frames: np.ndarray  # of that clip
     instants: np.ndarray
@@ -108,13 +116,15 @@ class Selection(NamedTuple):
     end: float  # when the last frame stops being shown
 
 
-def select_frames(rule: Frames, clips: Sequence[FrameTimes], count: int, draws: Draws) -> Selection:
+def select_frames(
+    rule: Frames, clips: Sequence[FrameTimes], count: int, draws: Draws
+) -> PickedFrames:
     """Choose up to `count` instants from the time that all clips cover.
 
     The slowest clip sets the pace, so that no clip repeats a frame while its partner moves.
     """
     seconds = min(clip.seconds for clip in clips)
-    rates = [len(clip.times) / clip.seconds if clip.seconds else 0.0 for clip in clips]
+    rates = [clip.rate for clip in clips]
     lead = rates.index(min(rates))
     clip = clips[lead]
     if rule.fps is None:
@@ -124,18 +134,22 @@ def select_frames(rule: Frames, clips: Sequence[FrameTimes], count: int, draws: 
         frames = clip.frames_at(np.arange(available_frames(rule, np.int64(2), seconds)) / rule.fps)
     picked = _pick(rule.pick, len(frames), min(count, len(frames)), draws)
     if rule.snap and rule.pick != "first":
-        shown = [frames if one is clip else one.frames_at(clip.times[frames]) for one in clips]
+        shown = [one.frames_at(clip.times[frames]) for one in clips]
+        shown[lead] = frames
         snapper = Snapper(shown, [one.key_frames for one in clips])
-        picked = snapper.run(picked) if rule.pick == "random_start" else snapper.spread(picked)
+        snap = snapper.run if rule.pick == "random_start" else snapper.spread
+        picked = snap(picked)
     # Frames spread over a clip play back at a lower rate than it was stored at.
-    stride = (picked[-1] - picked[0]) / (len(picked) - 1) if len(picked) > 1 else 1
+    stride = 1
+    if len(picked) > 1:
+        stride = (picked[-1] - picked[0]) / (len(picked) - 1)
     fps = (rule.fps or rates[lead]) / stride
     chosen = frames[picked]
     if rule.fps is None:
         end = np.append(clip.times, clip.seconds)[chosen[-1] + 1]
     else:
         end = clip.times[chosen[0]] + (picked[-1] - picked[0] + 1) / rule.fps
-    return Selection(lead, chosen, clip.times[chosen], float(fps), float(end))
+    return PickedFrames(lead, chosen, clip.times[chosen], float(fps), float(end))
 
 
 def _pick(how: str, available: int, count: int, draws: Draws) -> np.ndarray:
@@ -144,5 +158,6 @@ def _pick(how: str, available: int, count: int, draws: Draws) -> np.ndarray:
     if how == "random":
         order = np.argsort(mix(draws.bits("frames"), np.arange(available, dtype=np.uint64)))
         return np.sort(order[:count])
-    start = draws.below("start", available - count + 1) if how == "random_start" else 0
-    return np.arange(start, start + count)
+    if how == "random_start":
+        return np.arange(count) + draws.below("start", available - count + 1)
+    return np.arange(count)

@@ -9,7 +9,7 @@ from wdsloader.checks import check_bool, check_int, check_positive, settle
 from wdsloader.geometry.draws import Draws
 from wdsloader.geometry.geometry import ROTATION_BORDER, Geometry
 from wdsloader.geometry.policy import (
-    Filter,
+    FilterName,
     OutputSizes,
     ResizePolicy,
     check_policy,
@@ -36,22 +36,24 @@ class FitPad(ResizePolicy):
     jitter: tuple[float, float] | None = None
     shrink_both_sides: bool = True
     _: KW_ONLY
-    filter: Filter = "bilinear"
+    filter: FilterName = "bilinear"
 
     def __post_init__(self) -> None:
         check_policy(self, "height", "width")
         check_bool("rotate_tall", self.rotate_tall)
         check_bool("shrink_both_sides", self.shrink_both_sides)
         if self.jitter is not None:
-            is_pair = isinstance(self.jitter, list | tuple) and len(self.jitter) == 2
-            jitter = tuple(check_positive("jitter", q) for q in self.jitter) if is_pair else ()
-            if not jitter or jitter[0] > jitter[1]:
-                raise ValueError(f"jitter must be (lo, hi) with lo <= hi, not {self.jitter!r}")
+            problem = f"jitter must be (lo, hi) with lo <= hi, not {self.jitter!r}"
+            if not isinstance(self.jitter, list | tuple) or len(self.jitter) != 2:
+                raise ValueError(problem)
+            jitter = tuple(check_positive("jitter", factor) for factor in self.jitter)
+            if jitter[0] > jitter[1]:
+                raise ValueError(problem)
             settle(self, jitter=jitter)
 
     def geometry(self, height: int, width: int) -> Geometry:
         """With `jitter`, the geometry in the middle of its range."""
-        return self.jittered(height, width, self._middle, (0.5, 0.5) if self.jitter else (0, 0))
+        return self.jittered(height, width, self._middle, (0.5, 0.5))
 
     def output_sizes(self, height: np.ndarray, width: np.ndarray) -> OutputSizes:
         h, w, _ = self._turned(height, width)
@@ -89,7 +91,9 @@ class FitPad(ResizePolicy):
 
     @property
     def _middle(self) -> float | None:
-        return sum(self.jitter) / 2 if self.jitter else None
+        if self.jitter:
+            return sum(self.jitter) / 2
+        return None
 
     def _turned(self, height: Any, width: Any) -> tuple[Any, Any, Any]:
         """The sides in float32, and whether they were turned. These two take numbers or arrays."""
@@ -119,10 +123,12 @@ class SquarePad(ResizePolicy):
     fill: int = 255
     _: KW_ONLY
     side: int | None = None
-    filter: Filter = "bicubic"
+    filter: FilterName = "bicubic"
 
     def __post_init__(self) -> None:
-        check_policy(self, *(() if self.side is None else ("side",)))
+        check_policy(self)
+        if self.side is not None:
+            settle(self, side=check_int("side", self.side))
         if check_int("fill", self.fill, 0) > 255:
             raise ValueError(f"fill is a grey level from 0 to 255, not {self.fill}")
 

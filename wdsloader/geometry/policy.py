@@ -15,7 +15,9 @@ from wdsloader.geometry.draws import Draws, mix
 from wdsloader.geometry.geometry import PILLOW_FILTERS, Geometry, Size
 
 Crop = Literal["center", "top_left", "random"]
-Filter = Literal["nearest", "box", "bilinear", "bicubic", "lanczos", "bilinear_aliased", "random"]
+FilterName = Literal[
+    "nearest", "box", "bilinear", "bicubic", "lanczos", "bilinear_aliased", "random"
+]
 
 CROPS = get_args(Crop)
 # Part of the state's format, through `behaviour`.
@@ -26,7 +28,7 @@ _PROBED_SIZES = [
 ]
 _FILLS = frozenset({None, *range(256)})
 
-Picture = TypeVar("Picture")
+AnyPicture = TypeVar("AnyPicture")
 
 
 class OutputSizes(NamedTuple):
@@ -89,7 +91,9 @@ class ResizePolicy(ABC):
             geometry = replace(geometry, offset=offset)
         return geometry
 
-    def __call__(self, picture: Picture, *, seed: int = 0, layout: str | None = None) -> Picture:
+    def __call__(
+        self, picture: AnyPicture, *, seed: int = 0, layout: str | None = None
+    ) -> AnyPicture:
         """Resize a PIL image, an array or a tensor exactly as the loader would, for inference.
 
         Arrays are (H, W), (H, W, C) or (F, H, W, C); tensors are (H, W), (C, H, W) or (C, F, H, W).
@@ -112,7 +116,9 @@ class OneOf(ResizePolicy):
         policies = tuple(as_policy(policy) for policy in self.policies)
         if any(isinstance(policy, OneOf) for policy in policies):
             raise ValueError("OneOf can't hold another OneOf; list all policies in one")
-        weights = [1.0] * len(policies) if self.weights is None else self.weights
+        weights = self.weights
+        if weights is None:
+            weights = [1.0] * len(policies)
         if not isinstance(weights, list | tuple) or len(weights) != len(policies):
             raise ValueError(f"weights must be {len(policies)} numbers, not {weights!r}")
         settle(
@@ -162,11 +168,15 @@ def as_policy(resize: Any) -> ResizePolicy:
         return StoredSize()
     if isinstance(resize, type) or not callable(getattr(resize, "geometry", None)):
         raise TypeError(f"resize must be a policy such as wl.Cover(512, 512), not {resize!r}")
-    return resize if isinstance(resize, ResizePolicy) else _Adopted(resize)
+    if isinstance(resize, ResizePolicy):
+        return resize
+    return _Adopted(resize)
 
 
 def alternatives(policy: ResizePolicy) -> Sequence[ResizePolicy]:
-    return policy.policies if isinstance(policy, OneOf) else (policy,)
+    if isinstance(policy, OneOf):
+        return policy.policies
+    return (policy,)
 
 
 def describe(value: Any) -> str:
@@ -181,8 +191,10 @@ def describe(value: Any) -> str:
         settings = {name: v for name, v, default in pairs if describe(v) != describe(default)}
     elif hasattr(value, "geometry"):
         settings = dict(sorted(getattr(value, "__dict__", {}).items()))
+    elif isinstance(value, str | int | float | None):
+        return repr(value)
     else:
-        return repr(value) if isinstance(value, str | int | float | None) else type(value).__name__
+        return type(value).__name__
     inside = ", ".join(f"{n}={describe(v)}" for n, v in settings.items() if not n.startswith("_"))
     return f"{type(value).__name__}({inside})"
 
@@ -210,7 +222,7 @@ def behaviour(policy: ResizePolicy) -> str | None:
 
 def check_policy(policy: Any, *whole_numbers: str) -> None:
     settle(policy, **{name: check_int(name, getattr(policy, name)) for name in whole_numbers})
-    check_choice("filter", policy.filter, get_args(Filter))
+    check_choice("filter", policy.filter, get_args(FilterName))
     check_choice("crop", getattr(policy, "crop", "center"), CROPS)
 
 
@@ -240,10 +252,13 @@ def check_size(height: int, width: int) -> None:
 
 def fixed_filter(policy: Any) -> str:
     """The policy's filter, or its class's default if that is still to be drawn."""
-    return type(policy).filter if policy.filter == "random" else policy.filter
+    if policy.filter == "random":
+        return type(policy).filter
+    return policy.filter
 
 
 def cropped(policy: Any, resized: Size, size: Size, centre: Size | None = None) -> Geometry:
-    centre = centre or ((resized[0] - size[0]) // 2, (resized[1] - size[1]) // 2)
-    offset = (0, 0) if policy.crop == "top_left" else centre
+    offset = centre or ((resized[0] - size[0]) // 2, (resized[1] - size[1]) // 2)
+    if policy.crop == "top_left":
+        offset = (0, 0)
     return Geometry(resized, offset, size, fixed_filter(policy))

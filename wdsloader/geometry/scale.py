@@ -13,7 +13,7 @@ from wdsloader.checks import check_bool, check_choice
 from wdsloader.geometry.geometry import Geometry, Size
 from wdsloader.geometry.policy import (
     Crop,
-    Filter,
+    FilterName,
     OutputSizes,
     ResizePolicy,
     check_policy,
@@ -28,7 +28,9 @@ _MAX_ASPECT = 200
 
 def rounded_down(side: Any, unit: int) -> Any:
     """To a multiple of `unit`, or to 1. Takes a number or an array."""
-    return side if unit == 1 else np.maximum(side - side % unit, 1)
+    if unit == 1:
+        return side
+    return np.maximum(side - side % unit, 1)
 
 
 def covering(height: int, width: int, target: Size) -> Size:
@@ -50,7 +52,7 @@ class Cover(ResizePolicy):
     height: int
     width: int
     _: KW_ONLY
-    filter: Filter = "lanczos"
+    filter: FilterName = "lanczos"
     crop: Crop = "center"
     rounding: Literal["down", "up"] = "down"
 
@@ -77,7 +79,7 @@ class SmallestSide(ResizePolicy):
     height: int
     width: int
     _: KW_ONLY
-    filter: Filter = "bicubic"
+    filter: FilterName = "bicubic"
     crop: Crop = "center"
 
     def __post_init__(self) -> None:
@@ -101,7 +103,7 @@ class Stretch(ResizePolicy):
     height: int
     width: int
     _: KW_ONLY
-    filter: Filter = "bilinear"
+    filter: FilterName = "bilinear"
 
     def __post_init__(self) -> None:
         check_policy(self, "height", "width")
@@ -131,7 +133,7 @@ class Area(ResizePolicy):
     width: int
     unit: int = 16
     _: KW_ONLY
-    filter: Filter = "bilinear"
+    filter: FilterName = "bilinear"
     crop: Crop = "top_left"
     upscale: bool = True
     rounding: Literal["nearest", "down"] = "nearest"
@@ -200,7 +202,7 @@ class Smart(ResizePolicy):
     max_pixels: int = 1003520
     _: KW_ONLY
     variant: Literal["ernie", "qwen2_vl"] = "ernie"
-    filter: Filter = "bicubic"
+    filter: FilterName = "bicubic"
 
     def __post_init__(self) -> None:
         check_policy(self, "factor", "min_pixels", "max_pixels")

@@ -31,7 +31,9 @@ class Snapper:
         """Instants from all over the clip, each moved to a key frame if one is near."""
         count, available = len(picked), len(self._cost)
         spacing = available / count
-        reach = 2 * spacing if count <= _MOST_PICKS_A_KEY * self._fewest_keys else spacing / 2
+        reach = 2 * spacing
+        if count > _MOST_PICKS_A_KEY * self._fewest_keys:
+            reach = spacing / 2
         lows, highs = np.searchsorted(self._keys, [picked - reach, picked + reach], "right")
         near = (self._keys[low:high] for low, high in zip(lows, highs, strict=True))
         moved = np.sort([self._best(keys, pick) for keys, pick in zip(near, picked, strict=True)])
@@ -40,5 +42,7 @@ class Snapper:
         return np.minimum(np.maximum.accumulate(moved - steps), available - count) + steps
 
     def _best(self, keys: np.ndarray, pick: int) -> int:
+        if not len(keys):
+            return pick
         costs = self._cost[keys] + _COST_OF_MOVING * abs(keys - pick)
-        return int(keys[np.argmin(costs)]) if len(keys) else pick
+        return int(keys[np.argmin(costs)])

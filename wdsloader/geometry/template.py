@@ -13,7 +13,7 @@ from wdsloader.checks import check_choice, check_ints, check_positive, settle
 from wdsloader.geometry.geometry import Geometry, Size
 from wdsloader.geometry.policy import (
     Crop,
-    Filter,
+    FilterName,
     OutputSizes,
     ResizePolicy,
     check_policy,
@@ -51,7 +51,7 @@ class Template(ResizePolicy):
     size: str | None = None
     aspect: float | None = None
     _: KW_ONLY
-    filter: Filter = "lanczos"
+    filter: FilterName = "lanczos"
     crop: Crop = "center"
     stretch: bool = False
     nearest: Literal["h/w", "w/h"] = "h/w"
@@ -63,8 +63,9 @@ class Template(ResizePolicy):
         check_choice("nearest", self.nearest, ("h/w", "w/h"))
         if isinstance(self.family, str):
             sizes = _families()[check_choice("family", self.family, _families())]
-            size = str(self.size) if isinstance(self.size, int) else self.size
-            settle(self, size=check_choice(f"the size of a {self.family} template", size, sizes))
+            if isinstance(self.size, int):
+                settle(self, size=str(self.size))
+            check_choice(f"the size of a {self.family} template", self.size, sizes)
         elif isinstance(self.family, list | tuple) and self.family and self.size is None:
             settle(self, family=tuple(check_ints("a size", size, "(H, W)") for size in self.family))
         else:
@@ -100,7 +101,9 @@ class Template(ResizePolicy):
         )
         if self.aspect:
             height, width = self.aspect, 1
-        return height / width if self.nearest == "h/w" else width / height
+        if self.nearest == "h/w":
+            return height / width
+        return width / height
 
     def _choose(self, height: int, width: int) -> int:
         """The earlier wins a tie."""
@@ -111,7 +114,9 @@ class Template(ResizePolicy):
     def geometry(self, height: int, width: int) -> Geometry:
         check_size(height, width)
         size = self._entries[self._choose(height, width)].size
-        return cropped(self, size if self.stretch else covering(height, width, size), size)
+        if self.stretch:
+            return cropped(self, size, size)
+        return cropped(self, covering(height, width, size), size)
 
     def output_sizes(self, height: np.ndarray, width: np.ndarray) -> OutputSizes:
         ratio, chosen, least = self._ratio(height, width), np.zeros(len(height), np.int64), np.inf

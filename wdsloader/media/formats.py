@@ -61,11 +61,11 @@ def looks_like_picture(head: Data) -> bool:
 
 
 def identify(head: Data) -> str:
+    if not len(head):
+        raise SampleFault("is empty")
     match = _MAGIC.match(head)
     if match is None:
-        raise SampleFault(
-            "is not an image or a video in a supported format" if len(head) else "is empty"
-        )
+        raise SampleFault("is not an image or a video in a supported format")
     name = str(match.lastgroup)
     if name in _UNSUPPORTED:
         raise SampleFault(f"has an unsupported format: {name}; convert it to JPEG, PNG or AVIF")

@@ -55,8 +55,10 @@ def tone_map(signal: np.ndarray, primaries: int, transfer: int) -> np.ndarray:
     light = _light_table(transfer)[signal]
     if HDR_TRANSFERS[transfer] == "HLG":  # a display applies gamma 1.2 to the scene's luminance
         light *= (_mix(light, _BT2020_LUMA) ** 0.2 * (_HLG_PEAK_NITS / _WHITE_NITS))[..., None]
-    if primaries != _BT709:
-        light = _to_bt709(light, primaries if primaries in _TO_BT709 else _BT2020)
+    if primaries in _TO_BT709:
+        light = _to_bt709(light, primaries)
+    elif primaries != _BT709:  # untagged
+        light = _to_bt709(light, _BT2020)
     # Compressing by the brightest channel keeps the hue.
     peak = np.maximum(np.maximum(light[..., 0], light[..., 1]), np.maximum(light[..., 2], _KNEE))
     excess = (peak - _KNEE) / (1 - _KNEE)

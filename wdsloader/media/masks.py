@@ -58,11 +58,15 @@ class MaskReading(NamedTuple):
             opaque = np.full(colour.shape[:2], 255, np.uint8)
             if alpha is not None:
                 opaque = self._stretched(alpha)
-            return (opaque if self.mode == "alpha" else ~opaque)[..., None]
-        if self.mode == "nonzero":
-            region = (_brightest(colour) if indices is None else indices) > 0
-        else:  # No codec blurs a palette's colours.
-            region = _brightest(colour) > (_FAINT if indices is None else 0)
+            if self.mode == "erased":
+                return ~opaque[..., None]
+            return opaque[..., None]
+        if self.mode == "nonzero" and indices is not None:
+            region = indices > 0
+        elif self.mode == "nonzero" or indices is not None:  # No codec blurs a palette's colours.
+            region = _brightest(colour) > 0
+        else:
+            region = _brightest(colour) > _FAINT
         if alpha is not None:
             region &= alpha > 0
         return (region * np.uint8(255))[..., None]
@@ -109,8 +113,11 @@ class MaskReader:
 
     def array_levels(self, array: np.ndarray) -> np.ndarray:
         """Uint8 (F, H, W, 1) from (H, W), (F, H, W) or (1, F, H, W). Channels may come last."""
-        channels = array.shape[-1] if array.ndim > 2 and array.shape[-2] > 4 else 0
-        frames = array.max(-1) if channels in (1, 3) else array
+        frames, channels = array, 0
+        if array.ndim > 2 and array.shape[-2] > 4:
+            channels = array.shape[-1]
+        if channels in (1, 3):
+            frames = array.max(-1)
         is_stack = frames.ndim > 1 and sum(n > 1 for n in frames.shape[:-2]) <= 1
         if not frames.size or not is_stack or channels == 4:
             raise SampleFault(f"is not a mask of (H, W) or (F, H, W): it is {array.shape}")
@@ -194,7 +201,9 @@ def _grey(grey: np.ndarray, low: int, high: int) -> MaskReading | str:
     if high < _HALF:
         marked = grey[grey > _FAINT // 4]
         has_one_level = 2 * np.count_nonzero(marked > high * 3 // 4) > marked.size
-        return MaskReading("painted") if low <= _FAINT // 2 and has_one_level else _LABELS_OR_LEVELS
+        if low <= _FAINT // 2 and has_one_level:
+            return MaskReading("painted")
+        return _LABELS_OR_LEVELS
     counts = np.bincount(_thinned(grey).ravel(), minlength=256)
     is_mostly_faint = counts[0] and 2 * counts[1 : _FAINT + 1].max() > counts[1:].sum()
     # A lossy codec may lift black a little too, but it leaves many levels at the edges.

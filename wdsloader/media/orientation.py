@@ -37,8 +37,11 @@ def exif_orientation(exif: Data) -> int:
         for entry in range(directory + 2, directory + 2 + 12 * count, 12):
             tag, kind = struct.unpack_from(order + "HH", exif, entry)
             if tag == _ORIENTATION_TAG:
-                (value,) = struct.unpack_from(order + ("H" if kind == 3 else "I"), exif, entry + 8)
-                return value if value in _STEPS else UPRIGHT
+                code = "H" if kind == 3 else "I"
+                (value,) = struct.unpack_from(order + code, exif, entry + 8)
+                if value in _STEPS:
+                    return value
+                return UPRIGHT
     except struct.error:
         pass
     return 0
@@ -59,7 +62,9 @@ def matrix_orientation(matrix: Data) -> int:
 
 
 def upright_size(size: Size, orientation: int) -> Size:
-    return (size[1], size[0]) if orientation >= 5 else size
+    if orientation >= 5:
+        return (size[1], size[0])
+    return size
 
 
 def turn_upright(picture: np.ndarray, orientation: int) -> np.ndarray:
@@ -69,6 +74,10 @@ def turn_upright(picture: np.ndarray, orientation: int) -> np.ndarray:
     swap, reverse_rows, reverse_columns = _STEPS[orientation]
     # Moving whole pixels is several times faster than moving their bytes.
     pixels = picture.view(f"V{picture.shape[2]}")[..., 0]
-    pixels = pixels.T if swap else pixels
-    pixels = pixels[:: -1 if reverse_rows else 1, :: -1 if reverse_columns else 1]
+    if swap:
+        pixels = pixels.T
+    if reverse_rows:
+        pixels = pixels[::-1]
+    if reverse_columns:
+        pixels = pixels[:, ::-1]
     return pixels.copy()[..., None].view(np.uint8)

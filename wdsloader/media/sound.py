@@ -14,7 +14,7 @@ from wdsloader.media.ffmpeg import LENIENT_METADATA
 from wdsloader.media.formats import Data, identify
 from wdsloader.media.packing import gunzipped
 from wdsloader.media.video.container_track import ContainerTrack, video_streams
-from wdsloader.media.video.demuxing import Segment
+from wdsloader.media.video.demuxing import JoinedPart
 
 # Playlists, which name other files, are not among them.
 _DEMUXERS = (
@@ -62,7 +62,9 @@ def decode_sound(
         with av.open(io.BytesIO(data), "r", options=options, **LENIENT_METADATA) as container:
             if not container.streams.audio:
                 return None
-            track = ContainerTrack(identify(data), data) if video_streams(container) else None
+            track = None
+            if video_streams(container):
+                track = ContainerTrack(identify(data), data)
             frames = _resampled(_decoded(container, track), rate)
             pieces, stored_channels = _pieces(frames, track, rate, first, stop)
     except (av.FFmpegError, ValueError) as error:
@@ -80,7 +82,9 @@ def decode_sound(
             wave[:, low - first : high - first] = piece.samples[:, low - start : high - start]
     if channels == 1:
         return wave.mean(axis=0, keepdims=True)
-    return wave.repeat(2, axis=0) if channels == 2 and len(wave) == 1 else wave
+    if channels == 2 and len(wave) == 1:
+        return wave.repeat(2, axis=0)
+    return wave
 
 
 def _decoded(container: Any, track: ContainerTrack | None) -> Iterator[Any]:
@@ -94,7 +98,7 @@ def _decoded(container: Any, track: ContainerTrack | None) -> Iterator[Any]:
         yield from packet.decode()
 
 
-def _on_one_clock(packets: list[Any], segments: Sequence[Segment]) -> list[Any]:
+def _on_one_clock(packets: list[Any], segments: Sequence[JoinedPart]) -> list[Any]:
     """Move the sound of each of several joined files as far as its frames were moved."""
     stamped = [packet for packet in packets if packet.pts is not None]
     runs = [stamped[:1]]
@@ -134,7 +138,9 @@ def _pieces(
     for frame in frames:
         if origin is None:
             origin = frame.time or 0.0
-        stated = following if frame.time is None else round((frame.time - origin) * rate)
+        stated = following
+        if frame.time is not None:
+            stated = round((frame.time - origin) * rate)
         following, samples = stated + frame.samples, None
         channels = max(channels, min(len(frame.layout.channels), 2))
         if following > first - margin:

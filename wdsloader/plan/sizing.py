@@ -7,9 +7,7 @@ import numpy as np
 
 from wdsloader.geometry.draws import Draws, mix
 from wdsloader.geometry.frames import Frames, available_frames
-from wdsloader.geometry.output_sizes import OUTPUT_SIZES, fitted_content
-from wdsloader.geometry.pad import FitPad
-from wdsloader.geometry.policy import OneOf, ResizePolicy, alternatives, check_geometry
+from wdsloader.geometry.policy import OneOf, ResizePolicy, alternatives
 from wdsloader.plan.costs import cells
 from wdsloader.plan.ordering import stable_order
 
@@ -56,19 +54,9 @@ def output_sizes(
     policy: ResizePolicy, height: np.ndarray, width: np.ndarray, cell: Sequence[int] = (1, 1, 1)
 ) -> np.ndarray:
     """(n, 3) of H, W and cells of content; the last is 0 for a size that the policy refuses."""
-    if in_bulk := OUTPUT_SIZES.get(type(policy)):
-        sides = np.maximum(height, 1), np.maximum(width, 1)
-        h, w, pixels = in_bulk(policy, *sides)
-        content = fitted_content(policy, *sides) if isinstance(policy, FitPad) else (h, w)
-        count = cells(1, content[0], content[1], cell=cell) * (pixels * (height * width > 0) > 0)
-        return np.column_stack(np.broadcast_arrays(h, w, count))
-
-    def one(*size: int) -> tuple[int, ...]:
-        geometry = check_geometry(policy.geometry(*size))
-        return *geometry.size, cells(1, *geometry.content, cell=cell)
-
-    sizes = [_or_zeros(one, *size) for size in zip(height.tolist(), width.tolist(), strict=True)]
-    return np.array(sizes, np.int64).reshape(-1, 3)
+    found = policy.output_sizes(np.maximum(height, 1), np.maximum(width, 1))
+    count = cells(1, found.content_height, found.content_width, cell=cell)
+    return np.column_stack([found.height, found.width, count * (height * width > 0)])
 
 
 def _or_zeros(function: Callable[..., tuple[int, ...]], *values: int) -> tuple[int, ...]:

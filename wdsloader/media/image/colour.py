@@ -32,7 +32,9 @@ def to_srgb(
     """
     if cmyk:
         convert = _conversion("CMYK", profile)
-        return convert(pixels) if convert else np.asarray(_image("CMYK", pixels).convert("RGB"))
+        if convert:
+            return convert(pixels)
+        return np.asarray(_image("CMYK", pixels).convert("RGB"))
     if pixels.itemsize > 1:
         pixels = to_8_bits(pixels)
     colour, opacity = _split_alpha(pixels)
@@ -71,7 +73,9 @@ def split_layers(pixels: np.ndarray) -> Layers:
 def mask_levels(layers: Layers, profile: bytes, mask: MaskReader) -> np.ndarray:
     """Uint8 (H, W, 1 or 3). A profile applies only where the region is the brightness."""
     reading = mask.choose([layers])
-    return to_srgb(layers.colour, profile) if reading.mode == "grey" else reading.levels(layers)
+    if reading.mode == "grey":
+        return to_srgb(layers.colour, profile)
+    return reading.levels(layers)
 
 
 def _split_alpha(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -145,4 +149,6 @@ def _icc_conversion(mode: str, profile: bytes) -> Conversion | None:
         colours = np.indices((16, 16, 16), np.uint8) * np.uint8(17)
         chart = colours.reshape(1, 3, -1).transpose(0, 2, 1)
     change = np.abs(convert(chart).astype(int) - chart)
-    return None if change.mean() < 0.25 and change.max() <= 4 else convert
+    if change.mean() < 0.25 and change.max() <= 4:
+        return None
+    return convert

@@ -27,16 +27,16 @@ def in_kernel(format: str) -> bool:
 
 
 def _is_in_use(format: str) -> bool:
-    return "png" in MODULES if format == "png" else in_kernel(format)
+    if format == "png":
+        return "png" in MODULES
+    return in_kernel(format)
 
 
 def image_decoders() -> dict[str, str]:
     """What decodes an ordinary file of each format in this installation."""
-    return {
-        "jpeg": "libjpeg-turbo" if _is_in_use("jpeg") else "simplejpeg",
-        "png": "isal" if _is_in_use("png") else "ffmpeg",
-        "webp": "libwebp" if _is_in_use("webp") else "pillow",
-    }
+    compiled = {"jpeg": "libjpeg-turbo", "png": "isal", "webp": "libwebp"}
+    fallbacks = {"jpeg": "simplejpeg", "png": "ffmpeg", "webp": "pillow"}
+    return fallbacks | {format: name for format, name in compiled.items() if _is_in_use(format)}
 
 
 def fallbacks_in_use() -> list[str]:
@@ -49,9 +49,9 @@ def fallbacks_in_use() -> list[str]:
 def new_picture(*shape: int, reuse: bool) -> np.ndarray:
     """A uint8 array. With `reuse` it lasts until this thread's next call, and saves page faults."""
     size = math.prod(shape)
-    buffer = getattr(_per_thread, "buffer", None) if reuse else None
+    if not reuse or size > MAX_KEPT_BYTES:
+        return np.empty(shape, np.uint8)
+    buffer = getattr(_per_thread, "buffer", None)
     if buffer is None or len(buffer) < size:
-        buffer = np.empty(size, np.uint8)
-        if reuse and size <= MAX_KEPT_BYTES:
-            _per_thread.buffer = buffer
+        buffer = _per_thread.buffer = np.empty(size, np.uint8)
     return buffer[:size].reshape(shape)

@@ -109,7 +109,7 @@ def _jpeg(data: Data) -> Header:
             in_xmp = xmp_orientation(data[start + 4 : end])
         elif marker == 0xE2 and data[start + 4 : start + 16] == b"ICC_PROFILE\0":
             profile[data[start + 16]] = data[start + 18 : end]
-    joined = b"".join(profile[part] for part in sorted(profile)) if profile else b""
+    joined = b"".join(profile[part] for part in sorted(profile))
     return Header((height, width), orientation or in_xmp or UPRIGHT, joined, channels, progressive)
 
 
@@ -165,7 +165,8 @@ def _png(data: Data) -> Header:
             count, per_second = struct.unpack_from(">HH", data, start + 20)
             delays.append(count / (per_second or 100) or DEFAULT_DELAY)
             check_frames(len(delays))
-    orientation = orientation or (_text_orientation(texts) if texts else 0)
+    if texts and not orientation:
+        orientation = _text_orientation(texts)
     return Header((height, width), orientation or UPRIGHT, profile or coded, delays=delays)
 
 
@@ -177,8 +178,12 @@ def _text_orientation(texts: dict[bytes, tuple[bytes, Data]]) -> int:
         body = bytes(view)
         if kind == b"iTXt":  # whether it is compressed, how, a language and a translated keyword
             words = body[2:].split(b"\0", 2)[-1]
-            return _inflated(words) if body[:1] == b"\1" else words
-        return _inflated(body[1:]) if kind == b"zTXt" else body
+            if body[:1] == b"\1":
+                return _inflated(words)
+            return words
+        if kind == b"zTXt":
+            return _inflated(body[1:])
+        return body
 
     def raw(name: bytes) -> bytes:
         try:  # a blank line, a name and a length come first
@@ -257,7 +262,9 @@ def _gif(data: Data) -> Header:
 
 
 def _gif_palette_bytes(flags: int) -> int:
-    return 6 << (flags & 7) if flags & 0x80 else 0
+    if flags & 0x80:
+        return 6 << (flags & 7)
+    return 0
 
 
 PARSERS: dict[str, Callable[[Data], Header]] = {

@@ -52,7 +52,9 @@ def decode_jpeg(data: Data, header: Header, reduction: int = 1, reuse: bool = Fa
             pixels = unpadded
     if header.channels == 4:  # Adobe, which set the custom, stores ink inverted
         return to_srgb(~pixels, header.profile, cmyk=True)
-    return to_srgb(pixels, header.profile) if header.profile else pixels
+    if header.profile:
+        return to_srgb(pixels, header.profile)
+    return pixels
 
 
 def is_plain(header: Header) -> bool:
@@ -67,14 +69,10 @@ def jpeg_decoder(
     """An array, and a function that decodes a file's bytes into it or raises ValueError."""
     height, width = -(-header.size[0] // reduction), -(-header.size[1] // reduction)
     picture = new_picture(height, width, header.channels, reuse=reuse)
-    return picture, partial(
-        simplejpeg.decode_jpeg,
-        colorspace=_COLOURSPACES[header.channels],
-        min_height=height if reduction > 1 else 0,
-        min_width=width if reduction > 1 else 0,
-        buffer=picture.reshape(-1),
-        strict=True,
-    )
+    options = {"colorspace": _COLOURSPACES[header.channels], "buffer": picture.reshape(-1)}
+    if reduction > 1:
+        options |= {"min_height": height, "min_width": width}
+    return picture, partial(simplejpeg.decode_jpeg, strict=True, **options)
 
 
 def _check_scans(data: Data) -> None:
@@ -91,15 +89,16 @@ def _tidy(data: Data) -> bytes:
     for marker, start, end in jpeg_segments(data):
         segment = bytes(data[start:end])
         sequential |= marker in _SEQUENTIAL
-        if marker == 0xE0 and segment[4:9] == b"JFIF\0":
-            segment = segment[:9] + b"\x01" + segment[10:] if len(segment) > 9 else b""
+        if marker == 0xE0 and segment[4:9] == b"JFIF\0" and len(segment) > 9:
+            segment = segment[:9] + b"\x01" + segment[10:]
         elif marker == 0xDA and sequential:
             segment = segment[:-3] + b"\x00\x3f\x00"
         elif marker >= 0xE0 and marker != 0xEE:
             continue
         parts.append(segment)
     # A sequential picture that lacks only its end marker is whole; a progressive one may not be.
-    return b"".join([*parts, data[end:], _END if sequential else b""])
+    ending = _END if sequential else b""
+    return b"".join([*parts, data[end:], ending])
 
 
 def _has_unusual_subsampling(data: bytes) -> bool:

@@ -26,7 +26,7 @@ _TIFF_ROLE, _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_BITS = 254, 256, 257, 258
 _TIFF_PHOTOMETRIC, _TIFF_ORIENTATION = 262, 274
 
 
-class _File(io.BytesIO):
+class _WatchedFile(io.BytesIO):
     """Notes whether a decoder asked for bytes past the end."""
 
     exhausted = False
@@ -42,7 +42,7 @@ def opened_image(format: str, data: Data) -> Iterator[Any]:
     """Opens with that one plugin, at the first frame. Pillow's errors within become faults."""
     if format == "webp" and struct.unpack_from("<I", data, 4)[0] + 8 > len(data):
         raise SampleFault("is truncated")
-    name, file = _PLUGINS[format], _File(data)
+    name, file = _PLUGINS[format], _WatchedFile(data)
     try:
         plugin = importlib.import_module(f"PIL.{name}ImagePlugin")
         image = getattr(plugin, f"{name}ImageFile")(file)
@@ -68,10 +68,12 @@ def read_pillow_header(format: str, data: Data) -> Header:
         if format == "tiff":  # Pillow turns it by itself, but heeds XMP only as it loads
             turn = image.getexif().get(_TIFF_ORIENTATION)
             size = image.tag_v2[_TIFF_HEIGHT], image.tag_v2[_TIFF_WIDTH]
-            size = upright_size(size, turn if turn in range(9) else UPRIGHT)
+            if turn in range(9):
+                size = upright_size(size, turn)
         if format == "avif":  # its rotation and mirror boxes come as EXIF
             margins = container_margins(format, data, 0, size)
-            size = margins.inside(size) if margins else size
+            if margins:
+                size = margins.inside(size)
             orientation = exif_orientation(image.info.get("exif", b"")) or UPRIGHT
             colour = bytes(data).partition(b"mdat")[0].partition(b"colrnclx")[2]
             coded = coded_profile(int.from_bytes(colour[:2]), int.from_bytes(colour[2:4]))
@@ -82,20 +84,26 @@ def read_pillow_header(format: str, data: Data) -> Header:
         if format == "tiff" and image.tag_v2.get(_TIFF_ROLE, 0) & 1:
             raise SampleFault("has an unsupported format: camera raw, or a TIFF led by a thumbnail")
         profile = image.info.get("icc_profile")
-        return Header(size, orientation, profile if type(profile) is bytes and profile else coded)
+        if not isinstance(profile, bytes):
+            profile = b""
+        return Header(size, orientation, profile or coded)
 
 
 def image_pixels(image: Any, profile: bytes, alpha: bool = False) -> np.ndarray:
     """The current frame, as `to_srgb` gives it."""
     if image.mode == "CMYK":
         return to_srgb(np.asarray(image), profile, cmyk=True)
-    return to_srgb(_samples(image), b"" if image.mode == "LAB" else profile, alpha=alpha)
+    if image.mode == "LAB":  # Pillow converts it.
+        profile = b""
+    return to_srgb(_samples(image), profile, alpha=alpha)
 
 
 def image_layers(image: Any) -> Layers:
     """The current frame, for reading as a mask."""
     layers = split_layers(_samples(image))
-    return layers._replace(indices=np.asarray(image)) if image.mode == "P" else layers
+    if image.mode == "P":
+        return layers._replace(indices=np.asarray(image))
+    return layers
 
 
 def _samples(image: Any) -> np.ndarray:
@@ -105,15 +113,20 @@ def _samples(image: Any) -> np.ndarray:
     if image.mode in ("I", "F"):
         raise SampleFault("has an unsupported sample type: its numbers have no fixed range")
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-    mode += "A" if image.has_transparency_data else ""
-    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+    if image.has_transparency_data:
+        mode += "A"
+    if image.mode != mode:
+        image = image.convert(mode)
+    return np.atleast_3d(np.asarray(image))
 
 
 def _full_range(image: Any) -> np.ndarray:
     """16-bit grey. Pillow leaves a deep TIFF's levels as stored: 12 bits, or with white at zero."""
     tags = getattr(image, "tag_v2", {})
     levels = np.asarray(image).astype(np.uint32) * 65535 // (2 ** tags.get(_TIFF_BITS, [16])[0] - 1)
-    return 65535 - levels if tags.get(_TIFF_PHOTOMETRIC) == 0 else levels
+    if tags.get(_TIFF_PHOTOMETRIC) == 0:
+        return 65535 - levels
+    return levels
 
 
 def decode_with_pillow(

@@ -71,11 +71,9 @@ def _decode_ordinary(
     flatten = channels == 4 and not keeps_alpha and not changes_colour(header.profile, channels)
     pixels = compiled.new_picture(height, width, channels - flatten, reuse=reuse)
     unfilter = compiled.MODULES["png"].unfilter
-    return (
-        pixels
-        if inflater.eof and unfilter(rows, (height, width), channels, flatten, pixels)
-        else None
-    )
+    if inflater.eof and unfilter(rows, (height, width), channels, flatten, pixels):
+        return pixels
+    return None
 
 
 def _decode_with_ffmpeg(bare: bytes, header: Header) -> np.ndarray:
@@ -92,10 +90,12 @@ def _decode_with_ffmpeg(bare: bytes, header: Header) -> np.ndarray:
         raise SampleFault("is corrupt: it holds no picture")
     frame: Any = frames[0]
     plane, channels = frame.planes[0], _CHANNELS[frame.format.name]
-    rows = np.frombuffer(plane, ">u2" if bare[24] == 16 else np.uint8).reshape(frame.height, -1)
+    depth = bare[24]
+    rows = np.frombuffer(plane, f">u{max(depth // 8, 1)}").reshape(frame.height, -1)
     pixels = rows[:, : frame.width * channels].reshape(frame.height, frame.width, channels)
     # Rows that the data does not reach stay zero, so only then is it worth a second inflate.
-    if not pixels[-2:, :, : 1 if channels < 3 else 3].any(axis=(1, 2)).all():
+    colours = 1 if channels < 3 else 3
+    if not pixels[-2:, :, :colours].any(axis=(1, 2)).all():
         _check_rows(bare, header)
     return pixels
 

@@ -37,7 +37,9 @@ def render(
     A picture decoded at reduced scale comes with the `extent` of the array that it truly covers.
     """
     if output.has_alpha:
-        alpha = picture[..., 3:] if picture.shape[2] == 4 else np.full_like(picture[..., :1], 255)
+        alpha = picture[..., 3:]
+        if not alpha.size:
+            alpha = np.full_like(picture[..., :1], 255)
         only_alpha = replace(output, pixels=output.pixels[3:], format=output.format.of_alpha)
         render(alpha, only_alpha, index, extent=extent)
         output = replace(output, pixels=output.pixels[:3])
@@ -149,8 +151,8 @@ def _fill_margins(output: Output, index: int) -> tuple[np.ndarray, Size]:
     left, right = max(-x, 0), min(geometry.resized[1] - x, width)
     level = geometry.fill if channels == 3 else 0  # a mask marks nothing outside its picture
     colour = normalisation_table(output.format)[:channels, level, None, None]
-    unflipped = out[:, :, ::-1] if output.flip else out
-    unflipped[:, :top] = unflipped[:, bottom:] = colour
-    unflipped[:, top:bottom, :left] = unflipped[:, top:bottom, right:] = colour
-    covered = unflipped[:, top:bottom, left:right]
-    return covered[:, :, ::-1] if output.flip else covered, (max(y, 0), max(x, 0))
+    if output.flip:
+        left, right = width - right, width - left
+    out[:, :top] = out[:, bottom:] = colour
+    out[:, top:bottom, :left] = out[:, top:bottom, right:] = colour
+    return out[:, top:bottom, left:right], (max(y, 0), max(x, 0))

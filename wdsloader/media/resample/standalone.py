@@ -30,8 +30,9 @@ def apply_policy(policy: ResizePolicy, picture: Any, draws: Draws, layout: str |
     if torch is None or not isinstance(picture, torch.Tensor):
         raise TypeError(f"expected a PIL image, an array or a tensor, not {type(picture).__name__}")
     tensor = picture.detach().cpu()
-    array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-    resized = _resize_array(policy, array, draws, layout, _TENSOR_LAYOUTS)
+    if tensor.is_floating_point():
+        tensor = tensor.float()
+    resized = _resize_array(policy, tensor.numpy(), draws, layout, _TENSOR_LAYOUTS)
     return torch.from_numpy(resized).to(picture.device, picture.dtype)
 
 
@@ -66,7 +67,10 @@ def _settle_layout(shape: tuple[int, ...], layout: str | None, usual: dict[int, 
         len(layout) != len(shape) or sorted(layout) not in map(sorted, ("HW", "HWC", "FHW", "FHWC"))
     ):
         raise ValueError(f"layout must name each axis of {shape} with F, C, H or W, not {layout!r}")
-    for candidate in [layout] if layout else usual.get(len(shape), []):
+    candidates = usual.get(len(shape), [])
+    if layout:
+        candidates = [layout]
+    for candidate in candidates:
         if "C" not in candidate or 1 <= shape[candidate.index("C")] <= 4:
             return candidate
     raise ValueError(f"{shape} is not a picture or a clip with 1 to 4 channels")
@@ -83,7 +87,9 @@ def _value_range(array: np.ndarray) -> tuple[int, int]:
             f"float pixels must lie in [0, 1] or [-1, 1], not [{least:g}, {most:g}]; "
             "give 8-bit levels as uint8"
         )
-    return (-1 if least < -_ROUNDING else 0), 1
+    if least < -_ROUNDING:
+        return -1, 1
+    return 0, 1
 
 
 def _resize(policy: ResizePolicy, clip: np.ndarray, draws: Draws) -> np.ndarray:

@@ -42,7 +42,9 @@ def container_margins(format: str, data: Data, track: int, size: Size) -> Margin
         return None
     # A container that states another size repeats a crop which the decoder has already made.
     is_sound = stated == size and min(margins) >= 0 and min(margins.inside(size)) > 0
-    return margins if is_sound and any(margins) else None
+    if is_sound and any(margins):
+        return margins
+    return None
 
 
 def container_siting(format: str, data: Data, track: int) -> str:
@@ -77,7 +79,10 @@ def _avif(data: Data, _: int) -> tuple[Size, Margins]:
     primary, section = (_find(mov_boxes, meta, kind) for kind in (b"pitm", b"iprp"))
     listed = list(mov_boxes(_find(mov_boxes, section, b"ipco")))
     table = _find(mov_boxes, section, b"ipma")
-    id_bytes, (code, bits) = 4 if table[0] else 2, ("H", 0x7FFF) if table[3] & 1 else ("B", 0x7F)
+    id_bytes = 4 if table[0] else 2
+    code, bits = "B", 0x7F
+    if table[3] & 1:
+        code, bits = "H", 0x7FFF
     at, item = 8, None
     while item != int.from_bytes(primary[4:]):
         item, layout = int.from_bytes(table[at : at + id_bytes]), f">{table[at + id_bytes]}{code}"

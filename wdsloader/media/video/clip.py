@@ -118,7 +118,9 @@ class Video:
 
         `alpha` adds a channel. They are fewer only if the stream ends early.
         """
-        source, wanted = self._open_source(), range(len(self.times)) if frames is None else frames
+        source, wanted = self._open_source(), frames
+        if wanted is None:
+            wanted = range(len(self.times))
         if not len(wanted):
             return
         mask = self._mask_reading(source)

@@ -64,7 +64,9 @@ class ContainerTrack(Track):
             times = self._times()
             self.timeline = from_timestamps(times, self.tick, self.rates)
             # When the first frame is shown, by the clock that the file's sound has too.
-            self.start = float(times[0] if times.any() else (stream.start_time or 0) * self.tick)
+            self.start = float(times[0])
+            if not times.any():  # Its packets have no times.
+                self.start = (stream.start_time or 0) * self.tick
             self.tags = {tag: getattr(stream.codec_context, tag) for tag in _BLANK_TAGS}
             frame = self._first_frame(stream.codec_context)
             self.stored_size: Size = frame.height, frame.width
@@ -86,7 +88,8 @@ class ContainerTrack(Track):
             if "1" in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE")):
                 # FFmpeg's own VP8 and VP9 decoders drop the alpha plane.
                 name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(self.codec)
-                decoder = av.CodecContext.create(name, "r") if name else decoder
+                if name:
+                    decoder = av.CodecContext.create(name, "r")
         decoder.options = {}
         return decoder
 
@@ -130,10 +133,13 @@ class ContainerTrack(Track):
 
     def _times(self) -> np.ndarray:
         packets = [self.demuxed[place] for place in self.shown]
-        stamps = [packet.pts if self._format != "avi" else packet.dts for packet in packets]
-        known = self._timed or (self._format == "avi" and None not in stamps)
-        times = np.sort(np.array(stamps, np.float64)) if known else np.zeros(len(stamps))
-        return times * self.tick
+        stamps, is_known = [packet.pts for packet in packets], self._timed
+        if self._format == "avi":
+            stamps = [packet.dts for packet in packets]
+            is_known = None not in stamps
+        if not is_known:
+            return np.zeros(len(stamps))
+        return np.sort(np.array(stamps, np.float64)) * self.tick
 
     def _check_work(self) -> None:
         count, (height, width) = len(self.demuxed), self.stored_size
@@ -148,9 +154,10 @@ class ContainerTrack(Track):
             check_size(decoder.height, decoder.width)
         decoder.thread_count = 1
         decoder.options = DECODER_OPTIONS | {"ec": "0", "flags2": "showall"}
-        whole = bytes(self.demuxed[0])
+        payload = bytes(self.demuxed[0])
         # Given only the start of a slice, H.264 yields a blank frame with all of its metadata.
-        payload = _cut_slice(whole, decoder.extradata) if self.codec == "h264" else whole
+        if self.codec == "h264":
+            payload = _cut_slice(payload, decoder.extradata)
         # It also complains, which is logged if another library has turned PyAV's log on.
         with av.logging.Capture(), contextlib.suppress(av.FFmpegError):
             for frame in decoder.decode(new_packet(payload)) or decoder.decode(None):
@@ -179,8 +186,9 @@ def _shape(stream: Any, frame: Any, margins: Margins | None) -> tuple[Size, int]
     matrix = side_data.get("DISPLAYMATRIX")
     orientation = matrix_orientation(bytes(matrix)) if matrix else UPRIGHT
     aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
-    stored = frame.height, frame.width
-    height, width = margins.inside(stored) if margins else stored
+    height, width = frame.height, frame.width
+    if margins:
+        height, width = margins.inside((height, width))
     size = height, max(1, round(width * aspect))
     check_size(*size)
     return upright_size(size, orientation), orientation

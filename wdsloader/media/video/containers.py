@@ -34,8 +34,17 @@ def ebml_elements(data: Data) -> Iterator[tuple[int, Data]]:
             break
         kind, _, at = _ebml_number(data, at)
         size, marker, start = _ebml_number(data, at)
-        at = len(data) if size == 2 * marker - 1 else start + size - marker
+        at = start + size - marker
+        if size == 2 * marker - 1:  # A live recording states no size.
+            at = len(data)
         yield kind, data[start:at]
+
+
+def ts_packet_bytes(data: Data) -> int:
+    """Blu-ray's MPEG-TS puts a timestamp of four bytes before each packet."""
+    if data[0] == data[188] == 0x47:
+        return 188
+    return 192
 
 
 def _box_spans(data: Data) -> Iterator[tuple[bytes, int, int]]:
@@ -92,7 +101,7 @@ def _avi(data: Data) -> bool:
 
 
 def _mpegts(data: Data) -> bool:
-    return len(data) % (188 if data[0] == data[188] == 0x47 else 192) == 0
+    return len(data) % ts_packet_bytes(data) == 0
 
 
 def _flv(data: Data) -> bool:

@@ -121,10 +121,14 @@ class FrameConverter:
         if key not in self._scalers:
             self._scalers[key] = VideoReformatter()
         primaries, transfer = frame.color_primaries, frame.color_trc
-        layout = "rgba" if _has_alpha(frame) else "rgb24"
+        layout = "rgb24"
         if transfer in HDR_TRANSFERS:
             layout = "rgb48le"
-        matrix = None if frame.format.is_rgb else _SCALER_MATRICES[_matrix(frame)]
+        elif _has_alpha(frame):
+            layout = "rgba"
+        matrix = None
+        if not frame.format.is_rgb:
+            matrix = _SCALER_MATRICES[_matrix(frame)]
         how = {"src_colorspace": matrix, "interpolation": _SCALER_FILTERS[filter], "threads": 1}
         with ffmpeg_faults():
             pixels = self._scalers[key].reformat(frame, width, height, layout, **how).to_ndarray()

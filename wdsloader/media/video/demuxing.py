@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from wdsloader.errors import SampleFault
 from wdsloader.media.formats import check_frames
+from wdsloader.media.video.containers import ts_packet_bytes
 
 _MAX_PAUSE_SECONDS = 60  # a longer one before a key frame is taken for another recording's clock
 
 
-class Segment(NamedTuple):
+class JoinedPart(NamedTuple):
     """One of several files that were joined."""
 
     first_byte: int
@@ -53,13 +54,13 @@ def _starts_segment(data: bytes, packet: Any) -> bool:
     """Whether a new MPEG-TS file begins here: a key frame, with the continuity counter reset."""
     if not packet.is_keyframe or packet.pos is None:
         return False
-    header = packet.pos if data[0] == data[188] == 0x47 else packet.pos + 4
+    header = packet.pos + ts_packet_bytes(data) - 188
     return data[header + 3] & 0x0F == 0
 
 
-def join_clocks(format: str, packets: list[Any]) -> list[Segment]:
+def join_clocks(format: str, packets: list[Any]) -> list[JoinedPart]:
     """Each of several joined files may have a clock of its own. Make each follow the last."""
-    segments = [Segment(0, 0.0)]
+    segments = [JoinedPart(0, 0.0)]
     if format not in ("mpegts", "mpeg") or any(None in (p.pts, p.dts) for p in packets):
         return segments
     starts = [
@@ -71,9 +72,11 @@ def join_clocks(format: str, packets: list[Any]) -> list[Segment]:
     bounds = itertools.pairwise([0, *starts, len(packets)])
     for earlier, later in itertools.pairwise(packets[start:stop] for start, stop in bounds):
         stamps = sorted(packet.pts for packet in earlier)
-        step = stamps[-1] - stamps[-2] if len(stamps) > 1 else earlier[0].duration or 1
+        step = earlier[0].duration or 1
+        if len(stamps) > 1:
+            step = stamps[-1] - stamps[-2]
         shift = stamps[-1] + step - min(packet.pts for packet in later)
         for packet in later:
             packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
-        segments.append(Segment(later[0].pos or 0, float(shift * later[0].time_base)))
+        segments.append(JoinedPart(later[0].pos or 0, float(shift * later[0].time_base)))
     return segments

@@ -75,7 +75,9 @@ class Track(ABC):
     @property
     def key_frames(self) -> np.ndarray:
         """The numbers of the frames at which decoding can start."""
-        return np.flatnonzero(np.isin(self.shown, self.keys if self.stamped else ()))
+        if not self.stamped:
+            return np.zeros(0, np.int64)
+        return np.flatnonzero(np.isin(self.shown, self.keys))
 
     def runs(self, frames: Sequence[int]) -> list[tuple[int, list[int]]]:
         """For strictly ascending frames: each place to start decoding at, and the places taken."""
