@@ -180,18 +180,21 @@ def _evidence(layers: Layers) -> _Evidence:
 def _coloured(colour: np.ndarray, indices: np.ndarray | None) -> MaskReading | str:
     """A palette of labels, as in DAVIS and VOC, or flat paint on black."""
     brightest = _brightest(colour)
-    paint = _some(colour, brightest > _FAINT) // (_FAINT // 2)
+    paint = _some(colour, brightest > _FAINT)
+    if indices is None:  # A codec may have blurred its colours.
+        paint = paint // (_FAINT // 2)
     counts = np.sort(np.unique(paint, axis=0, return_counts=True)[1])
-    is_flat = counts[-_PAINT_COLOURS:].sum() >= 0.8 * counts.sum()
+    if counts[-_PAINT_COLOURS:].sum() < 0.8 * counts.sum():
+        return _COLOURED
     if indices is not None:
         is_black = brightest == 0
         if is_black.any() and not indices[is_black].any():
             return MaskReading("nonzero")
         # Paint on a white sheet may well have index 0.
         is_on_white = (colour.min(axis=2) >= 255 - _FAINT // 2).mean() > 0.5
-        if not is_black.any() and is_flat and not is_on_white:
+        if not is_black.any() and not is_on_white:
             return MaskReading("nonzero")
-    if is_flat and (brightest <= _FAINT // 2).mean() > 0.02:
+    if (brightest <= _FAINT // 2).mean() > 0.02:
         return MaskReading("painted")
     return _COLOURED
 
@@ -199,8 +202,9 @@ def _coloured(colour: np.ndarray, indices: np.ndarray | None) -> MaskReading | s
 def _grey(grey: np.ndarray, low: int, high: int) -> MaskReading | str:
     """A label, or a colour that was turned grey, marks a region with a low level."""
     if high < _HALF:
-        marked = grey[grey > _FAINT // 4]
-        has_one_level = 2 * np.count_nonzero(marked > high * 3 // 4) > marked.size
+        marked = grey[grey > _FAINT // 2]
+        peak = np.quantile(marked, 0.9)  # A lossy codec overshoots at the edges.
+        has_one_level = 2 * np.count_nonzero(marked > peak * 3 / 4) > marked.size
         if low <= _FAINT // 2 and has_one_level:
             return MaskReading("painted")
         return _LABELS_OR_LEVELS
