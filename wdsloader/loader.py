@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from copy import copy
-from dataclasses import replace
 from itertools import islice
 from typing import Any, Self
 
@@ -17,10 +16,17 @@ from wdsloader.catalog.requests import describe, request, stamp
 from wdsloader.checks import Problems, check_int
 from wdsloader.config.recipe_file import make_loader
 from wdsloader.dataset.shards import split_data, with_default_fields
-from wdsloader.errors import logger
-from wdsloader.integrations.first_opened import FirstOpened
-from wdsloader.integrations.launchers import default_threads, find_ranks, is_distributed
-from wdsloader.integrations.trainers import TrainerSupport
+from wdsloader.integrations import accelerate, torchdata
+from wdsloader.integrations.agreement import cluster_shape
+from wdsloader.integrations.launchers import (
+    default_threads,
+    find_ranks,
+    is_distributed,
+    members_of,
+    refuse_unknown_rank,
+)
+from wdsloader.integrations.lightning import LightningSupport
+from wdsloader.integrations.peers import Peers
 from wdsloader.options.conflicts import find_conflicts
 from wdsloader.options.loading import (
     make_recipe,
@@ -38,17 +44,16 @@ from wdsloader.plan.types import (
 )
 from wdsloader.runtime.batch_job import BatchRequest
 from wdsloader.runtime.collate import Batch
-from wdsloader.runtime.cursor import Cursor
+from wdsloader.runtime.cursor import Cursor, WorkerTurn
 from wdsloader.runtime.feed import Feed, Resources
-from wdsloader.runtime.report import Reporter
+from wdsloader.runtime.report import Reporter, Tally
 from wdsloader.runtime.reserving import Reserve
 from wdsloader.runtime.schedule import gated, to_epoch_end, workers_share
 from wdsloader.runtime.transport import WorkerBatch
-from wdsloader.runtime.workers import WorkerTurn
 from wdsloader.storage import Storage
 
 
-class Loader(TrainerSupport, IterableDataset[Batch]):
+class Loader(LightningSupport, IterableDataset[Batch]):
     """Batches of editing samples for one rank: padded (B, C, F, H, W) tensors with masks.
 
     Iterate it directly, or wrap it in `DataLoader(loader, batch_size=None, num_workers=n)`. An
@@ -115,21 +120,22 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
     def __init__(self, given: Options) -> None:
         sets = [with_default_fields(shards, given.fields) for shards in split_data(given.data)]
         Problems(find_conflicts(given, sets)).refuse()
-        self._resources = make_resources(given)
-        recipe = make_recipe(given)
+        self._resources, recipe = make_resources(given), make_recipe(given)
         options = make_plan_options(given, sets, recipe)
         ranks = find_ranks(given.rank, given.world_size, given.ranks_per_node, given.group)
-        cluster = Cluster(*ranks, given.accumulate)
-        self._awaits_group = given.rank is None and given.group is None and not is_distributed()
-        self._ranks_per_node, self._new_mix = given.ranks_per_node, given.new_mix
+        self._detects_rank = given.rank is None and given.group is None
+        self._ranks_per_node = given.ranks_per_node
+        self._knows_group, self._has_delivered = is_distributed(), False
+        self._peers = Peers(members_of(given.group), [(s.data, s.where, s.fields) for s in sets])
         self._reporter = Reporter(given.on_error, given.max_errors)
-        agree = FirstOpened(options, cluster)
-        self._has_agreed = agree.is_possible
         with Storage(given.storage_options, given.transfer) as storage:
-            recipes = stage_recipes(given, recipe)
+            recipes, agree = stage_recipes(given, recipe), self._peers.first_version
             self._catalog = Catalog(storage, sets, recipes, options, self._reporter, agree)
         warn_of_doubtful_options(given, self._catalog.fields, recipe)
-        self._place = Cursor(self._catalog.planner(cluster), self._reporter)
+        planner = self._catalog.planner(Cluster(*ranks, given.accumulate))
+        self._peers.publish(planner)
+        self._place = Cursor(planner, given.new_mix)
+        self._place.link.listen(self._count_batch)
         self._feed: Feed | None = None
         self._feed_at: Position | None = None
 
@@ -140,35 +146,45 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
 
     @property
     def _cursor(self) -> Cursor:
-        """Launchers may start the process group after the loader is made, so ask every time."""
-        if (self._awaits_group or not self._has_agreed) and is_distributed():
-            old, catalog = self._place.planner, self._catalog
-            cluster = old.cluster
-            if self._awaits_group:
-                ranks = find_ranks(None, None, self._ranks_per_node, None)
-                cluster = replace(cluster, **ranks._asdict())
-            if not self._has_agreed:
-                catalog = catalog.agreed(FirstOpened(catalog.given, cluster))
-            self._awaits_group, self._has_agreed = False, True
-            if cluster != old.cluster or catalog is not self._catalog:
-                self.close()
-                self._catalog = catalog
-                self._place.change_planner(catalog.planner(cluster))
+        """The process group may start, and other ranks restart, after the loader is made."""
+        if not self._has_delivered or (is_distributed() and not self._knows_group):
+            self._meet_ranks()
         return self._place
+
+    def _meet_ranks(self) -> None:
+        catalog, cluster = self._catalog, self._place.planner.cluster
+        if is_distributed() and not self._knows_group:
+            self._knows_group = True
+            if self._detects_rank:
+                ranks = find_ranks(None, None, self._ranks_per_node, None)
+                cluster = Cluster(*ranks, cluster.accumulate)
+        if has_new_peers := self._peers.join():
+            catalog = catalog.agreed(self._peers.first_version)
+        if cluster != self._place.planner.cluster or catalog is not self._catalog:
+            self.close()
+            self._catalog = catalog
+            self._place.change_planner(catalog.planner(cluster))
+        if has_new_peers:
+            self._peers.publish(self._place.planner)
 
     def __iter__(self) -> Iterator[Batch]:
         cursor, worker = self._cursor, get_worker_info()
+        if self._detects_rank and not self._knows_group:
+            refuse_unknown_rank()
+        self._reporter.begin_pass()
         if worker is None:
-            cursor.begin_pass()
-            return self._as_iterator(self._iterate(cursor), cursor)
+            return torchdata.ResumablePass(self._iterate(cursor, cursor.begin_pass()), cursor)
         if self._resources.device is not None:
             raise ValueError(
                 "DataLoader workers can't deliver on a device: drop device or the workers"
             )
         # Settled now and not at the first batch, since a wrapper may ask for the state in between.
-        return self._iterate_in_worker(cursor, *cursor.begin_turn(worker.id), worker.num_workers)
+        return self._iterate_in_worker(cursor, cursor.begin_turn(), worker.num_workers)
 
-    def _iterate(self, cursor: Cursor) -> Generator[Batch, None, None]:
+    def _iterate(self, cursor: Cursor, done_epoch: int | None) -> Generator[Batch, None, None]:
+        if done_epoch is not None:
+            cursor.book(done_epoch + 1)
+            return
         feed, ended = None, False
         try:
             while not ended:
@@ -180,33 +196,41 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
                 if not (delivery := feed.take(position.epoch)):
                     return
                 box = [self._stamped(delivery.batch, delivery.tag)]
-                self._reporter.total.add(delivery.tally)
                 self._feed_at, ended = delivery.tag.after, delivery.tag.ends_epoch
+                self._count_batch(delivery.tally, cursor.handed, box[0]["state"], ended)
                 cursor.advance(delivery.tag.after, box[0]["state"])
                 del delivery
                 yield box.pop()  # Popped, so that this frame doesn't hold the buffers.
         finally:
+            cursor.tell_workers()
             if feed and feed is self._feed and not (ended and feed.pause()):
                 self.close()
 
-    def _iterate_in_worker(
-        self, cursor: Cursor, turn: WorkerTurn, repeated: bool, workers: int
-    ) -> Iterator[Any]:
+    def _iterate_in_worker(self, cursor: Cursor, turn: WorkerTurn, workers: int) -> Iterator[Any]:
         if turn.position.epoch != turn.epoch:
             return
-        self._reporter.begin_pass()
         planned = workers_share(cursor.planner.batches(turn.position), turn.skip, workers)
-        feed = self._new_feed(planned, turn.epoch)
+        feed, number = self._new_feed(planned, turn.epoch), turn.skip
         try:
             while delivery := feed.take(turn.position.epoch):
                 cursor.turn = turn = WorkerTurn(delivery.tag.after, turn.epoch, workers - 1)
                 self._reporter.total.add(delivery.tally)
                 box = [WorkerBatch(self._stamped(delivery.batch, delivery.tag))]
-                box[0].on_arrival, repeated = cursor.link.receipt(delivery.tally, repeated), False
+                state, ended = box[0]["state"], delivery.tag.ends_epoch
+                box[0].on_arrival = cursor.link.receipt(delivery.tally, number, state, ended)
+                if ended:
+                    cursor.link.reached(state, is_end=True)
+                number += workers
                 del delivery
                 yield box.pop()
         finally:
             feed.close()
+
+    def _count_batch(self, tally: Tally, number: int, state: str, ends_epoch: bool) -> None:
+        """In the trainer's process, for its own batches and those of workers."""
+        self._has_delivered = True
+        self._reporter.total.add(tally)
+        self._peers.compare(self._place.planner, number, state, ends_epoch)
 
     def take(self, count: int) -> list[Batch]:
         """This rank's first batches of epoch 0, the same every time. The position doesn't move."""
@@ -244,13 +268,15 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
         return batch | stamp(self._catalog, planned, self._place.planner.encode)
 
     def _settled_resources(self) -> Resources:
-        on_node = self._ranks_per_node and self._cursor.planner.cluster.ranks_per_node
+        on_node = self._ranks_per_node and self._place.planner.cluster.ranks_per_node
         return self._resources._replace(threads=self._resources.threads or default_threads(on_node))
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch: exact, and the same on every rank."""
-        self._before_len()
-        return self._cursor.planner.epoch_length(self.epoch, self._cursor.position)
+        if (length := self._length_for_lightning()) is not None:
+            return length
+        position = self._cursor.known_position()
+        return self._place.planner.epoch_length(position.epoch, position)
 
     def __bool__(self) -> bool:
         return True  # or `if loader:` would ask an endless stream for its length
@@ -258,31 +284,26 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._place.position.epoch
+        return self._place.known_position().epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Jump to the start of an epoch. Does nothing if that is the current one."""
-        self._before_set_epoch()
-        if check_int("epoch", epoch, 0) != self._cursor.position.epoch:
-            options = self._catalog.given
-            is_endless = options.resampled and not options.batches_per_epoch
-            if options.stages and is_endless and self._cursor.link.started:
-                logger.warning(
-                    "this process can't see how many steps its DataLoader workers took, so stages "
-                    "will begin late. Set batches_per_epoch, or don't call set_epoch."
-                )
-            self._cursor.start_epoch(int(epoch))
+        """Jump to the start of an epoch. Does nothing if that is the current one.
+
+        Right after `load_state_dict`, an epoch that the state has finished gives no batches.
+        """
+        accelerate.refuse_wrapper()
+        self._cursor.set_epoch(check_int("epoch", epoch, 0))
 
     def reset(self) -> None:
-        """Go back to the start of the current epoch."""
-        self._cursor.start_epoch(self.epoch)
+        """Go back to the start of the current epoch, or of the one that was just set."""
+        self._cursor.reset()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed over; the same on every rank."""
         cursor = self._cursor
         if cursor.turn:
-            return self._worker_state(cursor, cursor.turn)
-        if cursor.link.started and get_worker_info() is None:
+            return torchdata.worker_state(cursor, cursor.turn)
+        if cursor.workers_have_run:
             raise RuntimeError(
                 "DataLoader workers have run, and this process can't see how far they got. Save "
                 '{"state": batch["state"]}, or use a DataLoader that saves its workers\' states.'
@@ -297,25 +318,23 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
             raise ValueError(
                 f'expected {{"state": str}} as state_dict() gives, not {state_dict!r:.80}'
             )
-        cursor, new_mix = self._cursor, self._new_mix if new_mix is None else new_mix
-        # Workers' states lie at different steps, so they couldn't all change version at one.
-        worker = get_worker_info()
-        position = cursor.planner.decode(state_dict["state"], new_mix=new_mix, stay=bool(worker))
-        if worker:
-            self._load_worker_state(cursor, state_dict, position, worker.id)
-        else:
-            cursor.move_to(position)
-            cursor.resumed_in = position.epoch
+        cursor = self._cursor
+        if worker := get_worker_info():
+            cursor.new_mix = cursor.new_mix or bool(new_mix)
+            torchdata.load_worker_state(cursor, state_dict, worker.id)
+            return
+        new_mix = cursor.new_mix if new_mix is None else new_mix
+        cursor.resume(cursor.planner.decode(state_dict["state"], new_mix=new_mix))
 
     def fingerprint(self) -> str:
         """A digest of the data, options and position. Ranks that hold one plan give the same."""
-        cursor = self._cursor
-        facts = cursor.planner.encode(cursor.position), replace(cursor.planner.cluster, rank=0)
+        planner = self._cursor.planner
+        facts = planner.encode(self._place.known_position()), cluster_shape(planner)
         return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
 
     def plan(self) -> Iterator[dict[str, Any]]:
         """This rank's batches to the epoch's end, with no sample read and no position moved."""
-        planner, position = self._cursor.planner, self._cursor.position
+        planner, position = self._cursor.planner, self._place.known_position()
         return describe(self._catalog, to_epoch_end(planner.batches(position)), planner.encode)
 
     def shapes(self) -> list[tuple[Any, ...]]:
@@ -324,7 +343,8 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
         Each field in `tokens` that has a shape of its own adds it: (F, H, W), (N, F, H, W) for
         references, or (L,) for an array. Packed batches give (B, tokens).
         """
-        found = self._cursor.planner.shapes(self.epoch, self._cursor.position)
+        position = self._cursor.known_position()
+        found = self._place.planner.shapes(position.epoch, position)
         return sorted(set(map(self._catalog.measurer.shown, found)))
 
     def stats(self) -> dict[str, Any]:
@@ -348,6 +368,10 @@ class Loader(TrainerSupport, IterableDataset[Batch]):
         # A spawned worker has no process group to ask for its rank or its share of the cores.
         settled = {"_place": copy(self._cursor), "_resources": self._settled_resources()}
         return self.__dict__ | settled | {"_feed": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._place.link.listen(self._count_batch)
 
 
 def booked_seconds(loader: Loader) -> Counter[str]:

@@ -15,8 +15,6 @@ import wdsloader as wl
 from tests.paths import ROOT
 from tests.samples import triple, write_tar
 
-pytestmark = pytest.mark.filterwarnings("error:DataLoader workers started twice")
-
 SETS = {"SEEDEdit": {"part1": (9, 7), "part2": (8,)}, "ImgEdit": {"add": (10, 6)}}
 PROMPTS = {
     f"edit {name}-{shard}-{n}"
@@ -46,6 +44,7 @@ def data(tmp_path_factory):
 
 
 def dataset(data, **options):
+    options.setdefault("seed", 0)
     return wl.WDSEditDataset(data_path=data, buffersize=10_000, pn="0.06M", batch_size=4, **options)
 
 
@@ -137,6 +136,18 @@ def test_a_restart_can_go_on_with_a_later_pass(data, passes):
         loader = wds.WebLoader(own, batch_size=None, num_workers=2)
         assert [prompts(loader, 10), prompts(loader, 10)] == passes[2:]
     assert prompts(dataset(data, seed=1), 10) != passes[0]
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_restarted_job_begins_with_other_batches(data, world_size):
+    def job():
+        ranks = [{"rank": rank, "world_size": world_size} for rank in range(world_size)]
+        streams = [wl.WDSEditDataset(data, 0, "0.06M", 4, **place) for place in ranks]
+        return [prompt for stream in streams for prompt in prompts(stream, 10 // world_size)]
+
+    first, second = job(), job()
+    assert first != second
+    assert sorted(first) == sorted(second) == sorted(PROMPTS)
 
 
 TRAINER = """

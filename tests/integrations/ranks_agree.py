@@ -19,8 +19,12 @@ wl.check_ranks(DataLoader(loader, batch_size=None))
 loader.set_epoch(rank)
 with pytest.raises(RuntimeError, match="another position"):
     wl.check_ranks(loader)
+one_line_each = [  # so that the loaders are no peers, and don't find out by themselves
+    lambda: wl.Loader(data, batch_size=1, seed=0),
+    lambda: wl.Loader(data, batch_size=1, seed=1),
+]
 with pytest.raises(RuntimeError, match="seed"):
-    wl.check_ranks(wl.Loader(data, batch_size=1, seed=rank))
+    wl.check_ranks(one_line_each[rank]())
 with pytest.raises(RuntimeError, match="is rank 1"):
     wl.check_ranks(wl.Loader(data, batch_size=1, rank=0, world_size=2))
 dist.barrier()

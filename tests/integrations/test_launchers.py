@@ -8,7 +8,7 @@ import torch
 
 import wdsloader as wl
 from tests.samples import valid_keys
-from wdsloader.integrations import cores
+from wdsloader.integrations import cores, launchers
 from wdsloader.integrations.launchers import default_threads, find_ranks
 
 PREFIXES = ("RANK", "WORLD_", "LOCAL_", "GROUP_", "NODE_", "CROSS_", "SLURM_", "OMPI_", "PMI_")
@@ -135,7 +135,7 @@ def test_all_ranks_see_one_cluster(enter, launcher, sizes):
         assert (rank, world_size) == (place.rank, place.world)
         found.add(per_node)
     assert len(found) == 1
-    if launcher in COUNT_NODES:  # as in 0.1, whose plans must stay
+    if launcher in COUNT_NODES:
         assert found == {-(-sum(sizes) // len(sizes))}
 
 
@@ -207,6 +207,27 @@ PERIOD = {"cpu/cpu.cfs_period_us": 100000, "cpu/pod/cpu.cfs_period_us": 100000}
 def test_a_containers_ranks_share_its_limits(enter, files, expected):
     enter(torchrun(places(8)[0]), 16, files)
     assert default_threads() == expected
+
+
+@pytest.mark.parametrize(
+    ("ancestors", "world_size"),
+    [
+        ([["bash"], ["slurmstepd"]], 1),  # typed into `srun --pty bash`
+        ([["bash", "train.sh"], ["zsh", "-i"], ["slurmstepd"]], 1),
+        ([["bash"], ["tmux: server"], ["systemd"]], 1),
+        ([["slurmstepd"]], 8),  # started by an srun that was typed into that shell
+        ([["bash", "-c", "python train.py"], ["slurmstepd"]], 8),
+    ],
+)
+def test_a_script_in_a_slurm_shell_is_alone(enter, monkeypatch, tmp_path, ancestors, world_size):
+    for pid, command in enumerate(ancestors, 1):
+        stat = f"{pid} ({command[0]}) S {(pid + 1) % (len(ancestors) + 1)} 0"
+        enter({}, files={f"{pid}/stat": stat})
+        (tmp_path / f"{pid}/cmdline").write_text("".join(f"{word}\0" for word in command))
+    monkeypatch.setattr(launchers, "_PROCESSES", tmp_path)
+    monkeypatch.setattr(os, "getppid", lambda: 1)
+    enter(srun(places(8)[0]) | {"SLURM_PTY_PORT": 40000})
+    assert find_ranks(None, None, None, None).world_size == world_size
 
 
 def test_a_variable_that_is_no_number_is_named(enter):

@@ -2,12 +2,15 @@
 
 import functools
 import itertools
+from types import SimpleNamespace
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import wdsloader as wl
 from tests.integrations.launch import after, keys_of, run_command, run_ranks, steps
@@ -145,14 +148,18 @@ def test_stopping_by_max_steps_again_and_again_loses_nothing(data, tmp_path, mod
     assert seen == planned(make(data[0], **MODES[mode]), 17)
 
 
-def test_an_epoch_resumed_on_more_ranks_is_finished(data, tmp_path):
-    saver = keep_all(tmp_path, every_n_train_steps=1)
-    fit(Recorder(), make(data[0], batch_size=1), saver=saver, max_steps=5)
-    model, last = Recorder(), tmp_path / "step=5.ckpt"
-    fit(model, make(data[0], batch_size=1, rank=0, world_size=3), resume=last, max_steps=20)
-    direct = make(data[0], batch_size=1, rank=0, world_size=3)
-    direct.load_state_dict({"state": list(make(data[0], batch_size=1).plan())[4]["state"]})
-    assert model.seen == planned(direct, 15)
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_an_epoch_resumed_on_other_ranks_is_finished_as_one_of_lightnings(
+    data, tmp_path, world_size
+):
+    def loader(world_size):
+        return make(data[0], batch_size=1, rank=0, world_size=world_size)
+
+    fit(Recorder(), loader(2), saver=keep_all(tmp_path, every_n_train_steps=5), max_steps=5)
+    model, direct = Recorder(), loader(world_size)
+    fit(model, loader(world_size), resume=tmp_path / "step=5.ckpt", max_epochs=2)
+    direct.load_state_dict({"state": list(loader(2).plan())[4]["state"]})
+    assert model.seen == [batch["key"] for _ in range(2) for batch in direct]
 
 
 def test_an_endless_stream_cut_by_limit_train_batches_resumes_exactly(data, tmp_path):
@@ -185,29 +192,57 @@ def test_every_validation_is_whole_despite_the_sanity_check(data):
     assert [sorted(keys) for keys in validations] == [data[1]] * 4
 
 
-def test_epochs_of_differing_length_are_whole_or_warned_of(tmp_path):
-    pictures = [image_bytes(noise(16, 16 * width)) for width in range(1, 9)]
-    write_tar(tmp_path / "all.tar", {f"{i}.png": pictures[i % 8] for i in range(60)})
-
-    def loader(seed):
-        return wl.Loader(tmp_path, fields={"source": "png"}, max_tokens=24, bucket=False, seed=seed)
-
-    def second_is_longer(seed):
-        probe = loader(seed)
-        first = len(probe)
-        probe.set_epoch(1)
-        return len(probe) > first
-
-    seed = next(filter(second_is_longer, range(50)))
-    with pytest.warns(UserWarning, match="reload_dataloaders_every_n_epochs"):
-        fit(Recorder(), loader(seed), max_epochs=3)
-    model, direct = Recorder(), loader(seed)
-    fit(model, loader(seed), max_epochs=2, reload_dataloaders_every_n_epochs=1)
-    assert model.seen == [batch["key"] for _ in range(2) for batch in direct]
+def wrap(loader, workers):
+    return loader if workers is None else DataLoader(loader, batch_size=None, num_workers=workers)
 
 
-def test_a_dataloader_around_the_training_loader_is_warned_of(data, recwarn):
-    fit(Recorder(), make(data[0]), DataLoader(make(data[0]), batch_size=None), max_epochs=1)
-    assert not [warning for warning in recwarn if "wl.Loader itself" in str(warning.message)]
-    with pytest.warns(UserWarning, match="wl.Loader itself"):
-        fit(Recorder(), DataLoader(make(data[0]), batch_size=None), max_steps=1)
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """Makes loaders whose epochs differ in length."""
+    folder = tmp_path_factory.mktemp("uneven")
+    write_tar(folder / "all.tar", {f"{n}.png": image_bytes(noise(16, 16)) for n in range(12)})
+    resize = wl.OneOf([wl.Cover(16, 16), wl.Cover(64, 64)])
+    return lambda: wl.Loader(folder, fields={"target": "png"}, max_tokens=16, resize=resize)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("workers", "reload"), [(None, 0), (None, 1), (0, 0), (2, 0), (1, 1)])
+def test_epochs_of_differing_length_are_whole(uneven, tmp_path, workers, reload):
+    def run(**options):
+        model = Recorder(lambda: wrap(uneven(), workers))
+        options |= {"max_epochs": 4, "reload_dataloaders_every_n_epochs": reload}
+        fit(model, None, wrap(uneven(), workers), num_sanity_val_steps=0, **options)
+        assert [len(keys) for keys in model.validations] == [12] * len(model.validations)
+        return model.seen, len(model.validations)
+
+    direct = uneven()
+    epochs = [[batch["key"] for batch in direct] for _ in range(4)]
+    ends, expected = list(itertools.accumulate(map(len, epochs))), [*itertools.chain(*epochs)]
+    assert max(map(len, epochs)) > len(epochs[0])
+    assert run(saver=keep_all(tmp_path, every_n_train_steps=1)) == (expected, 4)
+    for step in range(1, ends[2] + 2) if workers is None else (ends[0], ends[1] + 1):
+        assert run(resume=tmp_path / f"step={step}.ckpt")[0] == expected[step:], step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_dataloader_with_workers_resumes_like_the_loader_itself(data, tmp_path, mode, kind):
+    def run(**options):
+        model = Recorder()
+        wrapped = kind(make(data[0], **MODES[mode]), batch_size=None, num_workers=2)
+        fit(model, wrapped, max_steps=12, **options)
+        return model.seen
+
+    expected = planned(make(data[0], **MODES[mode]), 12)
+    assert run(saver=keep_all(tmp_path, every_n_train_steps=1)) == expected
+    for step in (5, 7):
+        assert run(resume=tmp_path / f"step={step}.ckpt") == expected[step:], step
+
+
+def test_the_deepspeed_strategy_finds_a_batch_size(data):
+    for loader, expected in [(make(data[0]), 6), (make(data[0], batch_size=None, max_tokens=8), 1)]:
+        source = SimpleNamespace(is_defined=lambda: True, dataloader=lambda loader=loader: loader)
+        trainer = SimpleNamespace(fit_loop=SimpleNamespace(_data_source=source))
+        strategy = SimpleNamespace(lightning_module=SimpleNamespace(trainer=trainer))
+        assert DeepSpeedStrategy._auto_select_batch_size(strategy) == expected

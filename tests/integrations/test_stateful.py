@@ -7,13 +7,11 @@ import pytest
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import wdsloader as wl
+from tests.dataset.changing import ChangingSet
 from tests.integrations.launch import after, keys_of, run_ranks, steps
 from tests.samples import assert_same_batches
 
-pytestmark = [
-    pytest.mark.filterwarnings("error:DataLoader workers started twice"),
-    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 EPOCHS = 3
 WORKERS = [(0, False), (2, False), (2, True)]
 
@@ -64,20 +62,31 @@ def test_resuming_after_every_batch_in_a_row(data, workers, persistent):
         state = wrapped.state_dict()
 
 
-def test_on_other_ranks_it_resumes_without_workers_and_refuses_with_them(data):
-    def resumed(workers):
-        _, wrapped = make(data[0], workers)
-        state = list(itertools.islice(wrapped, 3))[-1]["state"]
-        _, moved = make(data[0], workers, world_size=3)
-        moved.load_state_dict(wrapped.state_dict())
-        return moved, state
-
-    moved, state = resumed(0)
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("taken", [2, 3])
+def test_it_resumes_on_other_ranks_and_goes_on_to_the_next_epoch(data, workers, taken):
+    _, wrapped = make(data[0], workers)
+    state = list(itertools.islice(wrapped, taken))[-1]["state"]
+    _, moved = make(data[0], workers, world_size=3)
+    moved.load_state_dict(wrapped.state_dict())
     direct, _ = make(data[0], world_size=3)
     direct.load_state_dict({"state": state})
-    assert_same_batches(moved, direct)
-    with pytest.raises(ValueError, match=r'world_size=2 .*batch\["state"\]'):
-        list(resumed(2)[0])
+    assert_same_batches([*moved, *moved], [*direct, *direct])
+
+
+def test_workers_get_the_samples_that_were_appended_before_a_restart(tmp_path):
+    def start():
+        loader = wl.Loader(changing.folder, batch_size=4, resampled=True)
+        return StatefulDataLoader(loader, batch_size=None, num_workers=2)
+
+    changing = ChangingSet(tmp_path)
+    keys, wrapped = changing.append(8), start()
+    list(itertools.islice(wrapped, 3))
+    state, keys = wrapped.state_dict(), keys + changing.append(8)
+    wrapped = start()
+    wrapped.load_state_dict(state)
+    batches = itertools.islice(wrapped, 300)
+    assert any(set(batch["key"]) - set(keys[:8]) for batch in batches)
 
 
 @pytest.mark.slow

@@ -97,6 +97,31 @@ def test_the_position_moves_only_with_batches_that_are_handed_over(images):
     assert_same_batches(loader, second)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("saved_at", "first_epoch"), [(2, 0), (4, 1), (5, 1), (5, 0), (6, 1)])
+def test_the_usual_loop_trains_no_epoch_twice_after_a_resume(
+    images, workers, saved_at, first_epoch
+):
+    options = {"batch_size": -(-len(images[1]) // 3)}  # three batches an epoch
+    whole = wl.Loader(images[0], **options)
+    batches = [*whole, *whole, *whole]
+    loader, rest = wl.Loader(images[0], **options), []
+    loader.load_state_dict({"state": batches[saved_at]["state"]})
+    for epoch in range(first_epoch, 3):
+        loader.set_epoch(epoch)
+        rest += torch.utils.data.DataLoader(loader, batch_size=None, num_workers=workers)
+    assert_same_batches(rest, batches[saved_at + 1 :])
+
+
+def test_reset_runs_a_finished_epoch_again_after_a_resume(images):
+    loader = wl.Loader(images[0], batch_size=4)
+    first = list(loader)
+    loader.load_state_dict(loader.state_dict())
+    loader.set_epoch(0)
+    loader.reset()
+    assert_same_batches(loader, first)
+
+
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))]
 )
@@ -163,6 +188,27 @@ def test_an_sbatch_script_without_srun_gets_all_the_data(images, monkeypatch):
     for name, value in {"ENVIRONMENT": "BATCH", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}.items():
         monkeypatch.setenv(name, value)
     assert sorted(valid_keys(wl.Loader(images[0], batch_size=2))) == images[1]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "NODE_RANK": "0"},
+        {"WORLD_SIZE": "8", "SLURM_PROCID": "1", "SLURM_NTASKS": "2"},
+        {"LOCAL_RANK": "1"},
+    ],
+)
+def test_a_process_that_cant_tell_its_rank_waits_for_the_group(images, monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    loader = wl.Loader(images[0], batch_size=2)
+    with pytest.raises(RuntimeError, match="several processes would take the same batches"):
+        iter(loader)
+    assert loader.take(1)
+    expected = list(wl.Loader(images[0], batch_size=2, rank=1, world_size=2, ranks_per_node=2))
+    monkeypatch.delenv("SLURM_PROCID", raising=False)
+    with process_group(1, 2):
+        assert_same_batches(loader, expected)
 
 
 @contextlib.contextmanager

@@ -32,16 +32,57 @@ def test_workers_give_the_same_batches_and_follow_the_parent(mixed, workers, met
     assert_same_batches(wrapped, first[3:])
 
 
+@pytest.mark.parametrize(("workers", "persistent"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize("mode", [{}, {"resampled": True, "batches_per_epoch": 3}])
+def test_workers_go_on_to_the_next_epoch_by_themselves(images, workers, persistent, mode):
+    direct, loader = make(images[0], **mode), make(images[0], **mode)
+    options = {"num_workers": workers, "persistent_workers": persistent, "collate_fn": dict}
+    wrapped, passes = DataLoader(loader, batch_size=None, **options), 0
+    while loader.epoch < 3:
+        torch.manual_seed(0)  # The workers of every pass then have the same seeds.
+        assert_same_batches(wrapped, direct)
+        passes += 1
+    assert passes == 3
+    assert_same_batches(loader, direct)
+    assert_same_batches(wrapped, direct)
+
+
+def test_a_pass_of_workers_that_is_broken_off_is_followed_by_the_next_epoch(images):
+    direct, loader = make(images[0], batch_size=1), make(images[0], batch_size=1)
+    wrapped = DataLoader(loader, batch_size=None, num_workers=2)
+    first, second = list(direct), list(direct)
+    next(iter(wrapped))
+    assert_same_batches(wrapped, second)
+    loader.load_state_dict({"state": first[2]["state"]})
+    next(iter(wrapped))
+    loader.set_epoch(0)
+    assert_same_batches(wrapped, first[3:])
+
+
+def test_workers_begin_where_the_trainers_own_pass_stands(images):
+    expected, loader = list(make(images[0])), make(images[0])
+    own = iter(loader)
+    next(own)
+    assert_same_batches(DataLoader(loader, batch_size=None, num_workers=2), expected[1:])
+
+
 def test_the_parent_says_what_it_cannot_know(images):
     loader = make(images[0])
-    wrapped = DataLoader(loader, batch_size=None, num_workers=2)
-    keys = valid_keys(wrapped)
+    assert sorted(valid_keys(DataLoader(loader, batch_size=None, num_workers=2))) == images[1]
     with pytest.raises(RuntimeError, match=r'batch\["state"\]'):
         loader.state_dict()
-    with pytest.warns(UserWarning, match="started twice"):
-        assert valid_keys(wrapped) == keys
     loader.set_epoch(1)
     assert loader.state_dict()
+
+
+def test_an_endless_stream_with_stages_refuses_a_second_pass_of_workers(images):
+    loader = make(images[0], resampled=True, stages=[wl.Stage(5, batch_size=2)])
+    wrapped = DataLoader(loader, batch_size=None, num_workers=1)
+    state = {"state": next(iter(wrapped))["state"]}
+    with pytest.raises(RuntimeError, match="stages would begin late"):
+        next(iter(wrapped))
+    loader.load_state_dict(state)
+    assert [len(next(batches)["key"]) for batches in [iter(wrapped)] * 5] == [3, 3, 3, 3, 2]
 
 
 def test_workers_refuse_a_device(images):

@@ -2,23 +2,28 @@
 
 import os
 import re
+import secrets
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from wdsloader.checks import check_int
-from wdsloader.compat.passes import PassCounter
 from wdsloader.dataset.format.tab_manifest import read_tab_manifest
 from wdsloader.dataset.shards import Place, Shards, absolute, is_tar_name
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field
 from wdsloader.geometry.frames import Frames
 from wdsloader.geometry.template import Template
-from wdsloader.loader import Loader, inspect_plan
+from wdsloader.integrations.board import has_store
+from wdsloader.integrations.launchers import find_ranks
+from wdsloader.integrations.peers import Peers
+from wdsloader.loader import Loader
 from wdsloader.runtime.transport import WorkerBatch, WorkerList
 from wdsloader.storage import Storage, join, redact
+from wdsloader.storage.settings import cache_folder, make_private
 from wdsloader.storage.urls import is_http
 
 MANIFESTS = ("SEEDEdit", "ImgEdit")
@@ -35,7 +40,8 @@ class WDSEditDataset(IterableDataset[Sequence[Any]]):
     there too: a folder or a pattern with `<FILE>`, or one for each manifest, as a pair or by name.
     `buffersize` has no effect. Other keywords, such as `seed` and `threads`, go to `Loader`.
 
-    Every `iter()` starts a freshly shuffled pass. All ranks must call it equally often.
+    Every `iter()` starts a freshly shuffled pass. All ranks must call it equally often. Without
+    `seed`, each start of the job has a new one, since this class has no state to resume from.
     """
 
     def __init__(
@@ -60,7 +66,8 @@ class WDSEditDataset(IterableDataset[Sequence[Any]]):
                     sets.append(Shards(urls, name=name))
         if not sets:
             raise DataError(f"{redact(folder)}: neither SEEDEdit.txt nor ImgEdit.txt lists a shard")
-        self._passes = PassCounter()
+        if "seed" not in options:
+            options["seed"] = _fresh_seed(folder, options)
         options.setdefault("fields", _FIELDS)
         self._loader = Loader(
             sets, resize=resize, frames=Frames(1), batch_size=batch_size, resampled=True, **options
@@ -72,14 +79,14 @@ class WDSEditDataset(IterableDataset[Sequence[Any]]):
 
     def __iter__(self) -> Iterator[Sequence[Any]]:
         # Not a generator: a worker must count its pass even if it is never asked for a batch.
-        planner, *_ = inspect_plan(self._loader)
-        # Unlike `set_epoch`, loading a state also moves a single DataLoader worker.
-        self._loader.load_state_dict({"state": planner.encode(planner.start(self._passes.begin()))})
-        return map(_as_triple, self._loader)
+        batches = iter(self._loader)
+        if get_worker_info() is None:  # Workers go on to the next epoch by themselves.
+            self._loader._cursor.book(self._loader.epoch + 1)
+        return map(_as_triple, batches)
 
     def set_epoch(self, epoch: int) -> None:
-        """Number the next pass, so that a restarted job doesn't begin as the first did."""
-        self._passes.set_next(check_int("epoch", epoch, 0))
+        """Number the next pass, so that a job with a `seed` doesn't begin as it did before."""
+        self._loader._cursor.start_epoch(check_int("epoch", epoch, 0))
 
     def stats(self) -> dict[str, Any]:
         """As `Loader.stats`."""
@@ -88,6 +95,23 @@ class WDSEditDataset(IterableDataset[Sequence[Any]]):
     def close(self) -> None:
         """As `Loader.close`."""
         self._loader.close()
+
+
+def _fresh_seed(folder: str, options: Mapping[str, Any]) -> int:
+    """Another for each start of a job, and the same on all of its ranks."""
+    given = (options.get(name) for name in ("rank", "world_size", "ranks_per_node", "group"))
+    rank, world_size, _ = find_ranks(*given)
+    if has_store() or world_size == 1:
+        return Peers(None, folder).first_found("seed", secrets.randbits(62))
+    if "SLURM_STEP_ID" in os.environ:
+        names = "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"
+        return zlib.crc32(repr([os.environ.get(name) for name in names]).encode())
+    # Ranks that can't reach each other count their starts, a byte for each.
+    starts = cache_folder() / "starts"
+    make_private(starts)
+    with open(starts / f"{zlib.crc32(os.fsencode(folder)):08x}-{rank}-{world_size}", "ab") as file:
+        file.write(b".")
+        return file.tell()
 
 
 def _as_triple(batch: Any) -> Sequence[Any]:

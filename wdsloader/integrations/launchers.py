@@ -2,16 +2,18 @@
 
 import math
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from wdsloader.checks import check_int
 from wdsloader.integrations.cores import machine_cores, own_cores
 
 _MOST_THREADS = 32  # past this, threads only queue for the interpreter's lock
 _USUAL_RANKS_PER_NODE = 8
+_PROCESSES = Path("/proc")
+_SHELLS = {"bash", "sh", "dash", "zsh", "fish", "csh", "tcsh", "ksh"}
 
 
 class Ranks(NamedTuple):
@@ -49,12 +51,11 @@ def find_ranks(
         raise ValueError("give group, or rank and world_size, not both")
     if rank is None or world_size is None:
         rank, world_size = _launched() if group is None else _in_group(group)
-    rank, world_size = check_int("rank", rank, 0), check_int("world_size", world_size)
     if rank >= world_size:
         raise ValueError(f"rank must be below world_size {world_size}, not {rank}")
     if ranks_per_node is None:
         ranks_per_node = math.ceil(world_size / _nodes())
-    return Ranks(rank, world_size, min(world_size, check_int("ranks_per_node", ranks_per_node)))
+    return Ranks(rank, world_size, min(world_size, ranks_per_node))
 
 
 def default_threads(ranks_per_node: int | None = None) -> int:
@@ -62,6 +63,34 @@ def default_threads(ranks_per_node: int | None = None) -> int:
     share = min(machine_cores(), _slurm_cores()) // (ranks_per_node or _neighbours())
     # Ranks that are bound to a socket share it, so a binding is only a ceiling.
     return max(1, min(int(share), len(own_cores()), _MOST_THREADS))
+
+
+def refuse_unknown_rank() -> None:
+    """Raise if a launcher shows that there are several processes, but not which one this is."""
+    found = _launched()[1]
+    stated = _variable("WORLD_SIZE")
+    if is_distributed() or stated == found:
+        return
+    if stated > 1:
+        sign = f"WORLD_SIZE is {stated}, but RANK is not set"
+    elif found == 1 and (_variable("RANK") or _variable("LOCAL_RANK")):
+        sign = "RANK or LOCAL_RANK is above 0, but WORLD_SIZE is not set"
+    else:
+        return
+    raise RuntimeError(
+        f"{sign} and no process group has started, so several processes would take the same "
+        "batches. Call torch.distributed.init_process_group before you iterate, or pass rank= and "
+        "world_size= to the loader. For a look at the data before that, use loader.take(1)."
+    )
+
+
+def members_of(group: Any) -> list[int] | None:
+    """The processes of a ProcessGroup or a 1-D DeviceMesh."""
+    if group is None:
+        return None
+    if hasattr(group, "get_group"):
+        group = group.get_group()
+    return dist.get_process_group_ranks(group)
 
 
 def is_distributed() -> bool:
@@ -127,7 +156,29 @@ def _is_slurm_task() -> bool:
     node, and on the others the variables of a step that has only mpirun's daemons.
     """
     in_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    return "SLURM_PROCID" in os.environ and not in_script and not _started_by_mpi()
+    if "SLURM_PROCID" not in os.environ or in_script or _started_by_mpi():
+        return False
+    # `srun --pty bash` and salloc give task 0 a shell. An srun in that shell passes this on.
+    has_terminal = "SLURM_PTY_PORT" in os.environ and _variable("SLURM_PROCID") == 0
+    return not has_terminal or _started_by_srun()
+
+
+def _started_by_srun() -> bool:
+    """Whether Slurm's daemon is an ancestor of this process, with no interactive shell between."""
+    pid = os.getppid()
+    while pid > 0:
+        try:
+            name, _, status = (_PROCESSES / f"{pid}/stat").read_text().rpartition(")")
+            arguments = (_PROCESSES / f"{pid}/cmdline").read_bytes().split(b"\0")[1:-1]
+        except OSError:
+            break
+        program = name.partition("(")[2]
+        if program == "slurmstepd":
+            return True
+        if program in _SHELLS and all(argument.startswith(b"-") for argument in arguments):
+            break
+        pid = int(status.split()[1])
+    return False
 
 
 def _slurm_tasks() -> int:

@@ -1,56 +1,181 @@
-"""Lightning."""
+"""Lightning, which tells a loader only of each epoch's number, through `sampler.set_epoch`.
 
-import warnings
-from collections.abc import Sequence
+It reads a loader's length once, and can't see through a DataLoader. To mend both, this module takes
+the running loop from the stack.
+"""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch.utils.data import DataLoader
 
 from wdsloader.checks import check_int
+from wdsloader.integrations.callers import callers, module_of
 from wdsloader.runtime.cursor import Cursor
 
+_LOOPS = ("fit_loop", "evaluation_loop")
 
-class LightningEpochs:
-    """Turns Lightning's epoch numbers into the loader's.
 
-    Lightning counts an epoch that `max_steps` cut short as done, and after a resume on more ranks
-    it ends the epoch early. So the epoch that a state resumes in is finished before any other.
-    """
+class LightningSupport:
+    """A base of `Loader`."""
 
-    def __init__(self) -> None:
-        self._last: int | None = None
-        self._offset = 0
+    # Lightning counts an epoch that `max_steps` cut short as done. So the epoch that a state
+    # resumes in is finished before any other, and the loader's numbers may differ from Lightning's.
+    _epoch_offset = 0
+    _last_announced: int | None = None
+    _validation_epoch: int | None = None
+    _trainers_length: int | None = None  # of this epoch, with the batches before a resume
 
-    def begin(self, cursor: Cursor, announced: int) -> None:
+    @property
+    def _cursor(self) -> Cursor:
+        raise NotImplementedError
+
+    @property
+    def sampler(self) -> Any:
+        return SimpleNamespace(set_epoch=self._begin_epoch)
+
+    @property
+    def batch_sampler(self) -> Any:
+        """The DeepSpeed strategy logs its throughput by `batch_size`."""
+        return SimpleNamespace(
+            batch_size=self._cursor.planner.options.batch_size or 1, sampler=None
+        )
+
+    def _length_for_lightning(self) -> int | None:
+        """Called by `__len__`. None if Lightning isn't asking, or the usual length is right."""
+        if (loop := _running_loop()) is None:
+            return None
+        wrapper = callers()[0].f_locals.get("self")
+        if isinstance(wrapper, DataLoader) and not hasattr(wrapper.sampler, "set_epoch"):
+            _Wrapper(self, wrapper, loop.trainer)
+        return self._trainers_length
+
+    def _begin_epoch(self, announced: int, wrapper: Any = None) -> None:
         """Unlike `set_epoch`, this also rewinds: a sanity check has taken validation batches."""
-        announced, options = check_int("epoch", announced, 0), cursor.planner.options
-        current, follows = cursor.position.epoch, self._last == announced - 1
-        self._last, resumes = announced, cursor.resumed_in == current
-        if endless := options.resampled and not options.batches_per_epoch:
+        cursor, loop = self._cursor, _running_loop()
+        if loop is not None and loop is not loop.trainer.fit_loop:
+            # One epoch for every validation: they compare, and have the length that was read.
+            if self._validation_epoch is None:
+                self._validation_epoch = cursor.position.epoch
+            cursor.start_epoch(self._validation_epoch)
+            return
+        self._follow(cursor, check_int("epoch", announced, 0))
+        if loop is not None and not _is_endless(cursor):
+            self._correct_length(loop, self if wrapper is None else wrapper)
+
+    def _follow(self, cursor: Cursor, announced: int) -> None:
+        current = cursor.position.epoch
+        follows = self._last_announced == announced - 1
+        resumes = cursor.resumed_in == current
+        self._last_announced = announced
+        if _is_endless(cursor):
+            cursor.resumed_in = None  # An endless epoch can't be finished.
             if cursor.handed == 1 and not follows:
                 # Given no length, Lightning takes a batch before the epoch, and stays one ahead.
                 cursor.holds_one = resumes = True
             elif announced > current:  # `limit_train_batches` had ended the saved epoch.
                 resumes = False
-        if endless or not resumes:  # An endless epoch can't be finished.
-            cursor.resumed_in = None
         if resumes:
-            self._offset = current - announced
+            self._epoch_offset = current - announced
             return
         if announced == 0:  # another run
-            self._offset = 0
-        epoch = max(0, announced + self._offset)
-        if follows and current < epoch and options.max_tokens and not options.resampled:
-            warnings.warn(
-                f"the trainer ended epoch {current} before its last batch. With max_tokens, "
-                "epochs differ in length: pass reload_dataloaders_every_n_epochs=1 to Lightning.",
-                stacklevel=3,
-            )
-        cursor.start_epoch(epoch)
+            self._epoch_offset = 0
+        cursor.resumed_in = None
+        cursor.start_epoch(max(0, announced + self._epoch_offset))
+
+    def _correct_length(self, loop: Any, iterable: Any) -> None:
+        """Epochs differ in length under a token budget, and after a resume on other ranks."""
+        cursor, epoch_loop = self._cursor, loop.epoch_loop
+        progress, length = epoch_loop.batch_progress, cursor.batches_left()
+        if epoch_loop.restarting and not progress.is_last_batch:
+            length += progress.current.ready
+        elif epoch_loop.restarting and getattr(epoch_loop, "restarted_on_train_batch_end", False):
+            # It starts its count anew only if that has reached the length.
+            progress.current.completed = max(progress.current.completed, length)
+        elif epoch_loop.restarting:  # It only closes the saved epoch.
+            length = progress.current.ready
+        self._trainers_length = length
+        _set_length(loop, iterable, length)
 
 
-def warn_of_dataloader(callers: Sequence[str]) -> None:
-    loop = next((name for name in callers if "lightning" in name and ".loops." in name), "")
-    if callers[:1] == ["torch.utils.data.dataloader"] and loop.endswith(".fit_loop"):
-        warnings.warn(
-            "Lightning can't set the epoch through a DataLoader, so with workers, or after a "
-            "resume, the same batches come again. Give Lightning the wl.Loader itself.",
-            stacklevel=4,
-        )
+class _Wrapper:
+    """Gives a DataLoader around the loader the methods that Lightning looks for."""
+
+    def __init__(self, loader: Any, wrapper: DataLoader[Any], trainer: Any) -> None:
+        self._loader, self._wrapper, self._trainer = loader, wrapper, trainer
+        self._load_own_state = getattr(wrapper, "load_state_dict", None)  # a StatefulDataLoader's
+        self._counted: int | None = None  # Lightning's count of batches, as far as it was followed
+        wrapper.sampler.set_epoch = self.set_epoch  # type: ignore[union-attr]
+        vars(wrapper).update(state_dict=self.state_dict, load_state_dict=self.load_state_dict)
+        self._drive(True)
+
+    def _drive(self, is_driven: bool) -> None:
+        cursor = self._loader._cursor
+        cursor.is_driven = is_driven
+        cursor.book(None)
+
+    def set_epoch(self, epoch: int) -> None:
+        loop, cursor, is_first = _running_loop(), self._loader._cursor, self._counted is None
+        self._catch_up()
+        before = cursor.position
+        self._loader._begin_epoch(epoch, self._wrapper)
+        if self._wrapper.num_workers and loop is self._trainer.fit_loop:
+            cursor.book(None)
+            self._counted = self._count()
+            if is_first and cursor.position != before:  # Workers were started before this call.
+                iter(loop._data_fetcher)
+
+    def _count(self) -> int:
+        return self._trainer.fit_loop.epoch_loop.batch_progress.total.ready
+
+    def _catch_up(self) -> None:
+        """Move the loader past the workers' batches that Lightning has taken."""
+        if self._counted is not None:
+            self._loader._cursor.skip(self._count() - self._counted)
+            self._counted = self._count()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._catch_up()
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._counted = None
+        if "state" in state_dict or self._load_own_state is None:
+            self._loader.load_state_dict(state_dict)
+            return
+        # The workers' own states: from here on, the wrapper keeps the position.
+        del vars(self._wrapper)["state_dict"], vars(self._wrapper)["load_state_dict"]
+        self._wrapper.sampler.set_epoch = None  # type: ignore[union-attr]
+        self._drive(False)
+        self._load_own_state(state_dict)
+
+
+def _running_loop() -> Any:
+    for frame in callers():
+        package, _, name = module_of(frame).rpartition(".loops.")
+        if "lightning" in package and name in _LOOPS:
+            loop = frame.f_locals.get("self")
+            if hasattr(loop, "trainer"):
+                return loop
+    return None
+
+
+def _is_endless(cursor: Cursor) -> bool:
+    options = cursor.planner.options
+    return options.resampled and not options.batches_per_epoch
+
+
+def _set_length(loop: Any, iterable: Any, length: int) -> None:
+    """Do again what Lightning's `setup_data` did with the first length."""
+    trainer, combined = loop.trainer, loop._combined_loader
+    limit = trainer.limit_train_batches
+    limited = min(length, limit) if isinstance(limit, int) else max(1, int(length * limit))
+    for place, one in enumerate(combined.flattened):
+        if one is iterable:
+            combined.limits[place] = limited
+    if loop.max_batches == float("inf"):  # beside an endless loader
+        return
+    loop.max_batches = loop._data_fetcher.length = len(combined)
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+        trainer.val_check_batch = max(1, int(loop.max_batches * trainer.val_check_interval))

@@ -3,9 +3,8 @@
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from wdsloader.plan.types import Position
-from wdsloader.runtime.cursor import Cursor
-from wdsloader.runtime.workers import WorkerTurn
+from wdsloader.runtime.cursor import Cursor, WorkerTurn
+from wdsloader.runtime.workers import SavedTurn, Start
 
 
 class ResumablePass(Iterator[Any]):
@@ -37,21 +36,11 @@ class ResumablePass(Iterator[Any]):
 
 
 def worker_state(cursor: Cursor, turn: WorkerTurn) -> dict[str, Any]:
-    cluster = cursor.planner.cluster
-    worker = [turn.epoch, turn.skip, cluster.world_size, cluster.accumulate]
-    return {"state": cursor.planner.encode(turn.position), "worker": worker}
+    return {"state": cursor.planner.encode(turn.position), "worker": [turn.epoch, turn.skip]}
 
 
-def load_worker_state(
-    cursor: Cursor, state: Mapping[str, Any], position: Position, worker: int
-) -> None:
-    ranks = [cursor.planner.cluster.world_size, cursor.planner.cluster.accumulate]
-    epoch, skip, *were = state.get("worker", (position.epoch, worker, *ranks))
-    if were != ranks:
-        # Each worker stood at another step, and would deal another rest to the new ranks.
-        raise ValueError(
-            f"the workers' states were saved with world_size={were[0]} and accumulate="
-            f"{were[1]}, not {ranks[0]} and {ranks[1]}. To change these, save "
-            '{"state": batch["state"]}, and give that to the wl.Loader\'s load_state_dict().'
-        )
-    cursor.load_turn(WorkerTurn(position, epoch, skip))
+def load_worker_state(cursor: Cursor, saved: Mapping[str, Any], worker: int) -> None:
+    """The state is decoded when the pass begins, once the workers know whose is the latest."""
+    progress = cursor.progress(saved["state"])
+    epoch, skip = saved.get("worker", (progress[0], worker))[:2]
+    cursor.saved_turn = SavedTurn(Start(epoch, saved["state"]), skip, progress)

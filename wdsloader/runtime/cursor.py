@@ -1,75 +1,184 @@
 """Where a loader stands in its plan."""
 
+from itertools import islice
+from typing import Any, NamedTuple
+
 from torch.utils.data import get_worker_info
 
 from wdsloader.plan.planner import Planner
+from wdsloader.plan.state import read_state
 from wdsloader.plan.types import Position
-from wdsloader.runtime.report import Reporter
-from wdsloader.runtime.workers import WorkerLink, WorkerTurn
+from wdsloader.runtime.schedule import to_epoch_end
+from wdsloader.runtime.workers import SavedTurn, Start, WorkerLink, WorkerPass
+
+
+class WorkerTurn(NamedTuple):
+    """A worker's next batch is `skip` batches after `position`, if that is still in `epoch`."""
+
+    position: Position
+    epoch: int
+    skip: int
 
 
 class Cursor:
-    """The position after the last batch that was handed over."""
+    """The position after the last batch that was handed over, and where the next pass begins.
 
-    def __init__(self, planner: Planner, reporter: Reporter) -> None:
-        self.planner, self._reporter = planner, reporter
-        self.link = WorkerLink(reporter.total)
+    A pass is one `for` loop over the loader. In the trainer's process, it goes on from `position`
+    and moves it. DataLoader workers move copies, and nobody knows how many of their batches were
+    used, so each pass of theirs begins the epoch after the last one's.
+    """
+
+    def __init__(self, planner: Planner, new_mix: bool) -> None:
+        self.planner, self.link = planner, WorkerLink()
+        self.new_mix = new_mix  # whether a state of other data or options is accepted
         self.resumed_in: int | None = None  # the epoch of a state that was loaded
+        self.is_driven = False  # A trainer sets each pass's start, also that of workers.
         self.turn: WorkerTurn | None = None  # in a DataLoader worker
-        self._turn_is_loaded = False
-        self._previous = planner.start(0)
-        self.move_to(self._previous)
+        self.saved_turn: SavedTurn | None = None  # the one that it begins its next pass with
+        self._moves = 0
+        self._loaded: Position | None = None  # while the loader stands where a state put it
+        self.move_to(planner.start(0))
 
-    def move_to(self, position: Position) -> None:
-        self.position, self.handed = position, 0
+    def move_to(self, position: Position, booked: int | None = None) -> None:
+        self.position = self._previous = position
+        self._state = self.planner.encode(position)
+        self.handed = 0
         self.holds_one = False  # The consumer has taken a batch ahead, and not used it.
-        self._reporter.begin_pass()
-        self._publish(self.planner.encode(position))
+        if position != self._loaded:
+            self._loaded = None
+        self.book(booked)
 
-    def start_epoch(self, epoch: int) -> None:
-        self.move_to(self.planner.start(epoch, self.position))
+    def book(self, epoch: int | None) -> None:
+        """Make the next pass one of this epoch. If the position is past it, the pass is empty."""
+        self._booked = epoch
+        self._moves += 1
+        self.tell_workers()
+
+    def tell_workers(self) -> None:
+        epoch = self.position.epoch if self._booked is None else self._booked
+        self.link.offer(self._moves, Start(epoch, self._state), self.is_driven)
 
     def advance(self, position: Position, state: str) -> None:
-        self._previous, self.position, self.handed = self.position, position, self.handed + 1
-        self._publish(state)
+        self._previous, self.position, self._state = self.position, position, state
+        self.handed += 1
+        self._moves += 1
+        self._loaded = None
 
-    def _publish(self, state: str) -> None:
-        if self.link.is_inherited and get_worker_info() is None:  # a process that was forked
-            self.link = WorkerLink(self._reporter.total)
-        self.link.publish(state)
+    def skip(self, batches: int) -> None:
+        """Go past batches that workers made. Their pass is left as it is."""
+        for batch in islice(self.planner.batches(self.position), batches):
+            self.position = batch.after
+        self._state = self.planner.encode(self.position)
+
+    def resume(self, position: Position) -> None:
+        self._loaded, self.resumed_in = position, position.epoch
+        self.move_to(position)
+
+    def start_epoch(self, epoch: int) -> None:
+        self.move_to(self.planner.start(epoch, self.known_position()))
+
+    def set_epoch(self, epoch: int) -> None:
+        """As `start_epoch`, but what a loaded state or the current epoch has delivered stays so."""
+        if found := self._workers_pass():
+            latest, upcoming = found
+            self._go_to(latest.start if epoch == latest.start.epoch else upcoming)
+        if epoch == self.position.epoch:
+            self.book(None)
+        elif epoch < self.position.epoch and self._loaded is not None:
+            self.book(epoch)
+        else:
+            self.start_epoch(epoch)
+
+    def reset(self) -> None:
+        self.start_epoch(self.known_position().epoch if self._booked is None else self._booked)
 
     @property
     def used(self) -> Position:
         """The position after the last batch that was trained on."""
         return self._previous if self.holds_one else self.position
 
-    def begin_pass(self) -> None:
+    @property
+    def workers_have_run(self) -> bool:
+        return self._workers_pass() is not None
+
+    def known_position(self) -> Position:
+        """`position`, or else the start or the end of the workers' latest pass."""
+        if not (found := self._workers_pass()):
+            return self.position
+        latest, _ = found
+        return self._decode(latest.end) if latest.end else self._position_at(latest.start)
+
+    def begin_pass(self) -> int | None:
+        """In the trainer's process. If the pass is empty, gives the epoch that it stands for."""
+        if found := self._workers_pass():
+            self._go_to(found[1])
         if self.holds_one:
             self.move_to(self._previous)
         self.handed = 0
+        if self._booked is not None and self._booked < self.position.epoch:
+            return self._booked
+        if self._booked is not None and self._booked > self.position.epoch:
+            self.start_epoch(self._booked)
+        self._booked = None
+        return None
 
-    def load_turn(self, turn: WorkerTurn) -> None:
-        self.turn, self._turn_is_loaded = turn, True
-
-    def begin_turn(self, worker: int) -> tuple[WorkerTurn, bool]:
-        """A DataLoader worker's pass, and whether workers have started from there before."""
-        repeated = False
-        if not (self.turn and self._turn_is_loaded):
-            # A new worker is born with the parent's position; a persistent one must look it up.
-            start = self.planner.decode(self.link.state()) if self.turn else self.position
-            self.turn = WorkerTurn(start, start.epoch, worker)
-            repeated = worker == 0 and self.link.started
-        # A loaded turn in an epoch that the parent has left doesn't use up the parent's position.
-        if worker == 0 and (not self._turn_is_loaded or self.turn.epoch >= self.position.epoch):
-            self.link.mark_started()
-        self._turn_is_loaded = False
-        return self.turn, repeated
+    def begin_turn(self) -> WorkerTurn:
+        """In a DataLoader worker."""
+        self.tell_workers()  # in case this worker was born in the middle of the trainer's own pass
+        saved, self.saved_turn = self.saved_turn, None
+        own = self.link.join(saved)
+        position = self._position_at(own.start)
+        self.link.reached(self.planner.encode(position), is_end=False)
+        worker: Any = get_worker_info()
+        skip = (worker.id - own.first_worker) % worker.num_workers
+        self.turn = WorkerTurn(position, own.start.epoch, skip)
+        return self.turn
 
     def change_planner(self, planner: Planner) -> None:
-        """Go on from the same place on another cluster."""
+        """Go on from the same place on another cluster, or with another version of the data."""
+        if found := self._workers_pass():
+            self._go_to(found[1])
         old, epoch, self.planner = self.planner, self.position.epoch, planner
-        if get_worker_info() is None:  # Ranks that were spawned would share one.
-            self.link = WorkerLink(self._reporter.total)
         position = self.position._replace(micro=0)  # A step begun alone is begun again.
         at_start = position._replace(seen=0) == old.start(epoch)
-        self.move_to(planner.start(epoch) if at_start else planner.decode(old.encode(position)))
+        position = planner.start(epoch) if at_start else planner.decode(old.encode(position))
+        if self._loaded is not None:
+            self._loaded = position
+        self.move_to(position, self._booked)
+
+    def batches_left(self) -> int:
+        """This rank's batches to the end of the epoch."""
+        planner, position = self.planner, self.position
+        if position == planner.start(position.epoch, position):
+            return planner.epoch_length(position.epoch, position)
+        return sum(1 for _ in to_epoch_end(planner.batches(position)))
+
+    def progress(self, state: str) -> tuple[int, ...]:
+        """Orders the states of one run. It begins with the epoch."""
+        at = read_state(state).position
+        return at.epoch, at.start, len(at.past), at.steps_of_round, at.micro
+
+    def _workers_pass(self) -> tuple[WorkerPass, Start] | None:
+        if self.is_driven or get_worker_info():
+            return None
+        return self.link.latest(self._moves)
+
+    def _go_to(self, start: Start) -> None:
+        self.move_to(self._position_at(start), start.epoch)
+
+    def _decode(self, state: str) -> Position:
+        if state == self._state:
+            return self.position
+        return self.planner.decode(state, new_mix=self.new_mix)
+
+    def _position_at(self, start: Start) -> Position:
+        position, options = self._decode(start.state), self.planner.options
+        if start.epoch <= position.epoch:
+            return position
+        if options.stages and options.resampled and not options.batches_per_epoch:
+            raise RuntimeError(
+                "nobody knows how many steps the last pass of DataLoader workers gave, so stages "
+                "would begin late. Keep one iterator for the whole run, set batches_per_epoch, or "
+                'call loader.load_state_dict({"state": batch["state"]}) before the next pass.'
+            )
+        return self.planner.start(start.epoch, position)

@@ -1,79 +1,160 @@
-"""What a loader and its copies in DataLoader workers know of each other."""
+"""What a loader and its copies in DataLoader workers know of each other.
+
+The trainer's process never sees a pass of workers begin. So the first worker of a pass takes the
+upcoming start from a shared record, and leaves the next epoch there; the others join it.
+"""
 
 import functools
 import os
-import uuid
-import warnings
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing import parent_process
 from typing import Any, NamedTuple
 
-import torch
+from torch.utils.data import get_worker_info
 
-from wdsloader.plan.types import Position
-from wdsloader.runtime.report import Tally
+from wdsloader.runtime.shared_file import SharedFile
 
-_CAPACITY = 2**14  # torch fills more than this with OpenMP, which hangs in a forked child
+_PASSES_KEPT = 3  # A slow worker may come to a pass after later ones have begun.
+_POLL_SECONDS = 0.005
+_PATIENCE_SECONDS = 600
 
-_tallies: "weakref.WeakValueDictionary[str, Tally]" = weakref.WeakValueDictionary()
+_listeners: dict[str, "weakref.WeakMethod[Callable[..., None]]"] = {}
 
 
-class WorkerTurn(NamedTuple):
-    """A worker's next batch is `skip` batches after `position`, if that is still in `epoch`."""
+class Start(NamedTuple):
+    """A pass goes through what `state` has left of `epoch`: all of a later one, none of a past."""
 
-    position: Position
     epoch: int
+    state: str
+
+
+class SavedTurn(NamedTuple):
+    """What one worker saved: its next batch was `skip` batches after `start`."""
+
+    start: Start
     skip: int
+    progress: Any  # orders the states of one run
+
+
+@dataclass
+class WorkerPass:
+    crew: tuple[int, int]  # the seed of a DataLoader's workers, and their count of passes
+    start: Start
+    workers: dict[int, SavedTurn | None] = field(default_factory=dict)  # those that have joined
+    first_worker: int = 0  # the one that makes the first batch
+    end: str | None = None  # the state after the epoch's last batch, once that is made
+
+
+@dataclass
+class _Record:
+    move: int  # the loader's count of its moves, when it last set `upcoming`
+    upcoming: Start
+    repeats: bool
+    passes: list[WorkerPass] = field(default_factory=list)  # the newest first
+    latest: WorkerPass | None = None  # the newest since that move
+
+    def find(self, crew: tuple[int, int]) -> WorkerPass | None:
+        return next((one for one in self.passes if one.crew == crew), None)
+
+    def begin(self, crew: tuple[int, int]) -> WorkerPass:
+        self.latest = WorkerPass(crew, self.upcoming)
+        self.passes = [self.latest, *self.passes][:_PASSES_KEPT]
+        self.follow(self.latest, self.upcoming.epoch + 1, self.upcoming.state)
+        return self.latest
+
+    def follow(self, current: WorkerPass, epoch: int, state: str) -> None:
+        """Set what comes after a pass, unless the loader or a later pass has done so."""
+        if current is self.latest and not self.repeats:
+            self.upcoming = Start(epoch, state)
 
 
 class WorkerLink:
-    """The parent's position, in shared memory because persistent workers see nothing else of it.
+    """One loader's record. Ranks that were forked or spawned with it each have their own."""
 
-    The first byte says whether workers have started from that position.
-    """
+    def __init__(self) -> None:
+        self._file = SharedFile()
+        self._crew = (0, 0)
 
-    def __init__(self, tally: Tally) -> None:
-        self._memory = torch.zeros(_CAPACITY, dtype=torch.uint8, device="cpu").share_memory_()
-        self._tally, self._token = tally, uuid.uuid4().hex
-        self._pid = os.getpid()
-        _tallies[self._token] = tally
+    @contextmanager
+    def _record(self) -> Iterator[_Record]:
+        with self._file.editing() as records:
+            yield records[_trainers_pid()]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if not self._memory.is_shared():  # an independent copy, not a worker's
-            self._memory.share_memory_()
-            self._token, self._pid = uuid.uuid4().hex, os.getpid()
-            _tallies[self._token] = self._tally
+    def offer(self, move: int, start: Start, repeats: bool) -> None:
+        """Let the next pass begin at `start`, or with `repeats` all. Old moves are ignored."""
+        with self._file.editing() as records:
+            old = records.get(_trainers_pid())
+            if old is None:
+                records[_trainers_pid()] = _Record(move, start, repeats)
+            elif move > old.move:
+                records[_trainers_pid()] = _Record(move, start, repeats, old.passes)
 
-    @property
-    def is_inherited(self) -> bool:
-        return self._pid != os.getpid()
+    def latest(self, move: int) -> tuple[WorkerPass, Start] | None:
+        """The workers' newest pass since that move, and the start of the one after it."""
+        with self._file.editing() as records:
+            record = records.get(_trainers_pid())
+        if record is None or record.latest is None or record.move != move:
+            return None
+        return record.latest, record.upcoming
 
-    def publish(self, state: str) -> None:
-        message = b"\0" + state.encode() + b"\0"
-        self._memory.numpy().data[: len(message)] = message
+    def join(self, saved: SavedTurn | None) -> WorkerPass:
+        """In a worker: the pass that it is beginning. With a saved turn, it waits for all."""
+        worker: Any = get_worker_info()
+        self._crew = (worker.seed - worker.id, self._crew[1] + 1)
+        with self._record() as record:
+            own = record.find(self._crew)
+            if own is None or worker.id in own.workers:  # A trainer may reseed before each pass.
+                own = record.begin(self._crew)
+            own.workers[worker.id] = saved
+            if saved and len(own.workers) == worker.num_workers:
+                _resume(record, own)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while saved and len(own.workers) < worker.num_workers:
+            if time.monotonic() > deadline:
+                raise RuntimeError("not every DataLoader worker was given its saved state")
+            time.sleep(_POLL_SECONDS)
+            with self._record() as record:
+                own = record.find(self._crew) or own
+        return own
 
-    def state(self) -> str:
-        return self._memory.numpy()[1:].tobytes().partition(b"\0")[0].decode()
+    def reached(self, state: str, is_end: bool) -> None:
+        """In a worker: the state at its pass's start or end, which saves planning up to there."""
+        with self._record() as record:
+            if own := record.find(self._crew):
+                if is_end:
+                    own.end = state
+                if is_end or own.end is None:
+                    record.follow(own, record.upcoming.epoch, state)
 
-    @property
-    def started(self) -> bool:
-        return bool(self._memory.numpy()[0])
+    def listen(self, method: Callable[..., None]) -> None:
+        """Have a method called with the arguments of each receipt, while its object lives."""
+        name = self._file.name
+        _listeners[name] = weakref.WeakMethod(method, lambda _: _listeners.pop(name, None))
 
-    def mark_started(self) -> None:
-        self._memory.numpy()[0] = 1
-
-    def receipt(self, tally: Tally, repeated: bool) -> Callable[[], None]:
-        """To be called in the parent when a batch arrives there."""
-        return functools.partial(_receive, self._token, tally, repeated)
+    def receipt(self, *arguments: Any) -> Callable[[], None]:
+        """Travels with a worker's batch, and is called in the trainer's process."""
+        return functools.partial(_receive, self._file.name, *arguments)
 
 
-def _receive(token: str, tally: Tally, repeated: bool) -> None:
-    if (total := _tallies.get(token)) is not None:
-        total.add(tally)
-    if repeated:
-        warnings.warn(
-            "DataLoader workers started twice from the same position, so the same batches come "
-            "again. Call loader.set_epoch(epoch) or load_state_dict() before each pass.",
-            stacklevel=1,
-        )
+def _resume(record: _Record, own: WorkerPass) -> None:
+    """Each worker saved the state after its own last batch. All go on from the latest of these."""
+    turns = {worker: turn for worker, turn in own.workers.items() if turn}
+    last = max(turns, key=lambda worker: turns[worker].progress)
+    start, skip, _ = turns[last]
+    record.follow(own, max(start.epoch + 1, own.start.epoch), start.state)
+    own.start, own.first_worker = start, last - skip
+
+
+def _trainers_pid() -> int | None:
+    parent = parent_process() if get_worker_info() else None
+    return parent.pid if parent else os.getpid()
+
+
+def _receive(name: str, *arguments: Any) -> None:
+    listener = _listeners.get(name)
+    if listener and (method := listener()):
+        method(*arguments)
