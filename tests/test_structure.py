@@ -53,6 +53,7 @@ def test_imports_point_one_way():
         for other in imports(module)
         if other != "wdsloader"
         and (own := module.split(".")[1]) != (theirs := other.split(".")[1])
+        and "legacy" not in (own, theirs)  # Each layer opens its own old files through it.
         and (other.startswith("shard_tools") or height[theirs] >= height[own])
     ]
     assert not upwards

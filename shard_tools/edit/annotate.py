@@ -26,11 +26,14 @@ from shard_tools.tables.column_kinds import (
 from shard_tools.tables.formats import plain_name, python_values
 from shard_tools.tables.listings import ABSENT, Listing, Source
 from wdsloader import DataError
+from wdsloader.dataset.format.columns import is_hidden
 from wdsloader.dataset.format.find_index import index_url, is_current
 from wdsloader.dataset.format.index import OWN_COLUMNS
+from wdsloader.dataset.format.shapes import leading_shapes
+from wdsloader.dataset.locate import locate
 from wdsloader.dataset.origin import open_set
-from wdsloader.dataset.shards import Place, locate
-from wdsloader.dataset.snapshot import PURGED, Snapshot
+from wdsloader.dataset.shards import Place
+from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.commit import Draft, upgraded
 from wdsloader.dataset.versions.history import read_newest
 from wdsloader.dataset.where import SHAPE_COLUMNS
@@ -82,7 +85,7 @@ def annotate(
             results.append((done := change(storage, home.folder, "annotate", edit))[0])
             results[-1].version = done[1]
         else:
-            results.append(_edit_indexes(storage, job, Snapshot(shards)))
+            results.append(_edit_indexes(storage, job, Table(shards)))
     if not results[0].matched:
         example = job.table.names[0].text
         raise DataError(
@@ -91,10 +94,10 @@ def annotate(
     return results[0]
 
 
-def _open(storage: Storage, data: Place | Sequence[Place]) -> Snapshot:
+def _open(storage: Storage, data: Place | Sequence[Place]) -> Table:
     located = locate(storage, data)
     if located.manifest:
-        return Snapshot.of(located.folder, upgraded(storage, located.folder))
+        return Table.of(storage, located.folder, upgraded(storage, located.folder))
     for folder in {parent(url) for url in located.shards}:
         if read_newest(storage, folder):
             upgraded(storage, folder)
@@ -102,12 +105,12 @@ def _open(storage: Storage, data: Place | Sequence[Place]) -> Snapshot:
 
 
 def _edit(job: "_Annotation", paths: set[str], draft: Draft) -> AnnotateResult:
-    numbers = [number for number, record in draft.records.items() if record.path in paths]
-    data = Snapshot([draft.base.shards[number] for number in numbers])
-    return job.apply(data, lambda place, columns: draft.set_columns(numbers[place], columns))
+    numbers = [number for number, record in enumerate(draft.records) if record.path in paths]
+    data = Table([draft.base.shards[number] for number in numbers])
+    return job.apply(data, lambda n, new: draft.set_columns(draft.base.places([numbers[n]]), new))
 
 
-def _edit_indexes(storage: Storage, job: "_Annotation", data: Snapshot) -> AnnotateResult:
+def _edit_indexes(storage: Storage, job: "_Annotation", data: Table) -> AnnotateResult:
     """Tars with no manifest have no versions, and keep their columns in their indexes."""
     for url, index in zip(data.urls, stored_indexes(storage, data.urls), strict=True):
         if not is_current(storage, url, index):
@@ -139,20 +142,19 @@ class _Annotation:
 
     def _kinds_of(self, name: str) -> set[str]:
         values = [value for value in self.table.columns[name] if value is not ABSENT]
-        if name in OWN_COLUMNS or not all(map(is_scalar, values)):
-            cause = "has a reserved name" if name in OWN_COLUMNS else "is not text or a number"
+        is_reserved = name in OWN_COLUMNS or is_hidden(name)
+        if is_reserved or not all(map(is_scalar, values)):
+            cause = "has a reserved name" if is_reserved else "is not text or a number"
             raise DataError(f"{self.table.label}: {name!r} {cause}. Choose columns with --column.")
         from_text = self.table.from_text and not (_is_prose(name) or is_identity(name))
         return {kind_of(value, from_text) for value in values}
 
-    def apply(self, data: Snapshot, write: Write) -> AnnotateResult:
+    def apply(self, data: Table, write: Write) -> AnnotateResult:
         storage, known = self._storage, column_names(self._storage, data)
         checks = [name for name in proof_columns(known) if name not in self._asked]
         every = find_samples(storage, data, self.table, [self._on], checks)
         unknown, matches = every.unmatched(self.table), self._one_row_each(data, every)
-        result = AnnotateResult(
-            data.manifest.samples, len(matches.row), len(unknown), unknown[:_UNKNOWN_KEPT]
-        )
+        result = AnnotateResult(data.live, len(matches.row), len(unknown), unknown[:_UNKNOWN_KEPT])
         if not result.matched:
             return result
         new = {}  # by name: the table's values, where it has any, and whether none stay
@@ -168,10 +170,9 @@ class _Annotation:
             result.notes += filter(None, [doubt_about(name, kinds, name in self._thousands)])
             if is_shape:
                 result.notes.append(
-                    f"a filter on {name!r} tests the picture's own, and 'column:{name}' the table's"
+                    f"a filter tests the table's {name} as 'column:{name}', and the picture's own "
+                    f"as 'picture:{name}'"
                 )
-            if name == "prompt" and name not in known:
-                result.notes.append('the new prompts are read by the field "column:prompt;txt"')
             if _is_prose(name) and values.type == pa.string():
                 result.notes += self._blanks(name, matches, lacking if old is None else 0)
         if not new:
@@ -190,7 +191,7 @@ class _Annotation:
             write(shard.number, {n: _merged(shard.table, n, rows, *new[n]) for n in new})
         return result
 
-    def _one_row_each(self, data: Snapshot, matches: Matches) -> Matches:
+    def _one_row_each(self, data: Table, matches: Matches) -> Matches:
         """Leaves out removed samples, and refuses what is in doubt."""
         keep, table = np.ones(len(matches.row), bool), self.table
         for shard, rows, _ in matches.by_shard(self._storage, data, []):
@@ -214,25 +215,23 @@ class _Annotation:
             )
         return matches
 
-    def _only_repeats(self, data: Snapshot, matches: Matches, name: str) -> bool:
+    def _only_repeats(self, data: Table, matches: Matches, name: str) -> bool:
         """Whether the table's height, say, only repeats what the set knows."""
         type = settle_type(self._kinds[name], name in self._thousands)
         if name in self._asked or not _is_number(type):
             return False
         given = self._array(name, type).to_numpy(zero_copy_only=False)
         for number in np.unique(matches.shard).tolist():
-            shapes = data.shapes(self._storage, [number]).leading(shape_fields(data.layouts))
-            shapes, own = (
-                shapes[data.status(self._storage, [number]) != PURGED],
-                matches.within(number),
-            )
+            members, own = data.shapes(self._storage, data.places([number])), matches.within(number)
+            shapes = leading_shapes(members, shape_fields(data.layouts))
             if (abs(shapes[name][matches.row[own]] - given[matches.name[own]]) > 0.01).any():
                 return False
         return True
 
-    def _stored_type(self, data: Snapshot, name: str) -> pa.DataType | None:
+    def _stored_type(self, data: Table, name: str) -> pa.DataType | None:
         found = (
-            data.read_columns(self._storage, group, [name]).get(name) for group in data.groups()
+            data.read_columns(self._storage, data.places(group), [name]).get(name)
+            for group in data.groups()
         )
         types = [one.type for one in found if one is not None and one.null_count < len(one)]
         return (

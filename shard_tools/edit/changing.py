@@ -25,7 +25,9 @@ def set_folder(storage: Storage, data: Place) -> str:
             f"{redact(folder)}: it has no {MANIFEST_NAME}. Run `wdsloader index` first."
         )
     tars = {file_name(url) for url in storage.list_folder(folder) if is_tar_name(url)}
-    if unlisted := unclaimed(storage, folder, sorted(tars - {s.path for s in manifest.shards})):
+    if unlisted := unclaimed(
+        storage, folder, sorted(tars - {s.path for s in manifest.shards if not s.retired})
+    ):
         raise DataError(
             f"{redact(folder)}: its manifest lacks {unlisted[0]}. Run `wdsloader index` first."
         )

@@ -13,7 +13,7 @@ from shard_tools.cli.console import track
 from shard_tools.inspect.reading import column_names
 from shard_tools.tables.listings import ABSENT, Listing, Name
 from wdsloader import DataError
-from wdsloader.dataset.snapshot import Contents, Snapshot
+from wdsloader.dataset.table import Contents, Table
 from wdsloader.storage import Storage, file_name
 
 # A spreadsheet drops a number's leading zeros, and pandas may add ".0".
@@ -36,7 +36,7 @@ class Matches(NamedTuple):
         return slice(*np.searchsorted(self.shard, [shard, shard + 1]))
 
     def by_shard(
-        self, storage: Storage, data: Snapshot, columns: Sequence[str]
+        self, storage: Storage, data: Table, columns: Sequence[str]
     ) -> Iterator[tuple[Contents, np.ndarray, np.ndarray]]:
         """Each shard that has any, with their rows there and in the listing."""
         for shard in data.contents(storage, columns, np.unique(self.shard).tolist()):
@@ -62,7 +62,7 @@ def proof_columns(known: Sequence[str]) -> list[str]:
 
 
 def find_samples(
-    storage: Storage, data: Snapshot, listing: Listing, on: Sequence[str], checks: Sequence[str]
+    storage: Storage, data: Table, listing: Listing, on: Sequence[str], checks: Sequence[str]
 ) -> Matches:
     """Match the listing's names with the columns `on`. Removed samples are found too.
 
@@ -90,7 +90,7 @@ def find_samples(
 
 
 def _check(
-    storage: Storage, data: Snapshot, listing: Listing, matches: Matches, checks: list[str]
+    storage: Storage, data: Table, listing: Listing, matches: Matches, checks: list[str]
 ) -> bool:
     """False if there was nothing to compare."""
     compared = False

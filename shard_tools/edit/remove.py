@@ -19,7 +19,7 @@ from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.format.scan import scan_shard
 from wdsloader.dataset.shards import Place
-from wdsloader.dataset.snapshot import Contents, Snapshot
+from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.commit import Draft
 from wdsloader.dataset.versions.history import list_versions, read_newest
 from wdsloader.dataset.versions.purge import purge as purge_tars
@@ -93,10 +93,10 @@ def _remove(
             "to match, and --key a table's."
         )
     for shard, rows, _ in matches.by_shard(storage, data, []):
-        count = draft.remove(shard.number, rows := np.unique(rows))
+        count = draft.remove(data.starts[shard.number] + (rows := np.unique(rows)))
         result.removed += count
         result.already_removed += len(rows) - count
-    result.samples = data.manifest.samples - result.removed
+    result.samples = draft.manifest.samples
     if result.unmatched and was_purged:
         result.notes.append("samples that were purged earlier can no longer be matched")
     if matches.unchecked and list_is_older:
@@ -122,7 +122,7 @@ def _remove(
     return result
 
 
-def _without_values(storage: Storage, data: Snapshot, on: list[str]) -> int:
+def _without_values(storage: Storage, data: Table, on: list[str]) -> int:
     """Samples from an older `build`, or from tars that were only indexed, have no path or hash."""
     count = 0
     for shard in data.contents(storage, on):
@@ -132,7 +132,7 @@ def _without_values(storage: Storage, data: Snapshot, on: list[str]) -> int:
 
 
 def _copies_left(
-    storage: Storage, data: Snapshot, listing: Listing, matches: Matches, on: list[str]
+    storage: Storage, data: Table, listing: Listing, matches: Matches, on: list[str]
 ) -> list[str]:
     """The keys of samples that stay, though they hold a picture that was taken down."""
     hashed = [name for name in data.columns if name.endswith("_hash")]
@@ -152,17 +152,15 @@ def _copies_left(
     return copies
 
 
-def _rewrite(storage: Storage, shard: Contents, path: str) -> tuple[ShardIndex, str]:
+def _rewrite(storage: Storage, url: str, index: ShardIndex, path: str) -> tuple[ShardIndex, str]:
     """Only the members of samples that stay are copied, so no stray file keeps a removed one."""
-    index = shard.index
-    assert index is not None
-    name = file_name(shard.url).lower()
+    name = file_name(url).lower()
     mode: Any = "w:xz" if name.endswith("xz") else "w:bz2" if name.endswith("bz2") else "w:gz"
     with (
-        storage.unpacked(shard.url) as (source, packed),
+        storage.unpacked(url) as (source, packed),
         tarfile.open(path, mode if packed else "w") as tar,
     ):
-        for row in np.flatnonzero(~shard.removed).tolist():
+        for row in range(len(index)):
             for member in sorted(index.members(row), key=lambda member: member.offset):
                 if ":" not in member.suffix:  # else a tensor in a file that is a member too
                     info = tarfile.TarInfo(f"{index.key(row)}.{member.suffix}")
@@ -170,4 +168,5 @@ def _rewrite(storage: Storage, shard: Contents, path: str) -> tuple[ShardIndex, 
                     source.seek(member.offset)
                     tar.addfile(info, source)
     with open(path, "rb") as file:
-        return scan_shard(Storage(), path), hashlib.file_digest(file, "sha256").hexdigest()
+        index = scan_shard(Storage(), path, checksums=True)
+        return index, hashlib.file_digest(file, "sha256").hexdigest()

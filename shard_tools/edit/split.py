@@ -65,7 +65,7 @@ def _split(storage: Storage, fraction: float, group: str, draft: Draft) -> Split
                 result.val += sides[-1] == "val"
                 ungrouped += is_blank
                 moved += _COLUMN in table and table[_COLUMN][row] not in (None, sides[-1])
-        draft.set_columns(shard.number, {_COLUMN: pa.array(sides, pa.string())})
+        draft.set_columns(data.places([shard.number]), {_COLUMN: pa.array(sides, pa.string())})
     result.train = result.samples - result.val
     if ungrouped:
         result.notes.append(f"{counted(ungrouped, 'sample')} had no {group}, and went by their key")

@@ -19,7 +19,7 @@ from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.shapes import stored_shapes
 from wdsloader.dataset.origin import open_set
 from wdsloader.dataset.shards import Place, absolute
-from wdsloader.dataset.snapshot import Snapshot
+from wdsloader.dataset.table import Table
 from wdsloader.errors import SampleFault
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.media.members import Member
@@ -71,12 +71,12 @@ def export(
     leading, prompts = measured_fields(source, fields), _Prompts(storage, source, fields)
 
     def parts() -> Iterator[pa.Table]:
-        for number, found in chosen_samples(storage, source, where, leading):
-            shard, shapes = source.present(number), stored_shapes(found, leading)
+        for number, tar, found in chosen_samples(storage, source, where, leading):
+            shard, shapes = source.shards[number], stored_shapes(found, leading)
             columns = {names[name]: found.table[name] for name in found.columns} | {
                 "shard": pa.repeat(shard.record.path, len(found)),
                 "key": found.table["key"],
-                "prompt": pa.array(prompts.read(shard.file, found), pa.string()),
+                "prompt": pa.array(prompts.read(tar.file, found), pa.string()),
                 **{n: pa.array(shapes[n].copy(), mask=shapes["frames"] == 0) for n in _SHAPE},
             }
             result.samples += len(found)
@@ -92,11 +92,11 @@ def export(
     return result
 
 
-def _column_types(storage: Storage, data: Snapshot) -> dict[str, pa.DataType]:
+def _column_types(storage: Storage, data: Table) -> dict[str, pa.DataType]:
     """One type for each column, though appended shards may have a wider one or none."""
     schemas = [pa.schema([])]
     for group in data.groups():
-        columns = data.read_columns(storage, group, None)
+        columns = data.read_columns(storage, data.places(group))
         told = {n: c.type if c.null_count < len(c) else pa.null() for n, c in columns.items()}
         schemas.append(pa.schema(told))
     schema = pa.unify_schemas(schemas, promote_options="permissive")
@@ -118,7 +118,7 @@ def _write(path: str, schema: pa.Schema, parts: Iterator[pa.Table]) -> None:
 class _Prompts:
     """The stored prompts. Those in a column are exported with the other columns."""
 
-    def __init__(self, storage: Storage, data: Snapshot, fields: FieldsOption | None) -> None:
+    def __init__(self, storage: Storage, data: Table, fields: FieldsOption | None) -> None:
         given = parse_fields(fields).get("prompt")
         wanted = Field("txt") if given is None or given.is_column else given
         self._field = present_fields({"prompt": wanted}, data.layouts).get("prompt")

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from wdsloader import DataError, Field, limits
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.index import Layout, ShardIndex
-from wdsloader.dataset.format.manifest import LeadingShapes
 from wdsloader.fields.field import DEFAULT_FIELDS, FieldsOption, parse_fields
 from wdsloader.fields.member_matching import find_members, leading_fields, settle_kind
 from wdsloader.media.members import PICTURE_KINDS
@@ -42,14 +41,6 @@ def shape_fields(layouts: Iterable[Layout], fields: FieldsOption | None = None) 
                 present = present_fields({"target": Field(usual)}, layouts)
                 break
     return [present[name] for name in leading_fields(present)]
-
-
-def leading_shapes(
-    layouts: Iterable[Layout], fields: FieldsOption | None = None
-) -> LeadingShapes | None:
-    """`shape_fields` as a manifest keeps them."""
-    found = shape_fields(layouts, fields)
-    return LeadingShapes([one.member for one in found], found[0].kind or "") if found else None
 
 
 def present_fields(fields: dict[str, Field], layouts: list[Layout]) -> dict[str, Field]:

@@ -9,25 +9,24 @@ from shard_tools.cli.console import track
 from shard_tools.inspect.opening import present_fields, shape_fields
 from wdsloader import DataError, Field
 from wdsloader.dataset.format.index import ShardIndex
-from wdsloader.dataset.format.shapes import stored_shapes
-from wdsloader.dataset.snapshot import Snapshot
+from wdsloader.dataset.format.shapes import leading_shapes
+from wdsloader.dataset.home import Tar
+from wdsloader.dataset.table import Table
 from wdsloader.dataset.where import Filter, parse_where
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.fields.member_matching import describe_suffixes, find_members
 from wdsloader.storage import Storage, parent, redact
 
 
-def column_names(storage: Storage, data: Snapshot) -> list[str]:
-    """Before format 2, only the indexes know them."""
-    has_tables = all(shard.record.place for shard in data.shards)
-    return ["key", *data.columns] if has_tables else list(data.read_columns(storage, [0], None))
+def column_names(storage: Storage, data: Table) -> list[str]:
+    return ["key", *data.columns]
 
 
-def label_of(data: Snapshot) -> str:
+def label_of(data: Table) -> str:
     return redact(parent(data.urls[0]) if data.urls[1:] else "".join(data.urls))
 
 
-def measured_fields(data: Snapshot, fields: FieldsOption | None) -> list[Field]:
+def measured_fields(data: Table, fields: FieldsOption | None) -> list[Field]:
     """The one or two fields that a sample's shape is taken from."""
     members = {name: one for name, one in parse_fields(fields).items() if not one.is_column}
     if fields and (lacking := sorted(set(members) - set(present_fields(members, data.layouts)))):
@@ -39,24 +38,21 @@ def measured_fields(data: Snapshot, fields: FieldsOption | None) -> list[Field]:
 
 
 def chosen_samples(
-    storage: Storage, data: Snapshot, where: WhereOption, leading: Sequence[Field]
-) -> Iterator[tuple[int, ShardIndex]]:
-    """Each shard's number, and its index without samples that are removed or fail `where`."""
+    storage: Storage, data: Table, where: WhereOption, leading: Sequence[Field]
+) -> Iterator[tuple[int, Tar, ShardIndex]]:
+    """The live samples that meet `where`, by shard and tar, as indexes with the set's columns."""
     chooser = Filter(parse_where(parse_conditions(where)), label_of(data))
-    for shard in track(data.contents(storage, with_index=True), "Reading", len(data.shards)):
-        if not shard.index:
-            continue
-        names = shard.table.column_names
-        chooser.check(names, names.copy)
-        columns = {name: shard.table[name] for name in chooser.columns}
-        shapes = stored_shapes(shard.index, leading) if chooser.needs_shapes else None
-        keep = chooser.keeps(columns, shapes, ~shard.removed)
-        if keep.any():
-            yield (
-                shard.number,
-                shard.index if keep.all() else shard.index.take(np.flatnonzero(keep)),
-            )
-    chooser.warn(data.columns)
+    chooser.check(data.columns)
+    for shard in track(data.contents(storage), "Reading", len(data.shards)):
+        places = data.places([shard.number])
+        columns = dict(zip(shard.table.column_names, shard.table.columns, strict=True))
+        shapes = None
+        if chooser.needs_shapes and len(places):
+            shapes = leading_shapes(data.shapes(storage, places), leading)
+        kept = np.flatnonzero(chooser.keeps(columns, shapes, ~shard.removed))
+        for positions, tar, index, rows in data.indexed(storage, places[kept]):
+            own = {name: columns[name].take(kept[positions]) for name in data.columns}
+            yield shard.number, tar, index.without_columns().take(rows).with_columns(own)
 
 
 def member_places(index: ShardIndex, field: Field) -> np.ndarray:

@@ -1,11 +1,12 @@
 """What `verify` asks of each sample: its fields, and on request that its members decode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from shard_tools.inspect.opening import member_faults, present_fields
 from wdsloader.dataset.format.index import Layout, ShardIndex
+from wdsloader.dataset.format.records import overlay_layouts
 from wdsloader.errors import SampleFault
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.fields.member_matching import match_layout, settle_kind
@@ -17,18 +18,20 @@ from wdsloader.storage.local.files import read_at
 
 
 def field_faults(
-    index: ShardIndex, fields: FieldsOption | None, layouts: list[Layout]
+    index: ShardIndex, fields: FieldsOption | None, layouts: list[Layout], variants: int
 ) -> Iterator[str]:
     """`layouts` are the whole data set's, which say what a sample is expected to have."""
     for key, suffix, cause in member_faults(index):
         yield f"sample {key}: {suffix} {cause}"
-    wanted = parse_fields(fields)
+    wanted, layouts = parse_fields(fields), layouts or index.layouts
     if fields:
         wanted = {name: settle_kind(name, field, layouts) for name, field in wanted.items()}
     else:
         wanted = present_fields(wanted, layouts)
     for number, layout in enumerate(index.layouts):
-        if (match := match_layout(wanted, layout)).cause:
+        turns: Sequence[int | None] = range(variants) if variants > 1 else [None]
+        matches = [match_layout(wanted, overlay_layouts((layout,), (n,))[0]) for n in turns]
+        if match := next((one for one in matches if one.cause), None):
             for row in np.flatnonzero(index.layout_ids == number).tolist():
                 yield f"sample {index.key(row)}: {match.faulty_field} {match.cause}"
 

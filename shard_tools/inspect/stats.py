@@ -18,7 +18,7 @@ from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.shapes import stored_shapes
 from wdsloader.dataset.origin import open_set
 from wdsloader.dataset.shards import Place
-from wdsloader.dataset.snapshot import Snapshot
+from wdsloader.dataset.table import Table
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.fields.member_matching import find_members
 from wdsloader.storage import Storage
@@ -82,25 +82,26 @@ def stats(
     source = open_set(storage, data, version=version, index=index)
     leading = measured_fields(source, fields)
     result = Stats(
-        shards=len(source.shards),
-        bytes=sum(shard.record.size for shard in source.shards),
+        shards=sum(not shard.record.retired for shard in source.shards),
+        bytes=sum(shard.record.size for shard in source.shards if not shard.record.retired),
         version=source.manifest.number
         if [h.folder != "" for h in source.homes] == [True]
         else None,
-        removed=int(source.removed.sum()),
+        removed=sum(shard.record.removed for shard in source.shards),
     )
     counts = {name: np.zeros(len(edges), np.int64) for name, edges in _EDGES.items()}
     shapes: Counter[tuple[int, ...]] = Counter()
     columns: dict[str, ColumnSummary] = defaultdict(ColumnSummary)
     prints: dict[int, np.ndarray] = {}  # by shard
-    for number, part in chosen_samples(storage, source, where, leading):
+    for number, _, part in chosen_samples(storage, source, where, leading):
         result.samples += len(part)
         _count_members(result, part)
         _compare_pairs(result, part, leading)
         for name in part.columns:
             columns[name].add(part.table[name])
         if hashed := _hash_columns(part.table):
-            prints[number] = fingerprints(part.table, hashed)
+            own = fingerprints(part.table, hashed)
+            prints[number] = np.append(prints.get(number, own[:0]), own)
         measures = {"prompt_bytes": _prompt_lengths(part, fields)}
         if leading:
             found = stored_shapes(part, leading)
@@ -171,7 +172,7 @@ def _hash_columns(table: pa.Table) -> list[str]:
 
 
 def _count_duplicates(
-    result: Stats, storage: Storage, data: Snapshot, prints: dict[int, np.ndarray]
+    result: Stats, storage: Storage, data: Table, prints: dict[int, np.ndarray]
 ) -> None:
     if not prints:
         return

@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,15 +14,21 @@ import numpy as np
 from shard_tools.cli.console import track
 from shard_tools.inspect.sample_checks import decoding_faults, field_faults
 from shard_tools.workers.engine import Engine, Part
-from wdsloader import DataError, Field, limits
+from wdsloader import DataError, limits
+from wdsloader.dataset.format.columns import CONTENT, KEY_HASH, LIVE, LOCATION
+from wdsloader.dataset.format.editor import grouped
 from wdsloader.dataset.format.find_index import index_url
-from wdsloader.dataset.format.index import Layout, ShardIndex
-from wdsloader.dataset.format.manifest import MANIFEST_NAME, Manifest, ShardRecord
+from wdsloader.dataset.format.hashes import name_hashes
+from wdsloader.dataset.format.index import FORMAT, Layout, ShardIndex
+from wdsloader.dataset.format.manifest import MANIFEST_NAME, ShardRecord
 from wdsloader.dataset.format.scan import scan_shard, stat_shard
-from wdsloader.dataset.format.shapes import SHAPE, pack_block, same_block, stored_shapes
+from wdsloader.dataset.format.shapes import extents_of, pack_block, same_block
+from wdsloader.dataset.format.table_files import read_column
+from wdsloader.dataset.home import Home, shard_urls
+from wdsloader.dataset.locate import locate
 from wdsloader.dataset.origin import open_set
-from wdsloader.dataset.shards import Place, absolute, is_tar_name, locate
-from wdsloader.dataset.snapshot import Snapshot
+from wdsloader.dataset.shards import Place, absolute, is_tar_name
+from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.history import read_newest, unclaimed
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.storage import ByteRange, Storage, file_name, is_remote, join, parent, redact
@@ -33,7 +39,7 @@ _REINDEX = "Run `wdsloader index`."
 
 @dataclass
 class VerifyResult:
-    """`checksums` counts the shards that have one. Only `build` records them."""
+    """`checksums` counts the shards that have them, from `build` or `index --checksums`."""
 
     shards: int = 0
     samples: int = 0
@@ -42,31 +48,38 @@ class VerifyResult:
     faults: list[str] = field(default_factory=list)
 
 
-class _Common(NamedTuple):
+class _Settings(NamedTuple):
     storage: Storage
     fields: FieldsOption | None
     decode: bool
-    layouts: list[Layout]  # the manifest's
-    leading: list[Field]  # of the shapes file of format 1
+    layouts: list[Layout]  # the whole set's, as fields see them
+    variants: int
 
 
-class _Shard(NamedTuple):
+class _Expected(NamedTuple):
+    """What the tables say of the live samples that lie in one tar."""
+
+    rows: np.ndarray  # of its index
+    key_hashes: np.ndarray
+    contents: np.ndarray
+    shapes: bytes
+
+
+class _Task(NamedTuple):
     """A tar, and whatever its data set says of it."""
 
     url: str
     index_file: str
     record: ShardRecord | None = None
-    shapes: bytes | None = None
-    keys: list[str] | None = None
-    removed: np.ndarray | None = None
+    expected: _Expected | None = None
 
 
-class _Checked(NamedTuple):
+class _Outcome(NamedTuple):
     url: str
     faults: list[str]
-    has_checksum: bool
+    has_checksums: bool
     held: int = 0
-    removed: int = 0
+    live: int = 0
     columns: str | None = None  # where the index is what holds them
 
 
@@ -88,22 +101,21 @@ def verify(
     parse_fields(fields)
     share, storage = Part.parse(part), Storage(storage_options)
     result = VerifyResult(decoded=decode)
-    listed, urls, stated = _locate(storage, data, index, result.faults)
+    home, urls, stated = _locate(storage, data, index, result.faults)
     urls = [urls[number] for number in share.share(len(urls))]
-    shards = _shards(storage, listed, urls, result.faults)
-    old: Any = listed.manifest.leading
-    leading = [Field(member, kind=old.kind) for member in old.members] if old and old.path else []
-    task = partial(_check_shard, _Common(storage, fields, decode, listed.layouts, leading))
+    table = Table(home.shards() if home else [])
+    settings = _Settings(storage, fields, decode, table.layouts, table.manifest.variants)
+    tasks = _tasks(storage, table, urls, result.faults)
     columns, held = {}, 0
     with Engine(engine, workers) as pool:
-        for checked in track(pool.map(task, shards), "Verifying", len(urls)):
+        for outcome in track(pool.map(partial(_check, settings), tasks), "Verifying", len(urls)):
             result.shards += 1
-            result.samples += checked.held - checked.removed
-            result.checksums += checked.has_checksum
-            result.faults += checked.faults
-            held += checked.held
-            if checked.columns is not None:
-                columns[redact(checked.url)] = checked.columns
+            result.samples += outcome.live
+            result.checksums += outcome.has_checksums
+            result.faults += outcome.faults
+            held += outcome.held
+            if outcome.columns is not None:
+                columns[redact(outcome.url)] = outcome.columns
     for usual, _ in Counter(columns.values()).most_common(1):
         result.faults += [
             f"{label}: the index has the columns [{own}], and other shards have [{usual}]"
@@ -120,177 +132,232 @@ def verify(
 
 def _locate(
     storage: Storage, data: Place | Sequence[Place], index: Place | None, faults: list[str]
-) -> tuple[Snapshot, list[str], int | None]:
-    """What a manifest says of the tars, their URLs, and the count in a tab-separated manifest.
+) -> tuple[Home | None, list[str], int | None]:
+    """The set that the tars belong to, their URLs, and the count in a tab-separated manifest.
 
     A folder's tars are checked even if its manifest is damaged, or lacks some of them.
     """
     if index is not None:
-        listed = open_set(storage, data, index=index)
-        return listed, listed.urls, None
+        table = open_set(storage, data, index=index)
+        urls = [shard.url for shard in table.shards if not shard.record.retired]
+        return next(iter(table.homes), None), urls, None
     folder = absolute(data) if isinstance(data, str | os.PathLike) else ""
     is_file = is_tar_name(folder) or folder.startswith("pipe:") or folder.endswith(".json")
     is_set = folder and not is_file and storage.is_folder(folder)
     if not (is_set and storage.stat(join(folder, MANIFEST_NAME))):
         located = locate(storage, data)
-        if located.manifest:
-            return open_set(storage, data), located.shards, None
-        return _set_around(storage, located.shards), located.shards, located.stated_samples
+        return _set_around(storage, located.shards, faults), located.shards, located.stated_samples
     tars = [url for url in storage.list_folder(folder) if is_tar_name(url)]
     try:
-        locate(storage, join(folder, MANIFEST_NAME))
+        located = locate(storage, join(folder, MANIFEST_NAME))
     except DataError as error:
         faults.append(str(error))
-        return Snapshot([]), tars, None
-    listed = open_set(storage, join(folder, MANIFEST_NAME))
-    names = unclaimed(storage, folder, [file_name(url) for url in sorted({*tars} - {*listed.urls})])
-    unlisted = [join(folder, name) for name in names]
+        return None, tars, None
+    if located.manifest and located.manifest.detached:
+        open_set(storage, folder)  # It says how to open such a set.
+    others = [file_name(url) for url in sorted(set(tars).difference(located.shards))]
+    unlisted = [join(folder, name) for name in unclaimed(storage, folder, others)]
     faults += [f"{redact(url)}: the manifest does not list it. {_REINDEX}" for url in unlisted]
-    return listed, listed.urls + unlisted, None
+    return _open(storage, folder, faults), located.shards + unlisted, None
 
 
-def _set_around(storage: Storage, urls: list[str]) -> Snapshot:
+def _set_around(storage: Storage, urls: list[str], faults: list[str]) -> Home | None:
     """Tars that are named one by one follow their folder's versions, as they do for a loader."""
     folders = {"" if url.startswith("pipe:") else parent(url) for url in urls}
     with suppress(DataError):  # The user named the tars, and not the manifest.
-        manifest = len(folders) == 1 and (folder := min(folders)) and read_newest(storage, folder)
-        if manifest and manifest.format > 1:
-            return Snapshot.of(folder, manifest)
-    return Snapshot([])
+        if len(folders) == 1 and (folder := folders.pop()):
+            return _open(storage, folder, faults)
+    return None
 
 
-def _shards(
-    storage: Storage, listed: Snapshot, urls: list[str], faults: list[str]
-) -> Iterator[_Shard]:
+def _open(storage: Storage, folder: str, faults: list[str]) -> Home | None:
+    manifest = read_newest(storage, folder)
+    if manifest is None:
+        return None
+    try:
+        return Home.open(storage, folder, manifest)
+    except DataError as error:  # Its tables can't be made, but its tars can be compared.
+        faults.append(str(error))
+        return Home(folder, replace(manifest, segments=[]), shard_urls(folder, manifest))
+
+
+def _tasks(storage: Storage, table: Table, urls: list[str], faults: list[str]) -> Iterator[_Task]:
     """Reads the set's tables on the way. A tar is checked even if those are damaged."""
-    manifest, numbers = listed.manifest, {url: n for n, url in enumerate(listed.urls)}
-    folder = listed.homes[0].folder if listed.homes else ""
-    is_whole = _has_all_files(storage, folder, manifest, faults)
-    starts = (np.cumsum(listed.samples) - listed.samples) * SHAPE.itemsize
-    for group in listed.groups([numbers[url] for url in urls if url in numbers]):
-        found = {
-            n: _Shard(s.file, s.index_file, s.record) for n in group if (s := listed.shards[n])
-        }
+    listed = {shard.url: shard for shard in table.shards if not shard.record.retired}
+    places = None
+    if table.manifest.segments and _are_tables_sound(storage, table.homes[0], faults):
+        places = _live_places(storage, table, faults)
+    for url in urls:
+        if url not in listed:
+            yield _Task(url, "" if url.startswith("pipe:") else index_url(url))
+            continue
+        home, number, record, _ = listed[url]
+        task = _Task(home.file(number), home.index_file(number), record)
         try:
-            if is_whole and manifest.format > 1:
-                listed.shapes(storage, group)
-                blocks = listed.blocks(storage, group)
-                for block, one in zip(blocks, listed.contents(storage, None, group), strict=True):
-                    found[one.number] = found[one.number]._replace(
-                        shapes=bytes(block), keys=one.table["key"].to_pylist(), removed=one.removed
-                    )
-            elif is_whole and manifest.leading and manifest.leading.path:
-                url, size = join(folder, manifest.leading.path), manifest.samples * SHAPE.itemsize
-                for n in group:
-                    span = ByteRange(
-                        url, int(starts[n]), int(listed.samples[n]) * SHAPE.itemsize, size
-                    )
-                    found[n] = found[n]._replace(shapes=bytes(storage.fetch([span])[0].result()))
+            if places is not None:
+                task = task._replace(expected=_expected(storage, table, number, places[number]))
         except DataError as error:
             faults.append(str(error))
-        yield from found.values()
-    for url in (url for url in urls if url not in numbers):
-        yield _Shard(url, "" if url.startswith("pipe:") else index_url(url))
+        yield task
 
 
-def _has_all_files(storage: Storage, folder: str, manifest: Manifest, faults: list[str]) -> bool:
-    sizes = dict(file for segment in manifest.segments for file in segment.files())
-    if manifest.leading and manifest.leading.path:
-        sizes[manifest.leading.path] = manifest.samples * SHAPE.itemsize
-    before = len(faults)
-    for path, size in sizes.items():
-        if not (info := storage.stat(url := join(folder, path))) or info.size != size:
-            faults.append(
-                f"{redact(url)}: the shapes file is missing or damaged. {_REINDEX}"
-                if path.endswith(".bin")
-                else f"{redact(url)}: the column file is missing or damaged. Restore a copy."
-            )
+def _are_tables_sound(storage: Storage, home: Home, faults: list[str]) -> bool:
+    before, manifest = len(faults), home.manifest
+    for segment in manifest.segments:
+        url = join(home.folder, segment.shapes.path)
+        if segment.shapes.path not in manifest.in_memory:
+            info = storage.stat(url)
+            if not info or info.size != segment.shapes.size:
+                faults.append(f"{redact(url)}: the shapes file is missing or damaged. {_REINDEX}")
+        for name in segment.columns:
+            try:
+                read_column(storage, home.folder, manifest, segment, name)
+            except DataError as error:
+                faults.append(str(error))
     return len(faults) == before
 
 
-def _check_shard(common: _Common, shard: _Shard) -> _Checked:
-    storage, label, record = common.storage, redact(shard.url), shard.record
+def _live_places(storage: Storage, table: Table, faults: list[str]) -> dict[int, list[np.ndarray]]:
+    """By tar, the live rows of other shards that lie in it."""
+    found = defaultdict(list)
+    for group in table.groups() if table.has_column(LOCATION) else ():
+        places = table.places(group)
+        places = places[table.status(storage, places) == LIVE]
+        tars = table.locations(storage, places)[0]
+        are_away = tars != table.locate(places)[0]
+        for tar, positions in grouped(tars[are_away]):
+            found[tar].append(places[are_away][positions])
+            if not 0 <= tar < len(table.shards) or table.shards[tar].record.retired:
+                folder = redact(table.homes[0].folder)
+                faults.append(f"{folder}: {len(positions):,} of its samples lie in no tar")
+    return found
+
+
+def _expected(storage: Storage, table: Table, number: int, guests: list[np.ndarray]) -> _Expected:
+    places = np.concatenate([table.places([number]), *guests])
+    tars, rows = table.locations(storage, places)
+    is_here = (tars == number) & (table.status(storage, places) == LIVE)
+    places = places[is_here]
+    hashes = (table.hashes(storage, places, name) for name in (KEY_HASH, CONTENT))
+    shapes = pack_block(table.stored_shapes(storage, places)).data
+    return _Expected(rows[is_here], next(hashes), next(hashes), shapes)
+
+
+def _check(settings: _Settings, task: _Task) -> _Outcome:
+    storage, label, record = settings.storage, redact(task.url), task.record
     faults: list[str] = []
-    result = _Checked(shard.url, faults, bool(record and record.sha256))
+    outcome = _Outcome(task.url, faults, bool(record and record.sha256))
+    stored, index_faults = None, []
     try:
-        faults += (f"{label}: {fault}" for fault in _byte_faults(storage, shard))
-        live = scanned = scan_shard(storage, shard.url)
-        if shard.removed is not None and shard.keys == scanned.table["key"].to_pylist():
-            live = scanned.take(np.flatnonzero(~shard.removed))
-        result = result._replace(held=len(scanned), removed=len(scanned) - len(live))
-        found = [*field_faults(live, common.fields, common.layouts or scanned.layouts)]
-        found += decoding_faults(storage, shard.url, live) if common.decode else ()
+        stored = _stored_index(storage, task)
+    except DataError as error:
+        index_faults.append(str(error))
+    try:
+        byte_faults = list(_byte_faults(storage, task))
+        faults += (f"{label}: {fault}" for fault in byte_faults)
+        # Where the whole tar's hash is right, so is each member's.
+        by_member = bool(
+            stored and stored.has_checksums and (byte_faults or not outcome.has_checksums)
+        )
+        live = scanned = scan_shard(storage, task.url, checksums=by_member)
+        is_listed = _is_listed(task, scanned if stored is None else stored)
+        if task.expected and is_listed and len(scanned) == len(stored or scanned):
+            live = scanned.take(task.expected.rows)
+        outcome = outcome._replace(held=len(scanned), live=len(live))
+        found = [*field_faults(live, settings.fields, settings.layouts, settings.variants)]
+        found += decoding_faults(storage, task.url, live) if settings.decode else ()
         faults += (f"{label}: {fault}" for fault in found)
     except DataError as error:
         faults.append(str(error))
-        return result
-    stored = None
-    try:
-        stored = _stored_index(storage, shard, scanned)
-    except DataError as error:
-        faults.append(str(error))
+        return outcome
+    faults += index_faults
+    if stored is not None and not _describes(stored, scanned):
+        faults.append(
+            f"{redact(task.index_file)}: the index is stale. Run `wdsloader index --force`."
+        )
+        stored = None
+    if stored is not None and by_member:
+        faults += (f"{label}: {fault}" for fault in _checksum_faults(stored, scanned, task))
+        outcome = outcome._replace(has_checksums=True)
     described = scanned if stored is None else stored
-    faults += (f"{label}: {fault}" for fault in _manifest_faults(common, shard, described))
-    if stored is None or (record and record.place):
-        return result
-    types = {name: stored.table[name].type for name in stored.columns}
-    return result._replace(columns=", ".join(sorted(f"{n} ({t})" for n, t in types.items())))
+    faults += (f"{label}: {fault}" for fault in _manifest_faults(task, described))
+    if stored is None or record:
+        return outcome
+    types = sorted(f"{name} ({stored.table[name].type})" for name in stored.columns)
+    return outcome._replace(columns=", ".join(types))
 
 
-def _byte_faults(storage: Storage, shard: _Shard) -> Iterator[str]:
-    size = stat_shard(storage, shard.url).size
-    if shard.record and size != shard.record.size:
-        yield f"it has {size:,} bytes, and the manifest says {shard.record.size:,}"
-    elif shard.record and shard.record.sha256:
+def _stored_index(storage: Storage, task: _Task) -> ShardIndex | None:
+    """None where a tar needs no index. Raises if it is missing or damaged."""
+    if not task.index_file:
+        return None
+    data = storage.read_file(task.index_file, limits.MAX_INDEX_BYTES)
+    if data is not None:
+        return ShardIndex.from_bytes(data, redact(task.index_file))
+    if task.record or is_remote(task.url):
+        raise DataError(f"{redact(task.index_file)}: the index is missing. {_REINDEX}")
+    return None
+
+
+def _byte_faults(storage: Storage, task: _Task) -> Iterator[str]:
+    size = stat_shard(storage, task.url).size
+    if task.record and size != task.record.size:
+        yield f"it has {size:,} bytes, and the manifest says {task.record.size:,}"
+    elif task.record and task.record.sha256:
         digest = hashlib.sha256()
         for start in range(0, size, _HASHED_BYTES):
-            span = ByteRange(shard.url, start, min(_HASHED_BYTES, size - start), size)
+            span = ByteRange(task.url, start, min(_HASHED_BYTES, size - start), size)
             digest.update(storage.fetch([span])[0].result())
-        if digest.hexdigest() != shard.record.sha256:
+        if digest.hexdigest() != task.record.sha256:
             yield "its checksum is not the manifest's, so its bytes have changed since it was built"
 
 
-def _manifest_faults(common: _Common, shard: _Shard, index: ShardIndex) -> Iterator[str]:
-    if (record := shard.record) is None:
-        return
-    manifest = Manifest(layouts=list(common.layouts))
-    found, held = manifest.record(record.path, index), record.samples - record.purged
-    same_layouts = record.purged or found.layout_counts == record.layout_counts
-    same_keys = shard.keys in (None, index.table["key"].to_pylist())
-    if found.samples != held:
-        yield f"it has {found.samples:,} samples, and the manifest says {held:,}"
-    elif found.digest != (record.purged_digest or record.digest) or not (
-        same_layouts and same_keys
-    ):
-        yield f"its samples are not those that the manifest describes. {_REINDEX}"
-    elif shard.shapes is not None and not record.purged:
-        if record.place:
-            agree = same_block(shard.shapes, pack_block(index))
-        else:
-            shapes = stored_shapes(index, common.leading)
-            shapes["layout"] = manifest.number_layouts(index)[index.layout_ids]
-            agree = shard.shapes == shapes.tobytes()
-        if not agree:
-            yield f"the shapes file does not match its samples. {_REINDEX}"
-
-
-def _stored_index(storage: Storage, shard: _Shard, scanned: ShardIndex) -> ShardIndex | None:
-    """None where a shard needs no index. Raises if it is missing, damaged or stale."""
-    if not (url := shard.index_file):
-        return None
-    data = storage.read_file(url, limits.MAX_INDEX_BYTES)
-    if data is None:
-        if shard.record or is_remote(shard.url):
-            raise DataError(f"{redact(url)}: the index is missing. {_REINDEX}")
-        return None
-    stored = ShardIndex.from_bytes(data, redact(url))
-    # An index of format 1 describes the same members in other terms. Packet tables are
-    # compressed, so their bytes depend on the machine.
-    same_rows = stored.is_first_format or (
-        stored.layouts == scanned.layouts
-        and stored.layout_ids.tobytes() == scanned.layout_ids.tobytes()
-        and stored.numbers.tobytes() == scanned.numbers.tobytes()
+def _describes(stored: ShardIndex, scanned: ShardIndex) -> bool:
+    """Changed bytes are not the index's fault, so the tar's ends and checksums are left out."""
+    files = (np.unique(one.numbers[["offset", "length", "check"]]) for one in (stored, scanned))
+    is_same_tar = stored.tar.size == scanned.tar.size and stored.keys.equals(scanned.keys)
+    if not (is_same_tar and np.array_equal(*files)):
+        return False
+    if stored.format < FORMAT or stored.has_checksums:  # An older release had other words for them.
+        return True
+    return stored.tar == scanned.tar and same_block(
+        *(pack_block(extents_of(one)).data for one in (stored, scanned))
     )
-    if not (same_rows and stored.has_same_files(scanned)):
-        raise DataError(f"{redact(url)}: the index is stale. Run `wdsloader index --force`.")
-    return stored
+
+
+def _checksum_faults(stored: ShardIndex, scanned: ShardIndex, task: _Task) -> Iterator[str]:
+    changed = np.flatnonzero(stored.content_hashes() != scanned.content_hashes())
+    if task.expected:
+        changed = np.intersect1d(changed, task.expected.rows)
+    for row in changed.tolist():
+        now = {member.offset: member.checksum for member in scanned.members(row)}
+        for member in stored.members(row):
+            if ":" not in member.suffix and now[member.offset] != member.checksum:
+                yield f"sample {stored.key(row)}: {member.suffix} is damaged: its checksum is wrong"
+
+
+def _is_listed(task: _Task, index: ShardIndex) -> bool:
+    record = task.record
+    if record is None or len(index) != record.samples_in_tar:
+        return False
+    is_inside = task.expected is None or bool((task.expected.rows < len(index)).all())
+    return is_inside and index.is_of_tar(record.present_digest)
+
+
+def _manifest_faults(task: _Task, index: ShardIndex) -> Iterator[str]:
+    record, expected = task.record, task.expected
+    other_samples = f"its samples are not those that the manifest describes. {_REINDEX}"
+    if record and len(index) != record.samples_in_tar:
+        yield f"it has {len(index):,} samples, and the manifest says {record.samples_in_tar:,}"
+    elif record and not _is_listed(task, index):
+        yield other_samples
+    elif expected:
+        contents = index.content_hashes()[expected.rows]
+        differ = (contents != expected.contents) & (contents != 0) & (expected.contents != 0)
+        differ |= name_hashes(index.keys)[expected.rows] != expected.key_hashes
+        if differ.any():
+            yield other_samples
+        elif not same_block(
+            expected.shapes, pack_block(extents_of(index).take(expected.rows)).data
+        ):
+            yield f"the shapes file does not match its samples. {_REINDEX}"

@@ -9,7 +9,6 @@ import numpy as np
 
 from shard_tools.precompute.unpadded import Run, UnpaddedReader
 from wdsloader import Field
-from wdsloader.dataset.join import Joined
 from wdsloader.geometry.draws import mix
 
 STAMP_COLUMN = "precompute_input"
@@ -29,13 +28,13 @@ class Inventory:
         self._starts = np.cumsum([0, *self.source.samples.tolist()])
         self._seen = Counter[tuple[str, str]]()
         self._stamps = np.concatenate([np.zeros(0, np.int64), *map(self._stamp, shards)])
-        self._live = self.source.status(reader.storage, shards) == 0
+        self._live = self.source.status(reader.storage, self.source.places()) == 0
         numbers = {shard.record.path: number for number, shard in enumerate(self.source.shards)}
         # Of the samples that are wanted: the reader's shard and place, row in all shards, pixels.
         wanted = [np.zeros((4, 0), np.int64)]
-        for shard, named in enumerate(reader.dataset.source.shards):
+        for shard, named in enumerate(reader.dataset.table.shards):
             if len(rows := reader.rows(shard)):
-                is_whole = self.source is reader.dataset.source
+                is_whole = self.source is reader.dataset.table
                 start = self._starts[number := shard if is_whole else numbers[named.record.path]]
                 own = [[shard] * len(rows), range(len(rows)), start + rows, reader.pixels(shard)]
                 wanted.append(np.array(own, np.int64)[:, self._included(number, rows, exclude)])
@@ -47,24 +46,27 @@ class Inventory:
     def _stamp(self, shard: int) -> np.ndarray:
         record, fields = self.source.shards[shard].record, self._reader.text_fields
         names = self._reader.read_columns
-        found = self.source.read_columns(self._reader.storage, [shard], names) if names else {}
+        storage, own = self._reader.storage, self.source.places([shard])
+        found = self.source.read_columns(storage, own, names)
         columns = {name: values.to_pylist() for name, values in found.items()}
-        if isinstance(self.source, Joined):
-            columns[_PARTNERS] = self.source.partner_places(shard)
+        if joins := self.source.joins:
+            theirs = [j.table.revisions(storage, j.places[own].clip(0)).tolist() for j in joins]
+            columns[_PARTNERS] = list(zip(*theirs, strict=True))
         rows = ({name: own[n] for name, own in columns.items()} for n in range(record.samples))
         if columns:
             texts = np.array([_hash(_texts(fields, row)) for row in rows], np.uint64)
         else:
             texts = np.full(record.samples, _hash(_texts(fields, {})), np.uint64)
         places = np.arange(record.samples, dtype=np.uint64)
-        self._seen[record.identity] += 1  # Tars in different folders may look alike.
-        tar = record.identity * self._seen[record.identity]
+        identity = record.path, record.digest
+        self._seen[identity] += 1  # Tars in different folders may look alike.
+        tar = identity * self._seen[identity]
         return mix(_hash(tar), places, texts).view(np.int64)
 
     def _included(self, shard: int, rows: np.ndarray, exclude: Collection[str] | None) -> Any:
         if not exclude:
             return slice(None)
-        keys = self.source.read_columns(self._reader.storage, [shard], ["key"])["key"]
+        keys = self.source.stored_column(self._reader.storage, self.source.places([shard]), "key")
         return [key not in exclude for key in keys.take(rows).to_pylist()]
 
     def locate(self, stamps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from shard_tools.build.write.out_folder import REJECTS_NAME, Output
-from shard_tools.inspect.opening import leading_shapes, stored_indexes
+from shard_tools.inspect.opening import stored_indexes
 from shard_tools.precompute.inventory import STAMP_COLUMN, Inventory, digest
 from shard_tools.precompute.parts import RECEIPTS, Receipt
 from shard_tools.precompute.provenance import check_same_work
@@ -22,7 +22,7 @@ from wdsloader import DataError, limits
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.shards import is_tar_name
-from wdsloader.dataset.snapshot import Snapshot
+from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.commit import Draft, commit
 from wdsloader.dataset.versions.computed import PRECOMPUTED
 from wdsloader.dataset.versions.history import read_newest, unclaimed
@@ -79,7 +79,7 @@ class Ledger:
             )
 
     def _read_stamps(self) -> np.ndarray:
-        shards = Snapshot.of(self._output.folder, self.manifest).contents(
+        shards = Table.of(self._output.storage, self._output.folder, self.manifest).contents(
             self._output.storage, [STAMP_COLUMN]
         )
         return np.concatenate([_array(()), *(_stamps_of(shard.table) for shard in shards)])
@@ -151,22 +151,22 @@ class Ledger:
         for shard in draft.base.contents(output.storage, [STAMP_COLUMN]):
             listed.append(stamps := _stamps_of(shard.table))
             is_current = self._inventory.is_current(stamps)
+            places = draft.base.places([shard.number])
             if is_current.any():
-                draft.set_columns(shard.number, columns(stamps))
-                draft.remove(shard.number, ~is_current)
+                draft.set_columns(places, columns(stamps))
+                draft.drop(places[~is_current])
             else:
-                draft.drop(shard.number)
+                draft.set_columns(places, {STAMP_COLUMN: pa.nulls(len(places))})
+                draft.retire_tar(shard.number)
         new = self._new_parts(np.concatenate(listed))
         indexes = stored_indexes(output.storage, [output.file(part.tar) for part, _ in new])
         for (part, stamps), index in zip(new, indexes, strict=True):
-            draft.add(part.tar, index.with_columns(columns(stamps)), part.sha256)
-            if not stamps.all():
-                draft.remove(max(draft.records), stamps == 0)
+            places = draft.add(part.tar, index.with_columns(columns(stamps)), part.sha256)
+            draft.drop(places[stamps == 0])
         # Of the function that made the results, and not of one that has encoded nothing.
         kept = {} if new else {name: info[name] for name in ("function", "code") if name in info}
         draft.manifest.info[PRECOMPUTED] = self._about | {"columns": carried} | kept
-        draft.manifest.source = source.manifest.source or source.manifest.lineage
-        draft.manifest.leading = leading_shapes(draft.manifest.layouts)
+        draft.manifest.source = source.manifest.source or source.lineage
 
     def _new_parts(self, listed: np.ndarray) -> list[tuple[Receipt, np.ndarray]]:
         """In the data's order, with 0 for a sample that has changed or that two jobs encoded."""
@@ -180,10 +180,7 @@ class Ledger:
         return sorted(new, key=lambda pair: self._first_place(pair[1]))
 
     def _column_names(self) -> list[str]:
-        source, storage = self._inventory.source, self._output.storage
-        untabled = [n for n, shard in enumerate(source.shards) if not shard.record.place]
-        own = (name for number in untabled for name in source.column_names(storage, number))
-        return list(dict.fromkeys([*source.columns, *own]))
+        return self._inventory.source.columns
 
     def _first_place(self, stamps: np.ndarray) -> tuple[int, int]:
         shards, rows = self._inventory.locate(stamps)
@@ -197,7 +194,8 @@ class Ledger:
         A sample that has changed loses its stamp, so that it is done again if it changes back.
         """
         shards, rows = self._inventory.locate(stamps)
-        found = self._inventory.source.read_columns(self._output.storage, [shards.max()], carried)
+        source = self._inventory.source
+        found = source.read_columns(self._output.storage, source.places([shards.max()]), carried)
         taken = pa.array(rows, mask=shards < 0)
         return (
             {name: pa.nulls(len(stamps)) for name in (*carried, *dropped)}

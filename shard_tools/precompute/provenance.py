@@ -8,10 +8,10 @@ import numpy as np
 
 from shard_tools.precompute.unpadded import UnpaddedReader
 from wdsloader import DataError, Field, Shards
+from wdsloader.dataset.home import Shard
 from wdsloader.dataset.origin import open_set
-from wdsloader.dataset.select import Source
 from wdsloader.dataset.shards import absolute
-from wdsloader.dataset.snapshot import Shard
+from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.computed import PRECOMPUTED, local_places, table_digests
 from wdsloader.storage import Storage, is_remote, redact
 
@@ -21,7 +21,7 @@ _ADVICE = "Choose another folder, or delete this one."
 
 
 def describe_work(
-    reader: UnpaddedReader, source: Source, shards: Shards, out: str, encoder: str
+    reader: UnpaddedReader, source: Table, shards: Shards, out: str, encoder: str
 ) -> dict[str, Any]:
     places = shards.data if isinstance(shards.data, list | tuple) else [shards.data]
     homes = {shard.home.folder for shard in source.shards}
@@ -32,7 +32,7 @@ def describe_work(
     return {
         "format": _FORMAT,
         "recipe": reader.describe_recipe() | {"encoder": encoder},
-        "lineage": source.manifest.lineage,
+        "lineage": source.lineage,
         "versioned": is_versioned,
         "version": source.manifest.number,
         "segments": len(source.manifest.segments),

@@ -16,12 +16,10 @@ import torch
 
 from wdsloader.catalog.requests import open_samples, unplanned
 from wdsloader.checks import check_int
-from wdsloader.dataset.join import Joined
 from wdsloader.dataset.open import Dataset, Found, Place
 from wdsloader.dataset.sample import NO_SAMPLE, Sample
-from wdsloader.dataset.select import Source
 from wdsloader.dataset.shards import Shards
-from wdsloader.dataset.snapshot import Snapshot
+from wdsloader.dataset.table import Table
 from wdsloader.errors import Skip
 from wdsloader.fields.field import Field, parse_fields
 from wdsloader.fields.kind import BatchField
@@ -112,17 +110,14 @@ class UnpaddedReader:
             "seed": str(self._seed),
         }
 
-    def whole_source(self) -> Source:
+    def whole_source(self) -> Table:
         """With the set's other tars too, if `data` names only some of those in a manifest."""
-        source = self.dataset.source
+        source = self.dataset.table
         homes = {shard.home for shard in source.shards}
         home = homes.pop()
         if homes or not home.folder or len(source.shards) == len(home.manifest.shards):
             return source
-        whole = Snapshot.of(home.folder, home.manifest)
-        if isinstance(source, Joined):
-            return source.with_base(self.storage, self.dataset.label, whole)
-        return whole
+        return source if source.joins else Table(home.shards())
 
     def rows(self, shard: int) -> np.ndarray:
         """The stored row of each of a shard's samples that suit the fields and `where`."""

@@ -49,13 +49,16 @@ def test_renamed_tars_keep_their_removals_columns_and_states(purge, name, out):
     assert verify(out, workers=1).faults == []
 
 
-def test_index_says_when_removals_leave_with_their_tar(out):
+def test_a_removal_holds_when_its_tar_leaves_and_comes_back(out):
     write_tar(out / "z.tar", triple("a") | triple("b"))
     index(out, workers=1)
     remove(out, ["a"])
     (out / "z.tar").unlink()
     (note,) = index(out, workers=1).notes
-    assert note.startswith("z.tar has left the set")
+    assert note == "1 sample of z.tar left the set"
+    write_tar(out / "other.tar", triple("b", seed=1) | triple("a", seed=1))
+    index(out, workers=1)
+    assert [sample["key"] for sample in wl.read(out)][6:] == ["b"]
 
 
 def test_tars_from_before_a_purge_bring_nothing_back(out, tmp_path):
@@ -98,14 +101,14 @@ def test_a_state_is_refused_on_an_overwritten_set(out, tmp_path):
     assert len(rest(out, state, new_mix=True)) == 7
 
 
-def test_a_resumed_job_says_what_a_replaced_shard_costs(out, caplog):
+def test_a_replaced_tar_costs_a_resumed_job_no_sample(out):
     write_tar(out / "z.tar", triple("a") | triple("b"))
     index(out, workers=1)
-    _, state = begun(out)
+    seen, state = begun(out)
     write_tar(out / "z.tar", triple("a") | triple("c") | triple("b"))
     index(out, workers=1)
-    rest(out, state)
-    assert "such as z.tar" in caplog.text and "their 2 samples are fillers" in caplog.text
+    keys = seen + rest(out, state)
+    assert len(keys) == len(set(keys)) and len(set(keys) - {"c"}) == 8
 
 
 def test_a_clean_up_that_was_killed_is_finished_by_the_next(out, tmp_path):

@@ -59,7 +59,7 @@ def test_a_manifest_gives_the_same_batches_and_states_as_bare_tars(folder):
     options = {"batch_size": 2, "frames": wl.Frames(5, fps=5)}
     expected = list(wl.Loader(folder, **options))
     assert_same_batches(wl.Loader(index(folder), **options), expected)
-    next(folder.glob("shapes-*.bin")).unlink()
+    next(folder.rglob("*.bin")).unlink()
     assert_same_batches(wl.Loader(folder, **options), expected)
 
 
@@ -97,11 +97,12 @@ def test_a_stale_index_is_noticed_even_at_the_same_size(tmp_path, indexed):
             keys_of(tmp_path / "manifest.json")
 
 
-def test_a_folder_reads_shards_that_its_manifest_lacks_and_misses_none_in_silence(folder, caplog):
+def test_a_folder_that_differs_from_its_manifest_is_refused(folder):
     index(folder)
     write_tar(folder / "z.tar", triple("z"))
-    assert keys_of(folder) == [*KEYS, "z"]
-    assert "lacks 1 of the folder's shards" in caplog.text
+    with pytest.raises(wl.DataError, match=r"lacks z\.tar.*`wdsloader index "):
+        keys_of(folder)
+    assert keys_of(index(folder)) == [*KEYS, "z"]
     os.truncate(folder / "shard-001.tar", 2048)
     with pytest.raises(wl.DataError, match=r"shard-001\.tar: the shard is truncated"):
         keys_of(folder / "manifest.json")
@@ -122,7 +123,7 @@ def test_a_folder_reads_shards_that_its_manifest_lacks_and_misses_none_in_silenc
     ],
 )
 def test_nothing_to_read_is_an_error(tmp_path, name, message, monkeypatch):
-    monkeypatch.setattr("wdsloader.dataset.shards.MAX_SHARDS", 1000)
+    monkeypatch.setattr("wdsloader.dataset.locate.MAX_SHARDS", 1000)
     with pytest.raises(wl.DataError, match=message):
         keys_of(tmp_path / name)
 
@@ -151,7 +152,7 @@ def test_a_manifest_as_an_editor_leaves_it(folder):
     for text, message in [
         ("{", "not valid JSON"),
         ("[]", "not a wdsloader"),
-        (json.dumps(stored | {"version": 3}), "Upgrade"),
+        (json.dumps(stored | {"version": 4}), "Upgrade"),
     ]:
         manifest.write_text(text)
         with pytest.raises(wl.DataError, match=message):
@@ -209,6 +210,7 @@ def scored(folder):
             "task": pa.array([("add", "swap", None)[n % 3] for n in numbers], pa.string()),
         }
         path.write_bytes(stored.with_columns(columns).to_bytes())
+    index(folder)
     return folder
 
 
@@ -217,8 +219,8 @@ def scored(folder):
     [
         ([("score", ">=", 0.7)], [7, 8]),
         ([("score", "<", 0.3)], [1, 2]),
-        ([("task", "in", {"add"}), ("score", "!=", 0.3)], [6]),
-        ([("task", "not in", ["add"])], [1, 4, 7]),
+        ([("task", "in", {"add"}), ("score", "!=", 0.3)], [0, 6]),
+        ([("task", "not in", ["add"])], [1, 2, 4, 5, 7, 8]),
         ([("frames", ">", 1), ("height", "==", 48)], [3, 8]),
     ],
 )
@@ -260,12 +262,3 @@ def test_columns_as_fields_also_after_a_copy(scored, caplog, tmp_path):
     assert "sample 0002: prompt is missing" in caplog.text
     with pytest.raises(wl.DataError, match="score, task"):
         keys_of(scored, fields={"target": "tgt", "prompt": "column:caption"})
-
-
-def test_a_manifest_whose_layouts_were_edited_is_reported(tmp_path):
-    write_set(tmp_path, (2,))
-    shard_tools.index(tmp_path, workers=1)
-    manifest = tmp_path / "manifest.json"
-    manifest.write_text(manifest.read_text().replace("src.jpg", "src.png"))
-    with pytest.raises(wl.DataError, match="has changed since its manifest was written"):
-        list(wl.read(tmp_path))

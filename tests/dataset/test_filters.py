@@ -27,7 +27,7 @@ COLUMNS = {
 def folder(tmp_path_factory):
     write_set(folder := tmp_path_factory.mktemp("set"), (3,))
     shard_tools.index(folder, workers=1)
-    commit(Storage(), str(folder), "test", lambda draft: draft.set_columns(0, COLUMNS))
+    commit(Storage(), str(folder), "test", lambda draft: draft.set_columns([0, 1, 2], COLUMNS))
     return folder
 
 
@@ -36,12 +36,12 @@ def rows(folder, *where):
     return sorted(map(int, valid_keys(loader.plan())))
 
 
-def test_rows_that_are_dropped_for_a_null_are_counted(folder, caplog):
-    assert rows(folder, ("banned", "is null", True)) == [1, 2]
-    assert rows(folder, ("banned", "is null", False), ("banned", "!=", False)) == [0]
-    assert not caplog.records
-    assert rows(folder, ("banned", "!=", False), ("key", "!=", "0002")) == [0]
-    assert "leaves out 1 samples only because their 'banned' is null" in caplog.text
+def test_a_null_differs_from_every_value_and_is_no_flag(folder):
+    for unflagged in [("!=", True), ("==", False), ("not in", [True]), ("is null", True)]:
+        assert rows(folder, ("banned", *unflagged)) == [1, 2]
+    assert rows(folder, ("banned", "!=", False)) == rows(folder, ("banned", "==", True)) == [0]
+    assert rows(folder, ("caption", "!=", "new")) == [1, 2]
+    assert rows(folder, ("caption", ">", "a")) == [0]
     with pytest.raises(ValueError, match="'is null', True"):
         rows(folder, ("banned", "==", None))
 
@@ -60,11 +60,12 @@ def test_dates_compare_as_dates(folder, column):
         assert rows(folder, (column, "==", in_tokyo)) == [1]
 
 
-def test_a_stored_height_never_wins_in_silence(folder, caplog):
+def test_a_bare_height_is_refused_where_its_two_meanings_differ(folder):
     assert rows(folder, ("column:height", ">", 2)) == [2]
-    assert not caplog.records
-    assert rows(folder, ("height", ">", 40)) == [1]
-    assert "write 'column:height'" in caplog.text
+    assert rows(folder, ("picture:height", ">", 40)) == [1]
+    assert rows(folder, ("height", ">", 0)) == [0, 1, 2]
+    with pytest.raises(wl.DataError, match="'column:height' or 'picture:height'"):
+        rows(folder, ("height", ">", 40))
 
 
 def test_a_caption_falls_back_to_the_stored_prompt(folder):

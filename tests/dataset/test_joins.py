@@ -91,9 +91,8 @@ def test_a_resume_reads_what_was_computed_again_and_adds_from_the_next_pass(base
     again, removed = sorted(old - set(seen))[:2]
     new = base.append(2)
     base.remove([removed])
-    shard_tools.remove(tmp_path / "text", [again])
     add(tmp_path / "z", "c", new, "z")
-    add(tmp_path / "text", "b", [again, *new], "t5", offset=100)
+    add(tmp_path / "text", "a", [*sorted(old), *new], "t5", offset=100)
     resumed = joined(base, tmp_path)
     resumed.load_state_dict(first.state_dict())
     rest = values(resumed)
@@ -113,7 +112,7 @@ def test_sets_whose_keys_may_name_other_samples_are_refused(base, tmp_path):
     with pytest.raises(wl.DataError, match="computed from other data"):
         joined(base, tmp_path)
     computed_from("")
-    add(tmp_path / "z", "c", ["new0004"], "z")
+    add(tmp_path / "z", "c", ["new0004"], "z", offset=100)
     with pytest.raises(wl.DataError, match="several samples have the key 'new0004'"):
         joined(base, tmp_path)
 

@@ -1,7 +1,5 @@
 import pytest
 
-import wdsloader as wl
-from tests.samples import write_tar
 from wdsloader.dataset.format.keys import group_members
 
 
@@ -40,10 +38,3 @@ def grouped(names):
 )
 def test_grouping(names, expected):
     assert grouped(names) == expected
-
-
-def test_excluded_keys_that_no_sample_has_are_warned_of(tmp_path, caplog):
-    tar = write_tar(tmp_path / "a.tar", {"007.txt": "a", "008.txt": "b"})
-    samples = wl.read(wl.Shards(tar, exclude=["7", "008\n", ""]), fields={"prompt": "txt"})
-    assert [sample["key"] for sample in samples] == ["007"]
-    assert "no sample has 1 of the keys in exclude, such as '7'" in caplog.text

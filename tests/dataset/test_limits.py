@@ -13,8 +13,8 @@ import pytest
 import shard_tools
 import wdsloader as wl
 from tests.samples import image_bytes, noise, npy_bytes, triple, valid_keys, write_set, write_tar
+from wdsloader.dataset import gather
 from wdsloader.dataset import open as dataset
-from wdsloader.dataset import sample_finder, snapshot
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.storage import Storage
 
@@ -64,7 +64,7 @@ def with_many_samples(folder, shards, each):
     shard_tools.index(folder, workers=1)
     stored = json.loads((folder / "manifest.json").read_text())
     shard = {"path": "a.tar", "size": 10**15, "digest": "", "samples": each}
-    stored |= {"version": 1, "shapes": None}
+    stored |= {"version": 1}
     stored["shards"] = [shard | {"layout_counts": [[0, each]]}] * shards
     (folder / "manifest.json").write_text(json.dumps(stored))
     return folder / "manifest.json"
@@ -101,8 +101,7 @@ def test_a_filter_and_other_fields_open_no_index_for_the_plan(tmp_path, monkeypa
 
 
 def test_a_large_shard_is_read_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(sample_finder, "CHUNK_ROWS", 2)
-    monkeypatch.setattr(snapshot, "_WHOLE_INDEX_ROWS", 4)
+    monkeypatch.setattr(gather, "CHUNK_ROWS", 2)
     members = {name: data for n in range(20) for name, data in triple(f"{n:02d}").items()}
     del members["05.txt"]
     write_tar(tmp_path / "a.tar", members)
@@ -121,6 +120,6 @@ def test_every_members_shape_is_known_without_its_index(tmp_path):
     shard_tools.index(tmp_path, workers=1)
     (tmp_path / "a.tar.index.parquet").write_bytes(b"")
     fields = {"target": "tgt", "refs": "ref*", "emb": wl.Field("t5", optional=True)}
-    view = dataset.Dataset(storage := Storage(), wl.Shards(tmp_path, fields=fields)).views[0]
-    assert view.extents(storage, [(0, 0, 2)], "refs")["height"].tolist() == [[0, 0], [8, 16]]
-    assert view.extents(storage, [(0, 0, 2)], "emb")["first_axis"].tolist() == [[7], [0]]
+    view = dataset.Dataset(storage := Storage(), wl.Shards(tmp_path, fields=fields))
+    assert view.extents(storage, np.arange(2), "refs")["height"].tolist() == [[0, 0], [8, 16]]
+    assert view.extents(storage, np.arange(2), "emb")["first_axis"].tolist() == [[7], [0]]

@@ -21,8 +21,9 @@ from tests.media.faults import read_all, read_member, recorded
 from tests.media.made import clip, numbered_frames, save, texture
 from tests.samples import npy_bytes, write_tar
 from wdsloader.errors import SampleFault
+from wdsloader.legacy.indexes import first_slots
 from wdsloader.media.arrays import decode_array, view_array
-from wdsloader.media.members import as_first_indexed, describe_member
+from wdsloader.media.members import describe_member
 from wdsloader.media.text import decode_json
 
 ARRAY = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
@@ -181,7 +182,7 @@ def test_format_1_saw_the_new_kinds_as_text():
         "safetensors": odd, "txt.gz": gzip.compress(b"a"), "wav": wav(),
     }  # fmt: skip
     members = sorted(m for suffix, data in files.items() for m in describe(suffix, data))
-    seen = as_first_indexed([(m.suffix, m.kind, m.fault is None) for m in members])
+    seen = first_slots([(m.suffix, m.kind, m.fault is None) for m in members])
     assert [members[place].suffix for place, _ in seen] == list(files)
     assert [slot[1:] for _, slot in seen] == [
         ("image", False), ("text", True), ("image", True), ("array", False), ("text", True),

@@ -105,7 +105,9 @@ def test_a_tables_height_never_hides_the_pictures(out):
     result = annotate(out, [{"key": 0, "height": 1080, "width": 32}])
     assert list(result.columns) == ["height"]
     assert "'column:height'" in result.notes[0]
-    assert [stats(out, where=f"{name} > 24").samples for name in ("height", "column:height")] == [
+    assert [
+        stats(out, where=f"{name} > 24").samples for name in ("picture:height", "column:height")
+    ] == [
         0,
         1,
     ]

@@ -50,7 +50,9 @@ def test_the_index_is_the_one_that_a_scan_gives(tmp_path):
     written = (tmp_path / "wds_data_0000.tar.index.parquet").read_bytes()
     table = ShardIndex.from_bytes(written, "").table
     hashes = {name: table[name] for name in ("source_hash", "target_hash")}
-    assert written == scan_shard(Storage(), str(tar)).with_columns(hashes).to_bytes()
+    assert (
+        written == scan_shard(Storage(), str(tar), checksums=True).with_columns(hashes).to_bytes()
+    )
     assert len(ShardIndex.from_bytes(written, "")) == 20
 
 

@@ -14,7 +14,8 @@ from wdsloader.storage import Storage
 def columns(folder):
     """By key, the columns of the set's newest version."""
     shards = open_set(Storage(), folder).contents(Storage())
-    return {row.pop("key"): row for shard in shards for row in shard.table.to_pylist()}
+    rows = (row for shard in shards for row in shard.table.filter(~shard.removed).to_pylist())
+    return {row.pop("key"): row for row in rows}
 
 
 def shard(*keys):
@@ -25,12 +26,11 @@ def manifest(folder):
     return json.loads((folder / "manifest.json").read_text())
 
 
-def test_plain_tars_get_shapes_of_their_usual_picture(tmp_path):
+def test_plain_tars_are_indexed_with_their_faults(tmp_path):
     write_tar(tmp_path / "a.tar", shard("a", "b") | {"c.jpg": b"junk"})
     result = index(tmp_path)
     assert (result.samples, result.unusable) == (3, 1)
     assert "sample c: jpg is not an image" in result.faults[0]
-    assert manifest(tmp_path)["shapes"]["members"] == ["jpg"]
     with wl.Loader(tmp_path, fields={"target": "jpg", "prompt": "txt"}, batch_size=2) as loader:
         assert [sorted(batch["key"]) for batch in loader] == [["a", "b"]]
 

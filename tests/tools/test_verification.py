@@ -1,6 +1,5 @@
 import shutil
 
-import pyarrow as pa
 import pytest
 import torch
 from safetensors.torch import save
@@ -9,7 +8,6 @@ from shard_tools import build, index, remove, verify
 from tests.paths import ROOT
 from tests.samples import npy_bytes
 from tests.tools.making import pairs, picture, write_tar
-from wdsloader.dataset.format.index import ShardIndex
 
 
 @pytest.fixture
@@ -38,8 +36,8 @@ DAMAGE = {
     "index is stale": lambda out: (out / INDEX).write_bytes(
         (out / INDEX.replace("1", "2")).read_bytes()
     ),
-    "shapes file does not match": lambda out: flip(next(out.glob("shapes-*")), 0),
-    "shapes file is missing": lambda out: next(out.glob("shapes-*")).unlink(),
+    "shapes file does not match": lambda out: flip(next(out.rglob("*.bin")), 0),
+    "shapes file is missing": lambda out: next(out.rglob("*.bin")).unlink(),
     "not valid JSON": lambda out: flip(out / "manifest.json", 0),
     "does not list it": lambda out: write_tar(out / "more.tar", {"a.txt": b""}),
 }
@@ -59,12 +57,8 @@ def test_damage_is_named(message, out):
 
 def test_damage_to_a_set_of_the_first_format_is_named(tmp_path):
     shutil.copytree(ROOT / "tests/data/formats/v1/shards", out := tmp_path / "old")
-    flip(next(out.glob("shapes-*")), 0)
-    old = ShardIndex.from_bytes((out / INDEX).read_bytes(), INDEX)
-    (out / INDEX).write_bytes(old.with_columns({"x": pa.nulls(len(old))}).to_bytes())
-    shapes, columns = verify(out).faults
-    assert "shapes file does not match" in shapes
-    assert "other shards have" in columns
+    shutil.copy(out / INDEX.replace("1", "2"), out / INDEX)
+    assert "index is stale" in verify(out, workers=1).faults[-1]
 
 
 def test_every_fault_is_listed(out):
@@ -103,7 +97,7 @@ def test_decoding_finds_what_headers_hide(tmp_path):
 
 
 def test_a_damaged_column_file_is_named(out):
-    flip(max(out.rglob("columns/*.parquet"), key=lambda path: path.stat().st_size), 60)
+    flip(max(out.rglob("tables/*.parquet"), key=lambda path: path.stat().st_size), 60)
     assert "column file is damaged" in verify(out).faults[0]
 
 

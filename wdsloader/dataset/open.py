@@ -1,29 +1,32 @@
-"""An opened data set: its fields, and the versions that its plans may come from."""
+"""An opened data set: what the plan is told of its samples, and what it takes to read them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from wdsloader.dataset.exclude import excluded_places
+from wdsloader.dataset.field_checks import check_fields, settle_fields
+from wdsloader.dataset.format.editor import grouped
+from wdsloader.dataset.format.manifest import digest_of
+from wdsloader.dataset.format.records import MemberRecords, most_members
 from wdsloader.dataset.format.scan import stat_shard
-from wdsloader.dataset.join import Joined
+from wdsloader.dataset.format.shapes import EXTENT, SHAPE
+from wdsloader.dataset.format.table_files import SEGMENT_ROWS
+from wdsloader.dataset.gather import GONE, Gathered, Gatherer
+from wdsloader.dataset.join import open_joined
 from wdsloader.dataset.open_shards import OpenShards
 from wdsloader.dataset.origin import Origin
-from wdsloader.dataset.sample import Sample
-from wdsloader.dataset.sample_finder import OLD_INDEXES, Found, Place, SampleFinder
-from wdsloader.dataset.select import Selection, Source, warn_of_unknown_keys
+from wdsloader.dataset.sample_finder import Found, OldInterface, Place  # noqa: F401
+from wdsloader.dataset.select import Bits, Selection, measure, read_drift
 from wdsloader.dataset.shards import Shards
-from wdsloader.dataset.snapshot import Snapshot
-from wdsloader.dataset.versions.computed import warn_if_outdated
-from wdsloader.dataset.where import Filter, parse_where
-from wdsloader.errors import DataError, Skip, logger
-from wdsloader.fields.field import Field, parse_fields
-from wdsloader.fields.member_matching import (
-    describe_suffixes,
-    find_members,
-    leading_fields,
-    settle_kind,
-)
-from wdsloader.storage import Storage, is_remote
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.computed import check_fresh
+from wdsloader.dataset.watch import Watch
+from wdsloader.dataset.where import parse_where
+from wdsloader.errors import DataError, Skip
+from wdsloader.fields.member_matching import leading_fields
+from wdsloader.storage import Storage, is_remote, redact
 
 _CHECKED_AT_OPEN = 2_000  # with more shards than this, each is checked when it is first read
 
@@ -31,10 +34,18 @@ _CHECKED_AT_OPEN = 2_000  # with more shards than this, each is checked when it 
 Version = tuple[int, ...]
 
 
-class Dataset:
-    """Plans may come from earlier versions, as *views*. Samples are read from the opened one.
+class Dataset(OldInterface):
+    """One version of one `Shards`, with its fields and filter. Samples are named by their places.
 
-    `agree` is given the newest version, and returns the one that all ranks open.
+    What is selected, and its shapes, never change, so all ranks that open one version make one
+    plan. A sample that is taken down later stays in the plan, and `gather` makes it a filler.
+
+    Args:
+        agree: Is given the newest version, and returns the one that all ranks open.
+        training: Leave out validation and test rows, unless `where` names `split`.
+        pairing: Whether a sample whose pictures don't pair is unusable.
+        checks: Whether to refuse stale results, and joins that may name other samples.
+        extra_columns: For `gather` to give, beside those that the fields read.
     """
 
     def __init__(
@@ -43,162 +54,184 @@ class Dataset:
         shards: Shards,
         at_hand: OpenShards | None = None,
         agree: Callable[[Version], Version] = lambda newest: newest,
+        *,
+        training: bool = False,
+        pairing: bool | None = None,
+        checks: bool = True,
+        extra_columns: Sequence[str] = (),
     ) -> None:
-        self._open = at_hand or OpenShards()
-        self._where = parse_where(shards.where)
+        at_hand = at_hand or OpenShards()
+        # `wl.read` shows an old version as it was, less what has been purged.
+        self._heeds_takedowns = shards.version is None or pairing is not False
+        pairing = training if pairing is None else pairing
+        self._training, self._pairing = training, pairing
         newest = self._find_origins(storage, shards)
         own = len(self._origins[0].folders)
         self.version = agree((shards.version,) * own + newest[own:] if shards.version else newest)
         if any(agreed > seen for agreed, seen in zip(self.version, newest, strict=False)):
             newest = self._find_origins(storage, shards)
         located = self._origins[0].located
-        self.label, self.name, self.weight = (
-            located.label,
-            shards.name or located.name,
-            shards.weight,
-        )
-        self.source = source = self._source(storage, self.version)
-        self.urls, self.manifest, self.layouts = source.urls, source.manifest, source.layouts
+        self.label, self.name = located.label, shards.name or located.name
+        self.weight = shards.weight
+        self.table = table = open_joined(storage, self._origins, self.version, checks=checks)
+        self.samples, self.starts, self.layouts = table.samples, table.starts, table.layouts
+        self.lineage, self.variants = table.lineage, table.variants
         if self.version != newest:
-            source.follow_purges(storage)
-        held = sum(record.samples - record.purged for record in self.manifest.shards)
-        if located.stated_samples not in (None, held, self.manifest.samples):
-            logger.warning(
-                "%s: the manifest states %d samples, but its shards hold %d. All are read.",
-                self.label, located.stated_samples, held,
-            )  # fmt: skip
-        fields = parse_fields(shards.fields)
-        snapshots = source.snapshots if isinstance(source, Joined) else [source]
-        self.fields = {name: _settled(name, field, snapshots) for name, field in fields.items()}
-        self.leading = leading_fields(self.fields)
-        self._check_fields()
-        where = Filter(self._where, self.label) if self._where else None
-        self.views = [Selection(storage, source, self.version, self.fields, where)]
-        self._view_of = {self.version: 0}
-        self.counts, self.unusable_counts = self.views[0].counts, self.views[0].unusable_counts
-        self.matches, self.identity = self.views[0].matches, self.views[0].identity
-        self._finder = SampleFinder(self.views, self.fields, shards.exclude or (), self._open)
-        self._check_columns(storage, where)
+            table.refresh(storage)
+        for one in table.sets:
+            _check_sizes(storage, one, at_hand.datasets)
+        self.fields = fields = settle_fields(storage, table, shards.fields)
+        self.leading = leading_fields(fields)
+        check_fields(self.label, table, fields)
+        self._selection = selection = self._select(storage, table, shards.where)
+        self.counts, self.unusable_counts = selection.counts, selection.unusable_counts
+        self.matches = [selection.match(layout) for layout in table.layouts]
+        self.columns = sorted({name for field in fields.values() for name in field.columns})
+        self.excluded = np.zeros(0, np.int64)
         if shards.exclude:
-            warn_of_unknown_keys(storage, source, self.label, shards.exclude)
-        warn_if_outdated(
-            storage, snapshots, self._finder.columns + (where.columns if where else [])
+            self.excluded = excluded_places(storage, table, self.label, shards.exclude)
+        columns = [*self.columns, *extra_columns]
+        self._gatherer = Gatherer(
+            table, selection, fields, columns, self.excluded, at_hand, pairing
         )
+        folders = [home.folder for one in table.sets for home in one.homes]
+        self._watch = Watch(self._follow, any(map(is_remote, folders)))
+        self._followed = table.followed
+        self._keep_old_interface(storage, shards)
+        if checks:
+            check_fresh(storage, self)
 
     def _find_origins(self, storage: Storage, shards: Shards) -> Version:
         self._origins = [Origin(storage, shards.data, shards.index)]
         self._origins += [Origin(storage, place) for place in shards.joined]
         return tuple(number for origin in self._origins for number in origin.newest)
 
-    def _source(self, storage: Storage, version: Version) -> Source:
-        numbers, snapshots = iter(version), []
-        for origin in self._origins:
-            snapshot = origin.snapshot(storage, [next(numbers, 1) for _ in origin.folders])
-            if version == self.version:
-                self._check_sizes(storage, snapshot)
-            snapshots.append((origin.located.label, snapshot))
-        return Joined(storage, *snapshots[0], snapshots[1:]) if snapshots[1:] else snapshots[0][1]
+    def _select(self, storage: Storage, table: Table, where: Any) -> Selection:
+        options = {"training": self._training, "pairing": self._pairing}
+        return Selection(storage, table, self.label, self.fields, parse_where(where), **options)
 
-    def view(self, storage: Storage, version: Version) -> int:
-        """The number of an earlier version's view. Raises DataError if that can't be opened."""
-        version = (*version, *[1] * len(self.version))[: len(self.version)]
-        if version not in self._view_of:
-            if any(wanted > opened for wanted, opened in zip(version, self.version, strict=True)):
-                raise DataError(f"{self.label}: an older version of it was opened")
-            where = Filter(self._where, self.label) if self._where else None
-            view = Selection(storage, self._source(storage, version), version, self.fields, where)
-            if not view.counts.any():
-                raise DataError(f"{self.label}: no sample of its earlier version is chosen")
-            self._check_shards_stay(view)
-            # A version that changed nothing for this loader, such as new captions, needs no view.
-            alike = [number for number, one in enumerate(self.views) if one.plans_like(view)]
-            self.views += [] if alike else [view]
-            self._view_of[version] = alike[0] if alike else len(self.views) - 1
-        return self._view_of[version]
+    def digest(self, shards: int) -> str:
+        """The identity of so many of its first shards, which no change to the set alters."""
+        return digest_of(shard.record for shard in self.table.shards[:shards])
 
-    def _check_shards_stay(self, view: Selection) -> None:
-        lost = np.flatnonzero([self._finder.number_now(one) < 0 for one in view.source.shards])
-        if (count := view.counts[lost].sum()) == view.counts.sum():
-            raise DataError(f"{self.label}: all of its shards have been replaced since")
-        if count:
-            logger.warning(
-                "%s: %d of the shards that the state was saved with, such as %s, have been "
-                "replaced or taken out. For the rest of this pass, their %s samples are fillers.",
-                self.label, len(lost), view.source.shards[lost[0]].record.path, f"{count:,}",
-            )  # fmt: skip
+    @property
+    def holds_out(self) -> bool:
+        """Whether validation and test rows are left out."""
+        return self._selection.holds_out
 
-    def _check_sizes(self, storage: Storage, snapshot: Snapshot) -> None:
-        if len(snapshot.urls) * (2 * self._open.datasets - 1) > _CHECKED_AT_OPEN:
-            return
-        for number, (home, _, url) in enumerate(snapshot.shards):
-            if not home.folder or is_remote(url):
-                continue
-            info, shard = storage.stat(snapshot.present(number).file), snapshot.present(number)
-            if not info or info.size != shard.record.size:
-                snapshot.follow_purges(storage)
-                if snapshot.was_purged(number):
-                    continue
-                size = stat_shard(storage, url).size
-                cause = (
-                    "is truncated or was replaced" if size < shard.record.size else "has changed"
-                )
-                raise DataError(
-                    f"{url}: the shard {cause}: it has {size:,} bytes, and the manifest says "
-                    f"{shard.record.size:,}. If that is intended, run `wdsloader index` on its "
-                    "folder."
-                )
+    def selected(self, shard: int) -> np.ndarray:
+        """For each row of a shard, whether it is live, meets the filter and is usable."""
+        return self._selection.selected.get(self.starts.item(shard), self.samples.item(shard))
 
-    def _check_fields(self) -> None:
-        lacking = [
-            f"{name} ({field.member!r})"
-            for name, field in self.fields.items()
-            if not (field.optional or field.columns)
-            and not any(find_members(field, layout) for layout in self.layouts)
-        ]
-        if lacking and self.manifest.samples:
-            if self.layouts == [()]:
-                raise DataError(f"{self.label}: none of its keys is in every joined set")
-            raise DataError(
-                f"{self.label}: no sample has the fields {', '.join(lacking)}. The members "
-                f"found are {describe_suffixes(self.layouts)}. Name the ones to read with `fields`."
-                + OLD_INDEXES
-                * any(shard.home.manifest.format == 1 for shard in self.source.shards)
-            )
+    def chosen(self, shard: int) -> np.ndarray:
+        """`selected`, with the unusable rows."""
+        return self._selection.chosen.get(self.starts.item(shard), self.samples.item(shard))
 
-    def _check_columns(self, storage: Storage, where: Filter | None) -> None:
-        source, first = self.source, np.flatnonzero(self.source.samples)[:1].tolist()
-        if where:
-            untabled = where.needs_shapes and first and not source.shards[first[0]].record.place
-            where.warn(source.column_names(storage, first[0]) if untabled else source.columns)
-        for name, field in self.fields.items():
-            wanted = list(field.columns)
-            if (
-                not (first and field.is_column)
-                or field.optional
-                or set(wanted) & set(source.columns)
-            ):
-                continue
-            if not source.read_columns(storage, first, wanted):
-                known = ", ".join(source.column_names(storage, first[0])) or "none"
-                raise DataError(
-                    f"{self.label}: the field {name} reads the column {wanted[0]!r}, but the data "
-                    f"has {known}. `wdsloader annotate` adds columns."
-                )
+    def selected_bits(self) -> np.ndarray:
+        """`selected` for all places, as `np.packbits` gives it."""
+        return self._selection.selected.packed
 
-    def find(self, storage: Storage, places: Sequence[Place]) -> list[Found]:
-        return self._finder.find(storage, places)
+    def selected_by(self, storage: Storage, where: Any, version: Sequence[int]) -> np.ndarray:
+        """The `selected_bits` of another filter on an earlier version, in this version's places."""
+        if any(then > now for then, now in zip(version, self.version, strict=False)):
+            raise DataError(f"{self.label}: an older version of it was opened")
+        earlier = open_joined(storage, self._origins, version, checks=False)
+        count = len(earlier.shards)
+        if digest_of(shard.record for shard in earlier.shards) != self.digest(count):
+            raise DataError(f"{self.label}: its earlier version has other shards")
+        bits = Bits(self.table.rows)
+        bits.packed[:] = 0
+        selected = self._select(storage, earlier, where).selected.packed
+        bits.packed[: len(selected)] = selected
+        return bits.packed
 
-    def stored_order(self, storage: Storage, number: int) -> Iterator[Sample | Skip]:
-        return self._finder.stored_order(storage, number)
+    def shapes(
+        self, storage: Storage, places: np.ndarray, turns: np.ndarray | None = None
+    ) -> np.ndarray:
+        """A `SHAPE` for each sample: what the resize policy is given."""
+        shapes = np.empty(len(places), SHAPE)
+        for positions, members in self._in_parts(storage, places, turns):
+            drift = read_drift(storage, self.table, self.fields, places[positions])
+            shapes[positions] = measure(self.fields, members, drift)[0]
+        return shapes
 
-    def left_out(self, storage: Storage, numbers: Iterable[int]) -> Iterator[Skip]:
-        return self._finder.left_out(storage, numbers)
+    def extents(
+        self, storage: Storage, places: np.ndarray, name: str, turns: np.ndarray | None = None
+    ) -> np.ndarray:
+        """(samples, slots) of `EXTENT` for one field; zeros where a sample has fewer members."""
+        field = self.fields[name]
+        extents = np.empty((len(places), most_members(field, self.layouts)), EXTENT)
+        for positions, members in self._in_parts(storage, places, turns):
+            extents[positions] = members.of_field(field, extents.shape[1]).take(members.which, 0)
+        return extents
+
+    def _in_parts(
+        self, storage: Storage, places: np.ndarray, turns: np.ndarray | None
+    ) -> Iterator[tuple[np.ndarray, MemberRecords]]:
+        """Those of neighbouring shards together, and never so many that they fill the memory."""
+        parts = places // SEGMENT_ROWS
+        if self.table.rows < SEGMENT_ROWS * 2**16:
+            parts = parts.astype(np.uint16)  # which NumPy sorts in one pass
+        for _, positions in grouped(parts):
+            own = None if turns is None else turns[positions]
+            yield positions, self.table.shapes(storage, places[positions], own)
+
+    def gather(
+        self, storage: Storage, places: np.ndarray, turns: np.ndarray | None = None
+    ) -> Gathered:
+        """A sample that is not chosen, or has been taken down since, is `GONE`."""
+        taken = self.taken_down(storage, places)
+        rows = self._gatherer.gather(storage, places, turns)
+        if taken is not None:
+            rows.status[taken], rows.key[taken] = GONE, ""
+        return rows
+
+    def skip(self, storage: Storage, place: int, turn: int = 0) -> Skip | None:
+        """Why a sample is `UNUSABLE`."""
+        return self._gatherer.skip(storage, place, turn)
+
+    def left_out(self, storage: Storage, shards: Iterable[int]) -> Iterator[Skip]:
+        """The chosen samples of these shards that are unusable."""
+        for shard in shards:
+            rows = np.flatnonzero(self.chosen(shard) & ~self.selected(shard))
+            places = (self.starts[shard] + rows).tolist()
+            yield from filter(None, (self.skip(storage, place) for place in places))
+
+    def taken_down(self, storage: Storage, places: np.ndarray) -> np.ndarray | None:
+        """Which of them were taken down since this version, as of a minute ago at most.
+
+        None if no sample of the set was.
+        """
+        self._watch.look_if_due(storage)
+        return self.table.taken_down(places) if self._heeds_takedowns else None
+
+    def refresh(self, storage: Storage) -> bool:
+        """Look for a later version now. Says whether there is any, so members may have moved."""
+        self._watch.look(storage)
+        return self.table.has_later_versions
+
+    def _follow(self, storage: Storage) -> None:
+        self.table.refresh(storage)
+        if (followed := self.table.followed) != self._followed:
+            self._gatherer.forget()
+            self._followed = followed
 
 
-def _settled(name: str, field: Field, snapshots: Sequence[Snapshot]) -> Field:
-    """The last set with such a member decides, so `tgt` means a joined latent, not its picture."""
-    for snapshot in reversed(snapshots):
-        found = settle_kind(name, field, snapshot.layouts)
-        if any(find_members(found, layout) for layout in snapshot.layouts):
-            break
-    return found
+def _check_sizes(storage: Storage, table: Table, datasets: int) -> None:
+    if len(table.shards) * (2 * datasets - 1) > _CHECKED_AT_OPEN:
+        return
+    for home, number, record, url in table.shards:
+        if not home.folder or is_remote(url) or record.retired:
+            continue
+        info = storage.stat(home.file(number))
+        if info and info.size == record.size:
+            continue
+        table.refresh(storage)
+        if not home.newest.has_tar(record):  # A purge or a clean-up has come between.
+            continue
+        size = stat_shard(storage, url).size
+        cause = "is truncated or was replaced" if size < record.size else "has changed"
+        raise DataError(
+            f"{redact(url)}: the shard {cause}: it has {size:,} bytes, and the manifest says "
+            f"{record.size:,}. If that is intended, run `wdsloader index` on its folder."
+        )

@@ -2,31 +2,27 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsloader.dataset.entries import Entries
-
 CHUNK_ROWS = 1024  # about what the plan reads of a large shard at one time
-_KEPT_ROWS = 300_000  # about 60 MB
-_ROWS_OF_OVERHEAD = 200  # what an index costs even when it is empty
+_KEPT_ROWS = 200_000  # about 60 MB
+_ROWS_OF_OVERHEAD = 20  # what a chunk costs even when it is empty
 _KEPT_CHUNKS = 192  # however many rows: more than a window of the plan reads at once
 
 
-@dataclass(frozen=True, eq=False)
-class Chunk:
-    """Some planned samples of a shard. `places` are in `entries`, or -1 for one that is gone."""
+class Chunk(NamedTuple):
+    """All that a gather gives of some successive rows, with an entry for each turn of each row."""
 
-    number: int  # of the shard, in the version that is read
-    entries: Entries | None
-    places: np.ndarray
-    shapes: np.ndarray
+    entries: np.ndarray  # for each row, its first entry. Rows that are not chosen share entry 0.
+    numbers: np.ndarray  # (entries, n) of int64, which hold records
+    objects: np.ndarray  # (entries, n)
+    faults: dict[int, tuple[str, str]]  # by entry, the field and cause of an unusable one
 
 
 class OpenShards:
-    """The most recently used, within one budget for all data sets.
+    """The most recently used chunks, within one budget for all data sets.
 
     Each step on the dict is atomic, so threads need no lock, and a fork can't inherit a held one.
     """
@@ -38,16 +34,14 @@ class OpenShards:
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenShards, (self.datasets,)
 
-    def get(self, key: Hashable) -> Chunk | None:
-        if chunk := self._chunks.pop(key, None):
-            self._chunks[key] = chunk
-        return chunk
+    def get(self, keys: list[Hashable]) -> list[Chunk | None]:
+        chunks = self._chunks
+        found = list(map(chunks.get, keys))
+        chunks.update({key: one for key in keys if (one := chunks.pop(key, None))})
+        return found
 
-    def forget(self, key: Hashable) -> None:
-        self._chunks.pop(key, None)
-
-    def add(self, key: Hashable, chunk: Chunk) -> None:
-        self._chunks[key] = chunk
-        rows = sum(len(kept.places) + _ROWS_OF_OVERHEAD for kept in list(self._chunks.values()))
+    def add(self, chunks: dict[Hashable, Chunk]) -> None:
+        self._chunks.update(chunks)
+        rows = sum(len(kept.numbers) + _ROWS_OF_OVERHEAD for kept in list(self._chunks.values()))
         while rows > _KEPT_ROWS and len(self._chunks) > _KEPT_CHUNKS + 6 * self.datasets:
-            rows -= len(self._chunks.popitem(last=False)[1].places) + _ROWS_OF_OVERHEAD
+            rows -= len(self._chunks.popitem(last=False)[1].numbers) + _ROWS_OF_OVERHEAD

@@ -1,47 +1,74 @@
 """Where a data set's shards come from, and which of them each of its versions has."""
 
+import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from wdsloader.dataset.format.find_index import find_indexes
-from wdsloader.dataset.format.index import NewerFormat
-from wdsloader.dataset.format.manifest import MANIFEST_NAME, Manifest
-from wdsloader.dataset.format.shapes import pack_block
-from wdsloader.dataset.shards import (
-    FILE_ENDINGS,
-    Located,
-    Place,
-    absolute,
-    locate_each,
-    shard_urls,
-    together,
+import numpy as np
+
+from wdsloader.dataset.format.columns import LIVE
+from wdsloader.dataset.format.editor import NewShard, TableEditor
+from wdsloader.dataset.format.find_index import find_indexes, shard_has_changed
+from wdsloader.dataset.format.manifest import (
+    MANIFEST_NAME,
+    DamagedManifest,
+    ForeignManifest,
+    Manifest,
 )
-from wdsloader.dataset.snapshot import Home, Shard, Snapshot
+from wdsloader.dataset.home import Home, Shard, shard_urls
+from wdsloader.dataset.locate import FILE_ENDINGS, Located, locate_each, together, unlisted_tar
+from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.history import read_later, read_newest, read_version, unclaimed
 from wdsloader.errors import DataError
-from wdsloader.storage import Storage, file_name, is_remote, parent, redact
+from wdsloader.storage import Refused, Storage, file_name, is_remote, parent, redact
 
 _COMPARED_AT_OPEN = 64  # So few named tars may have changed since their folder's manifest.
 _FOLDERS_UP = 3  # where the manifest of a local tar is looked for
 
 
+class _Named(NamedTuple):
+    """A tar that was given by itself, or found by a pattern or in a folder with no manifest."""
+
+    url: str
+    folder: str  # whose manifest describes it, if it has one
+    path: str | None  # its name there
+    is_listing: bool
+
+
 class Origin:
-    """Tars that are named one by one still follow their folder's manifest, as removals must."""
+    """Tars that are named one by one still follow their folder's manifest, as removals must.
+
+    Those that a pattern finds come in their manifest's order, so that an append moves no row,
+    unless `in_named_order` is set. A version has a number for each of `folders`.
+    """
 
     def __init__(
-        self, storage: Storage, data: Place | Sequence[Place], index: Place | None = None
+        self,
+        storage: Storage,
+        data: Place | Sequence[Place],
+        index: Place | None = None,
+        *,
+        in_named_order: bool = False,
     ) -> None:
         self._manifests: dict[str, Manifest | None] = {}  # the newest, by folder
-        self._loose: dict[str, Shard] = {}  # by URL, tars that no manifest describes
-        self._blocks: dict[str, bytes] = {}
+        self._paths: dict[str, set[str]] = {}  # of the tars that those list
+        self._in_named_order = in_named_order
         self._index = None if index is None else absolute(index)
         if self._index and file_name(self._index) == MANIFEST_NAME:
             self._index = parent(self._index)
-        self._parts = self._locate(storage, data)
-        self.located = together(self._parts)
-        # For each part, the folder whose manifest describes it, or each of its tars.
-        self._folders = [self._find_folders(storage, part) for part in self._parts]
-        self.folders = list({folder: None for own in self._folders for folder in own})
-        self.newest = tuple(m.number if (m := self._manifests.get(f)) else 1 for f in self.folders)
+        parts = self._locate(storage, data)
+        self.located = together(parts)
+        self._items: list[Located | _Named] = []  # whole sets, and single tars
+        for part in parts:
+            if part.manifest:
+                self._manifests.setdefault(self._index or part.folder, part.manifest)
+                self._items.append(part)
+            else:
+                self._items += [self._name(storage, url, part.is_listing) for url in part.shards]
+        self.folders = list({self._index or item.folder: None for item in self._items})
+        newest = (self._manifests.get(folder) for folder in self.folders)
+        self.newest = tuple(manifest.number if manifest else 1 for manifest in newest)
 
     def _locate(self, storage: Storage, data: Place | Sequence[Place]) -> list[Located]:
         if not self._index:
@@ -59,23 +86,29 @@ class Origin:
                 f"{redact(self._index)}: it has no {MANIFEST_NAME}. Write the indexes with "
                 "`wdsloader index URL --out FOLDER`."
             )
-        root = absolute(data) if not isinstance(data, Sequence) or isinstance(data, str) else ""
-        if (
-            root
-            and not set("{*") & set(root)
-            and not file_name(root).lower().endswith(FILE_ENDINGS)
-        ):
+        root = "" if isinstance(data, list | tuple) else absolute(data)  # type: ignore[arg-type]
+        is_pattern = bool(set("{*") & set(root))
+        if root and not is_pattern and not file_name(root).lower().endswith(FILE_ENDINGS):
             name = file_name(root.rstrip("/")) or "data"  # HTTP can't say that this is a folder.
             return [Located(redact(root), name, shard_urls(root, manifest), manifest, root)]
         return [part._replace(manifest=None) for part in locate_each(storage, data)]
 
-    def _find_folders(self, storage: Storage, part: Located) -> list[str]:
-        if self._index:
-            return [self._index] * (1 if part.manifest else len(part.shards))
-        if part.manifest:
-            self._manifests.setdefault(part.folder, part.manifest)
-            return [part.folder]
-        return [self._folder_of(storage, url) for url in part.shards]
+    def _name(self, storage: Storage, url: str, is_listing: bool) -> _Named:
+        folder = self._index or self._folder_of(storage, url)
+        manifest = self._manifests.get(folder)
+        if manifest is None:
+            return _Named(url, folder, None, is_listing)
+        if folder not in self._paths:
+            self._paths[folder] = {one.path for one in manifest.shards if not one.retired}
+        path, at = file_name(url), parent(url)
+        while path not in self._paths[folder] if self._index else at != folder:
+            if parent(at) == at:
+                raise DataError(
+                    f"{redact(url)}: {redact(folder)} has no index of it. Run "
+                    "`wdsloader index --out` again."
+                )
+            path, at = f"{file_name(at)}/{path}", parent(at)
+        return _Named(url, folder, path, is_listing)
 
     def _folder_of(self, storage: Storage, url: str) -> str:
         if url.startswith("pipe:"):
@@ -85,97 +118,128 @@ class Origin:
             if (folder := parent(folder)) not in self._manifests:
                 try:
                     found = read_newest(storage, folder)
-                except NewerFormat:
-                    raise
-                except DataError:  # The user named the tars, and not this file.
+                except (ForeignManifest, DamagedManifest, Refused):  # Only the tars were named.
                     found = read_later(storage, folder, None)
-                self._manifests[folder] = found if found and found.format > 1 else None
+                self._manifests[folder] = found if found and found.segments else None
             if self._manifests[folder]:
                 return folder
         return parent(url)
 
-    def snapshot(self, storage: Storage, versions: Sequence[int] | None = None) -> Snapshot:
-        """The shards at these versions, one for each of `folders`."""
-        homes: dict[str, Home] = {}
-        for folder, number in zip(self.folders, versions or self.newest, strict=True):
-            if newest := self._manifests.get(folder):
-                homes[folder] = Home(folder, read_version(storage, folder, number, newest))
-            elif number != 1:
+    def table(self, storage: Storage, versions: Sequence[int] | None = None) -> Table:
+        numbers = dict(zip(self.folders, versions or self.newest, strict=True))
+        for folder, number in numbers.items():
+            if number != 1 and not self._manifests.get(folder):
                 raise DataError(f"{redact(folder)}: it has no manifest, so no version {number}")
-        named = [
-            (url, folder)
-            for part, folders in zip(self._parts, self._folders, strict=True)
-            if not part.manifest
-            for url, folder in zip(part.shards, folders, strict=True)
-        ]
-        found = self._named(storage, named, homes)
+        named = [item for item in self._items if isinstance(item, _Named)]
+        found = self._named_shards(storage, named, numbers)
         shards: list[Shard] = []
-        for part, folders in zip(self._parts, self._folders, strict=True):
-            if not part.manifest:
-                shards += [found[url] for url in part.shards if url in found]
-                continue
-            home = homes[folders[0]]
-            if home.manifest is self._manifests[folders[0]] is not part.manifest:
-                home = Home(home.folder, part.manifest)  # two manifests of one folder
-            is_located = home.manifest is part.manifest
-            urls = part.shards if is_located else shard_urls(part.folder, home.manifest)
-            shards += [Shard(home, *pair) for pair in zip(home.manifest.shards, urls, strict=True)]
-        return Snapshot(shards, self._blocks)
+        for is_listing, items in itertools.groupby(self._items, lambda item: item.is_listing):
+            run: list[Shard] = []
+            for item in items:
+                if isinstance(item, _Named):
+                    run += found.get(item.url, ())
+                else:
+                    run += self._whole(storage, item, numbers).shards()
+            shards += _in_stored_order(run) if is_listing and not self._in_named_order else run
+        return Table(shards, self.located.manifest)
 
-    def _named(
-        self, storage: Storage, named: list[tuple[str, str]], homes: dict[str, Home]
-    ) -> dict[str, Shard]:
+    def _whole(self, storage: Storage, part: Located, numbers: dict[str, int]) -> Home:
+        folder = self._index or part.folder
+        newest = self._manifests[folder]
+        assert newest and part.manifest
+        if numbers[folder] == newest.number:  # It may be a second manifest of this folder.
+            return Home.open(storage, folder, part.manifest, part.folder)
+        return self._home(storage, folder, numbers[folder], part.folder)
+
+    def _home(
+        self,
+        storage: Storage,
+        folder: str,
+        number: int,
+        root: str | None = None,
+        named: dict[str, str] | None = None,
+    ) -> Home:
+        newest = self._manifests[folder]
+        assert newest
+        home = Home.open(
+            storage, folder, read_version(storage, folder, number, newest), root, named
+        )
+        home.last_seen = newest
+        return home
+
+    def _named_shards(
+        self, storage: Storage, named: list[_Named], numbers: dict[str, int]
+    ) -> dict[str, list[Shard]]:
         """By URL. Tars that were added after this version, or are being added, are left out."""
-        listed = {f: {r.path: r for r in home.manifest.shards} for f, home in homes.items()}
-        newest = {f: {r.path for r in (self._manifests[f] or Manifest()).shards} for f in homes}
-        found, loose = {}, []
-        for url, folder in named:
-            path = self._path(url, folder, newest[folder]) if folder in homes else None
-            if path and path in listed[folder] and url not in self._loose:
-                found[url] = Shard(homes[folder], listed[folder][path], url)
-            elif self._index and not path:
-                raise DataError(
-                    f"{redact(url)}: {redact(self._index)} has no index of it. Run "
-                    "`wdsloader index --out` again."
-                )
-            elif url in self._loose or path is None:
-                loose.append(url)
-            elif path in newest[folder]:
-                continue
-            elif unclaimed(storage, folder, [path]):
-                loose.append(url)
-        if len(named) <= _COMPARED_AT_OPEN and not self._index:
-            local = [s for s in found.values() if not (is_remote(s.url) or s.record.purged)]
-            for position, index in find_indexes(storage, [shard.url for shard in local]):
-                if index.digest != local[position].record.digest and not _was_purged(
-                    storage, local[position]
-                ):
-                    loose.append(local[position].url)
-        self._survey(storage, [url for url in dict.fromkeys(loose) if url not in self._loose])
-        return found | {url: self._loose[url] for url in loose}
-
-    def _path(self, url: str, folder: str, listed: set[str]) -> str | None:
-        """The tar's name in its manifest."""
-        path, at = file_name(url), parent(url)
-        while path not in listed if self._index else at != folder:
-            if parent(at) == at:
-                return None
-            path, at = f"{file_name(at)}/{path}", parent(at)
-        return path
-
-    def _survey(self, storage: Storage, urls: list[str]) -> None:
-        """Learn what a manifest would say of shards that have none."""
-        home = Home("", Manifest(number=1))
-        for position, index in find_indexes(storage, urls):
-            url = urls[position]
-            self._loose[url] = Shard(home, home.manifest.record(file_name(url), index), url)
-            self._blocks[self._loose[url].name] = pack_block(index)
+        by_folder: dict[str, dict[str, str]] = {}
+        for tar in named:
+            if tar.path:
+                by_folder.setdefault(tar.folder, {})[tar.path] = tar.url
+        found: dict[str, list[Shard]] = {}
+        loose = {tar.url for tar in named if not tar.path}
+        for folder, urls in by_folder.items():
+            home = self._home(storage, folder, numbers[folder], named=urls)
+            own = _shards_by_url(storage, home, urls)
+            unlisted = [path for path in urls if path not in self._paths[folder]]
+            strangers = [urls[path] for path in unclaimed(storage, folder, unlisted)]
+            if len(named) <= _COMPARED_AT_OPEN and not self._index:
+                strangers += _changed_tars(storage, home, own)
+            own = {url: shards for url, shards in own.items() if url not in strangers}
+            has_takedowns = any(record.removed for record in home.last_seen.shards)
+            if strangers and (own or has_takedowns):
+                is_new = any(urls[path] == strangers[0] for path in unlisted)
+                if is_new:
+                    raise unlisted_tar(folder, file_name(strangers[0]))
+                raise shard_has_changed(strangers[0])
+            found |= own
+            loose.update(strangers)
+        return found | _loose_shards(storage, [tar for tar in named if tar.url in loose])
 
 
-def _was_purged(storage: Storage, shard: Shard) -> bool:
-    snapshot = Snapshot([shard])
-    snapshot.follow_purges(storage)
-    return snapshot.was_purged(0)
+def _in_stored_order(shards: list[Shard]) -> list[Shard]:
+    homes = {home: n for n, home in enumerate(dict.fromkeys(shard.home for shard in shards))}
+    return sorted(shards, key=lambda shard: (homes[shard.home], shard.number))
+
+
+def _shards_by_url(storage: Storage, home: Home, urls: dict[str, str]) -> dict[str, list[Shard]]:
+    """A tar stands for the rows that it brought, and those that it took over from a lost tar."""
+    found: dict[str, list[Shard]] = {}
+    for shard in home.shards():
+        paths = [shard.record.path]
+        if shard.record.retired and shard.record.live:
+            alone = Table([shard])
+            places = np.flatnonzero(alone.status(storage, alone.places()) == LIVE)
+            heirs = np.unique(alone.locations(storage, places)[0]).tolist()
+            paths += [home.manifest.shards[number].path for number in heirs]
+        if url := next((urls[path] for path in paths if path in urls), None):
+            found.setdefault(url, []).append(shard)
+    return found
+
+
+def _changed_tars(storage: Storage, home: Home, shards: dict[str, list[Shard]]) -> list[str]:
+    """Those that were replaced by hand. A purge that is under way replaces tars too."""
+    listed = [one for own in shards.values() for one in own if not one.record.retired]
+    listed = [one for one in listed if not (is_remote(one.url) or one.record.staged)]
+    changed = []
+    for position, index in find_indexes(storage, [shard.url for shard in listed]):
+        record = listed[position].record
+        if not index.is_of_tar(record.present_digest):
+            home.follow(storage)
+            if home.newest.has_tar(record):
+                changed.append(listed[position].url)
+    return changed
+
+
+def _loose_shards(storage: Storage, tars: list[_Named]) -> dict[str, list[Shard]]:
+    """Tars that no manifest describes get one in memory, as `wdsloader index` would write it."""
+    urls = list(dict.fromkeys(tar.url for tar in tars))
+    surveyed = {}
+    for position, index in find_indexes(storage, urls):
+        surveyed[position] = NewShard.of(file_name(urls[position]), index)
+    editor = TableEditor(storage, "", Manifest(number=1), in_memory=True)
+    for position in range(len(urls)):
+        editor.append(surveyed.pop(position))
+    return {shard.url: [shard] for shard in Home("", editor.finish(), urls).shards()}
 
 
 def open_set(
@@ -184,12 +248,11 @@ def open_set(
     *,
     version: int | None = None,
     index: Place | None = None,
-) -> Snapshot:
+) -> Table:
     """The newest version of any `data` that a loader takes, or the one with this number."""
     origin = Origin(storage, data, index)
-    snapshot = origin.snapshot(
-        storage, None if version is None else [version] * len(origin.folders)
-    )
-    if version is not None:
-        snapshot.follow_purges(storage)
-    return snapshot
+    if version is None:
+        return origin.table(storage)
+    table = origin.table(storage, [version] * len(origin.folders))
+    table.refresh(storage)
+    return table

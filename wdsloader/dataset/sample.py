@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from wdsloader.dataset.entries import Tar
-from wdsloader.dataset.format.index import TarFacts
 from wdsloader.dataset.format.tar import BLOCK
+from wdsloader.dataset.home import Tar
 from wdsloader.media.formats import Span
 from wdsloader.media.members import Member
 from wdsloader.storage import ByteRange, FileChanged, Pending, Scatter, Storage, redact
@@ -61,8 +60,7 @@ class Sample(NamedTuple):
         ranges = []
         for tar, start, stop in joined:
             into = self._scatter(tar, start, stop, destinations) if destinations else None
-            size, _, packed = tar.facts
-            ranges.append(ByteRange(tar.file, start, stop - start, size, packed, into))
+            ranges.append(ByteRange(tar.file, start, stop - start, tar.size, tar.packed, into))
         return ranges
 
     def _scatter(
@@ -80,7 +78,7 @@ class Sample(NamedTuple):
         return Scatter([*buffers, memoryview(bytearray(stop - at))]) if buffers else None
 
 
-NO_SAMPLE = Sample("", Tar("", TarFacts(0, 0, False)), "", {}, {})
+NO_SAMPLE = Sample("", Tar("", 0, False), "", {}, {})
 
 
 class SampleBytes:
@@ -140,9 +138,9 @@ class SampleBytes:
         return pieces
 
     def _fetch(self, tar: Tar, offset: int, length: int) -> memoryview:
-        url, facts = tar
+        url, size, packed = tar
         self._sizes.append(length)
-        (pending,) = self._storage.fetch([ByteRange(url, offset, length, facts.size, facts.packed)])
+        (pending,) = self._storage.fetch([ByteRange(url, offset, length, size, packed)])
         return memoryview(pending.result())
 
 

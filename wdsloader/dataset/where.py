@@ -1,14 +1,13 @@
 """Filters on columns and shapes."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from wdsloader.errors import DataError, logger
+from wdsloader.errors import DataError
 
 _COMPARISONS = {
     "==": "equal", "=": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal",
@@ -16,7 +15,7 @@ _COMPARISONS = {
 }  # fmt: skip
 OPERATORS = (*_COMPARISONS, "in", "not in", "is null")
 SHAPE_COLUMNS = ("height", "width", "frames", "seconds")
-_STORED = "column:"  # before a name, chooses the stored column and never the picture's own
+_STORED, _OWN = "column:", "picture:"  # before one of those names, they say which is meant
 
 
 class Condition(NamedTuple):
@@ -53,77 +52,94 @@ def parse_where(where: Sequence[Sequence[Any]] | None) -> list[Condition]:
 
 
 class Filter:
-    """Applies conditions to one group of samples after another, and counts what nulls cost."""
+    """Applies conditions to one group of samples after another.
+
+    A null differs from every value, and in a column of flags it is False, so `!=`, `not in` and
+    `== False` keep it. It is neither larger nor smaller than any value.
+    """
 
     def __init__(self, conditions: Sequence[Condition], label: str) -> None:
         self._conditions, self._label = conditions, label
         names = {condition.column for condition in conditions}
-        self.needs_shapes = bool(names.intersection(SHAPE_COLUMNS))
-        self.columns = sorted({n.removeprefix(_STORED) for n in names.difference(SHAPE_COLUMNS)})
-        self._nulls: Counter[str] = Counter()
-        self._nulls_meant = {c.column for c in conditions if c.op == "is null"}
+        self.needs_shapes = any(_shape_of(name) for name in names)
+        # Those that it needs, and those that it reads too if the data has them.
+        self.columns = sorted({name.removeprefix(_STORED) for name in names if not _shape_of(name)})
+        self.wanted = sorted({*self.columns, *names.intersection(SHAPE_COLUMNS)})
 
     def keeps(
         self, columns: Mapping[str, Any], shapes: np.ndarray | None, among: np.ndarray
     ) -> np.ndarray:
-        """Those of `among` that meet every condition. A null meets only `is null`."""
-        keep, but_for_nulls, nulls = among.copy(), among.copy(), {}
+        """Those of `among` that meet every condition."""
+        keep = among.copy()
         for name, op, value in self._conditions if len(among) else ():
-            if name in SHAPE_COLUMNS and shapes is not None:
-                column = pa.chunked_array([np.ascontiguousarray(shapes[name])])
-            else:
-                column = columns[name.removeprefix(_STORED)]
-            passes = self._test(name, column, op, value)
+            if not (side := _shape_of(name)):
+                keep &= self._test(name, columns[name.removeprefix(_STORED)], op, value)
+                continue
+            assert shapes is not None
+            own = pa.chunked_array([np.ascontiguousarray(shapes[side])])
+            passes = self._test(name, own, op, value)
+            if name in columns:
+                self._check_alike(Condition(name, op, value), columns[name], passes, among)
             keep &= passes
-            if column.null_count and name not in self._nulls_meant:
-                nulls[name] = np.asarray(column.is_null())
-                passes = passes | nulls[name]
-            but_for_nulls &= passes
-        self._nulls.update({name: int((but_for_nulls & own).sum()) for name, own in nulls.items()})
         return keep
+
+    def _check_alike(
+        self, condition: Condition, stored: pa.ChunkedArray, passes: np.ndarray, among: np.ndarray
+    ) -> None:
+        """A bare `height` may mean the picture's or a column's, as long as both choose alike."""
+        name, op, value = condition
+        differs = self._test(name, stored, op, value) != passes
+        if (differs & among & np.asarray(stored.is_valid())).any():
+            raise DataError(
+                f"{self._label}: where names {name!r}, but the set's column {name} and its "
+                f"pictures' own {name} choose other samples. Write {_STORED + name!r} or "
+                f"{_OWN + name!r}."
+            )
 
     def _test(self, name: str, column: pa.ChunkedArray, op: str, value: Any) -> np.ndarray:
         import pyarrow.compute as pc  # slow to import, and most runs have no filter
 
         if op == "is null":
             return np.asarray(column.is_null()) == value
+        values = [value] if op in _COMPARISONS else value
+        null_passes = _null_passes(op, values)
         if column.null_count == len(column):
-            return np.zeros(len(column), bool)
+            return np.full(len(column), null_passes)
         try:
-            alike, values = _comparable(column, [value] if op in _COMPARISONS else value)
+            alike, values = _comparable(column, values)
             if op in _COMPARISONS:
                 passes = pc.call_function(_COMPARISONS[op], [alike, values[0]])
             else:
                 passes = pc.is_in(alike, value_set=values)
-                passes = pc.and_(pc.invert(passes) if op == "not in" else passes, column.is_valid())
+                passes = pc.invert(passes) if op == "not in" else passes
         except (pa.ArrowException, ValueError, TypeError, OverflowError):
             raise DataError(
                 f"{self._label}: where can't compare the column {name!r}, of type {column.type}, "
                 f"with {value!r}"
             ) from None
-        return np.asarray(passes.fill_null(False))
+        if column.null_count:
+            passes = pc.if_else(column.is_null(), null_passes, passes)
+        return np.asarray(passes)
 
-    def check(self, found: Collection[str], every: Callable[[], Collection[str]]) -> None:
-        """Raise unless the columns are among those `found`. `every` lists the set's own."""
-        if lacking := [name for name in self.columns if name not in found]:
-            known = ", ".join(dict.fromkeys(["key", *SHAPE_COLUMNS, *every()]))
+    def check(self, known: Collection[str]) -> None:
+        """Raise unless the data has the columns."""
+        if lacking := [name for name in self.columns if name not in known and name != "key"]:
+            names = ", ".join(dict.fromkeys(["key", *SHAPE_COLUMNS, *known]))
             raise DataError(
-                f"{self._label}: where names the column {lacking[0]!r}, but the data has {known}"
+                f"{self._label}: where names the column {lacking[0]!r}, but the data has {names}"
             )
 
-    def warn(self, stored: Collection[str]) -> None:
-        """Say what may surprise, after the last group. `stored` are the set's columns."""
-        for name in {c.column for c in self._conditions}.intersection(SHAPE_COLUMNS, stored):
-            logger.warning(
-                "%s: where compares the picture's own %s. For the stored column of that name, "
-                "write %r.", self._label, name, _STORED + name,
-            )  # fmt: skip
-        for name, count in (+self._nulls).items():
-            logger.warning(
-                "%s: where leaves out %s samples only because their %r is null, which meets no "
-                "comparison. (%r, 'is null', True) selects them, and adding (%r, 'is null', False) "
-                "says that you mean to leave them out.", self._label, f"{count:,}", *[name] * 3,
-            )  # fmt: skip
+
+def _shape_of(name: str) -> str | None:
+    side = name.removeprefix(_OWN)
+    return side if side in SHAPE_COLUMNS else None
+
+
+def _null_passes(op: str, values: Sequence[Any]) -> bool:
+    is_named = any(value is False or value is np.False_ for value in values)
+    if op in ("!=", "not in"):
+        return not is_named
+    return is_named and op in ("==", "=", "in")
 
 
 def _comparable(column: pa.ChunkedArray, values: list[Any]) -> tuple[pa.ChunkedArray, pa.Array]:

@@ -4,10 +4,20 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+import xxhash
+
 from wdsloader.errors import SampleFault
 from wdsloader.limits import MAX_MEMBER_BYTES, MAX_TEXT_BYTES
-from wdsloader.media.arrays import LIST_CONTENTS, ArrayHeader, array_extent, npy_header
-from wdsloader.media.formats import NoVideo, looks_like_picture
+from wdsloader.media.arrays import (
+    LIST_CONTENTS,
+    ArrayHeader,
+    array_extent,
+    npy_header,
+    view_array,
+)
+from wdsloader.media.finite import is_finite
+from wdsloader.media.formats import Data, NoVideo, looks_like_picture
 from wdsloader.media.packing import GZIP_MAGIC, check_length, gunzipped, gunzipped_head, type_of
 from wdsloader.media.probe import probe_picture
 from wdsloader.media.text import BINARY_VALUE_EXTENSIONS, is_text
@@ -26,7 +36,6 @@ _PICKLE_EXTENSIONS = frozenset({"pkl", "pickle", "pyd", "pt", "pth"})
 # Sound in containers that may also hold video, and in those that never do.
 _CLIP_AUDIO_EXTENSIONS = frozenset({"m4a", "m4b", "mka", "oga", "ogg", "opus", "weba", "wma"})
 _AUDIO_EXTENSIONS = frozenset({"aac", "aif", "aiff", "flac", "mp3", "wav"})
-_ONCE_TEXT = frozenset({"gz", "npz", "ten", "tenbin", "tb", "mp", "msg", "msgpack", "cbor"})
 
 _Place = tuple[str, int, int, int]  # a member's suffix, offset, length and check
 
@@ -51,6 +60,10 @@ class Member(NamedTuple):
     seconds: float = 0.0
     fault: str | None = None
     shape: tuple[int, ...] = ()  # of an array, as stored
+    dtype: str = ""  # of an array, by name
+    start: int = 0  # where an array's numbers begin in the member, if they can be read in place
+    checksum: int = 0  # the xxh3 of the member's bytes, if it was recorded
+    finite: bool = False  # whether the array was free of NaN and infinity then
     packets: bytes | None = None  # a long clip's packet table
 
 
@@ -95,6 +108,24 @@ def describe_member(
     return [Member(*place, kind)]
 
 
+def with_checksum(described: Sequence[Member], data: Data) -> list[Member]:
+    """What `describe_member` gave for a file, with what only all of its bytes can tell."""
+    checksum = xxhash.xxh3_64_intdigest(data)
+    return [
+        member._replace(checksum=checksum, finite=_is_finite(member, data)) for member in described
+    ]
+
+
+def _is_finite(member: Member, data: Data) -> bool:
+    if member.kind != "array" or member.fault:
+        return False
+    try:
+        array, dtype = view_array(data, member.suffix)
+    except SampleFault:
+        return False
+    return "float" not in dtype or not array.size or is_finite(np.ascontiguousarray(array))
+
+
 def is_pickle(suffix: str) -> bool:
     return type_of(suffix) in _PICKLE_EXTENSIONS
 
@@ -134,44 +165,26 @@ def _describe_arrays(
     place: _Place, head: bytes, length: int, whole: Callable[[], bytes]
 ) -> list[Member]:
     suffix, extension = place[0], type_of(place[0])
+    is_plain = extension != "npz" and not suffix.endswith(".gz")
     if extension == "npy":
-        return [_array_member(place, npy_header(head, length))]
+        return [_array_member(place, npy_header(head, length), is_plain)]
     named = [
-        _array_member((f"{suffix}:{name}", *place[1:]), header)
+        _array_member((f"{suffix}:{name}", *place[1:]), header, is_plain)
         for name, header in LIST_CONTENTS[extension](head, length, whole).items()
     ]
     file = named[0]._replace(suffix=suffix) if len(named) == 1 else Member(*place, "tensors")
     return [file, *named]
 
 
-def _array_member(place: _Place, header: ArrayHeader | SampleFault) -> Member:
+def _array_member(place: _Place, header: ArrayHeader | SampleFault, is_plain: bool) -> Member:
     if isinstance(header, SampleFault):
         return Member(*place, "array", fault=str(header))
-    return Member(*place, "array", *array_extent(header.shape), shape=header.shape)
-
-
-def as_first_indexed(
-    slots: Sequence[tuple[str, str, bool]],
-) -> list[tuple[int, tuple[str, str, bool]]]:
-    """The (suffix, kind, usable) that format 1 recorded for a sample, each with its place here.
-
-    Saved states hold a digest of these, so knowing more types of member must not change them.
-    """
-    # A fault of the whole sample, such as a duplicate key, was recorded then as it is now.
-    sound = any(usable for _, _, usable in slots)
-    spoilt = {suffix.partition(":")[0] for suffix, _, usable in slots if sound and not usable}
-    first = []
-    for place, (suffix, kind, usable) in enumerate(slots):
-        file = suffix.partition(":")[0]
-        extension, is_inner = file.rpartition(".")[2], kind == "array" and file != suffix
-        if extension == "safetensors" and file in spoilt:  # one odd tensor spoilt the file
-            kind, usable = "array", False
-        elif extension in _CLIP_AUDIO_EXTENSIONS and kind == "binary":
-            kind, usable = "image", False
-        elif kind == "binary" or (kind != "text" and extension in _ONCE_TEXT):
-            kind, usable = "text", sound
-        else:
-            is_inner = False
-        if not is_inner:  # the arrays inside such a file were not listed
-            first.append((place, (suffix, kind, usable)))
-    return first
+    is_in_place = is_plain and header.dtype.isnative and not header.fortran_order
+    return Member(
+        *place,
+        "array",
+        *array_extent(header.shape),
+        shape=header.shape,
+        dtype="bfloat16" if header.bfloat16 else header.dtype.name,
+        start=header.offset if is_in_place else 0,
+    )

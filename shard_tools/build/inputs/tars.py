@@ -23,9 +23,9 @@ from wdsloader.dataset.format.find_index import find_index, index_url
 from wdsloader.dataset.format.index import OWN_COLUMNS, Layout
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.format.scan import scan_shard
-from wdsloader.dataset.format.shapes import stored_shapes
+from wdsloader.dataset.format.shapes import leading_shapes
+from wdsloader.dataset.locate import locate
 from wdsloader.dataset.origin import open_set
-from wdsloader.dataset.shards import locate
 from wdsloader.dataset.where import Filter, parse_where
 from wdsloader.errors import SampleFault
 from wdsloader.fields.member_matching import describe_suffixes
@@ -63,22 +63,22 @@ def tar_pieces(
         yield from map(piece, located.shards)  # Each worker then indexes its own.
         return
     # A set's version knows which samples were removed, and has the newest columns.
-    snapshot, where = (
-        open_set(storage, list(places)),
-        Filter(parse_where(choices.where), located.label),
-    )
-    leading = shape_fields(snapshot.layouts)
-    found: dict[str, None] = {}
-    for shard in snapshot.contents(storage, with_index=where.needs_shapes):
-        found |= dict.fromkeys(shard.table.column_names)
-        where.check(found, found.keys)
-        columns = {name: shard.table[name] for name in shard.table.column_names}
-        shapes = stored_shapes(shard.index, leading) if shard.index else None
-        keep = where.keeps(columns, shapes, ~shard.removed) if choices.where else ~shard.removed
-        if keep.any():
-            table = shard.table.drop_columns("key").take(np.arange(len(keep)))  # not a view of all
-            yield piece(shard.url, snapshot.manifest.number, table, keep)
-    where.warn(found)
+    data = open_set(storage, list(places))
+    leading = shape_fields(data.layouts)
+    where = Filter(parse_where(choices.where), located.label)
+    where.check(data.columns)
+    for shard in data.contents(storage):
+        own = data.places([shard.number])
+        columns = dict(zip(shard.table.column_names, shard.table.columns, strict=True))
+        shapes = None
+        if where.needs_shapes and len(own):
+            shapes = leading_shapes(data.shapes(storage, own), leading)
+        kept = np.flatnonzero(where.keeps(columns, shapes, ~shard.removed))
+        for positions, tar, index, rows in data.indexed(storage, own[kept]):
+            source = np.full(len(index), -1)  # for each row of the tar, the one in the shard
+            source[rows] = kept[positions]
+            table = shard.table.drop_columns("key").take(pa.array(source, mask=source < 0))
+            yield piece(tar.file, data.manifest.number, table, source >= 0)
 
 
 @dataclass

@@ -20,10 +20,10 @@ from shard_tools.build.write.spool import key_hash
 from shard_tools.build.write.survey import Survey
 from shard_tools.build.write.tally import Column
 from shard_tools.cli.console import counted
-from shard_tools.inspect.opening import leading_shapes, stored_indexes
+from shard_tools.inspect.opening import stored_indexes
 from wdsloader import DataError
 from wdsloader.dataset.format.manifest import Manifest
-from wdsloader.dataset.snapshot import Snapshot
+from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.commit import Draft, commit
 from wdsloader.dataset.versions.history import claim, read_newest
 from wdsloader.storage import Storage, file_name, join
@@ -65,10 +65,8 @@ class Edition:
                 for url, index, sha256 in zip(
                     urls, stored_indexes(storage, urls), checksums, strict=True
                 ):
-                    draft.add(file_name(url), index, sha256)
-                draft.manifest.leading = draft.manifest.leading or leading_shapes(
-                    draft.manifest.layouts
-                )
+                    numbered = not self.entries["key"].any()
+                    draft.add(file_name(url), index, sha256, numbered=numbered)
 
         commit(storage, self.output.folder, note, change)
 
@@ -82,13 +80,10 @@ class Replacement(Edition):
         def prepare(draft: Draft) -> bool:
             if _lists(draft.base.manifest, self.series):
                 return False
-            for number in list(draft.records):
-                draft.drop(number)
-            draft.manifest.lineage, draft.manifest.leading, draft.manifest.info = (
-                self.series,
-                None,
-                {},
-            )
+            for number, record in enumerate(draft.records):
+                draft.retire_tar(number)
+                claim(self.output.storage, self.output.folder, record.path, "dropped")
+            draft.manifest.lineage, draft.manifest.info = self.series, {}
             return True
 
         self._commit(urls, "build --overwrite", prepare)
@@ -121,7 +116,11 @@ def _digest(*facts: object) -> str:
 
 
 def _lists(manifest: Manifest | None, series: str) -> bool:
-    names = (_SHARD_NAME.fullmatch(shard.path) for shard in (manifest.shards if manifest else ()))
+    names = (
+        _SHARD_NAME.fullmatch(shard.path)
+        for shard in (manifest or Manifest()).shards
+        if not shard.retired
+    )
     return any(name and name[1] == series for name in names)
 
 
@@ -148,7 +147,7 @@ def replacement(output: Output, record: BuildRecord, survey: Survey, base: Manif
     earlier = output.read_record()
     if earlier and not earlier.difference(record.options, record.content):
         own = earlier.series or earlier.options["name"]
-        if all(_lists(Manifest([shard]), own) for shard in base.shards):
+        if all(_lists(Manifest([shard]), own) for shard in base.shards if not shard.retired):
             return new_set(output, record, survey)
     series = f"{record.options['name']}-{_digest(record, base.lineage or base.digest)[:8]}"
     edition = Replacement(output, record, survey.entries, _columns(survey), series)
@@ -175,10 +174,10 @@ def addition(output: Output, record: BuildRecord, survey: Survey, base: Manifest
         )
     import pyarrow.compute as pc  # slow to import
 
-    snapshot = Snapshot.of(output.folder, base)
+    snapshot = Table.of(output.storage, output.folder, base)
     first_row = max(base.info.get("rows", 0), int(snapshot.samples.sum()))
     for group in snapshot.groups():
-        old = snapshot.read_columns(output.storage, group, ["key", *columns])
+        old = snapshot.read_columns(output.storage, snapshot.places(group), ["key", *columns])
         keys = old.pop("key").drop_null()
         numbers = keys.filter(pc.match_substring_regex(keys, r"^\d{9,15}$")).cast(pa.int64())
         first_row = max(first_row, (pc.max(numbers).as_py() or 0) + 1)
@@ -216,9 +215,9 @@ def write_tab_manifest(storage: Storage, folder: str, manifest: Manifest) -> Man
     """
     while record := Output(folder, storage).read_record():
         counts = defaultdict(list)
-        for shard in manifest.shards:
+        for shard in (one for one in manifest.shards if not one.retired):
             found = _SHARD_NAME.fullmatch(shard.path)
-            counts[found and found[1]].append(shard.samples - shard.purged)
+            counts[found and found[1]].append(shard.samples_in_tar)
         text = "".join(f"{series}\t{sum(own)}\t{len(own)}\n" for series, own in counts.items())
         url = join(folder, f"{record.options['name']}.txt")
         if None not in counts and storage.read_file(url, 2**26) != text.encode():

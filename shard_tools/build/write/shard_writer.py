@@ -6,9 +6,11 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import BinaryIO
 
+import xxhash
+
 from wdsloader.dataset.format.index import ShardIndex, TarFacts
 from wdsloader.dataset.format.scan import read_edges
-from wdsloader.media.members import Member, describe_member
+from wdsloader.media.members import Member, describe_member, with_checksum
 from wdsloader.storage import Storage
 
 BLOCK = tarfile.BLOCKSIZE
@@ -58,11 +60,21 @@ class ShardWriter:
         header = info.tobuf(tarfile.USTAR_FORMAT if fits else tarfile.PAX_FORMAT, "utf-8")
         self._write(bytes(-self.size % BLOCK) + header)
         place = self.size, length, zlib.crc32(header[-BLOCK:])
+        is_array = any(member.kind == "array" for member in described)
+        checksum, whole = xxhash.xxh3_64(), []
+        for chunk in chunks:
+            self._write(chunk)
+            if is_array:
+                whole.append(chunk)
+            else:
+                checksum.update(chunk)
+        if is_array:
+            described = with_checksum(described, b"".join(whole))
+        else:
+            described = [member._replace(checksum=checksum.intdigest()) for member in described]
         self.samples.setdefault(key, []).extend(
             Member._make((m[0], *place, *m[4:])) for m in described
         )
-        for chunk in chunks:
-            self._write(chunk)
 
     def finish(self) -> tuple[ShardIndex, str]:
         """Ends the tar. Returns its index, which has no columns yet, and its SHA-256."""

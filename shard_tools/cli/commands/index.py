@@ -22,6 +22,9 @@ def command(
         ),
     ] = None,
     field: flags.Fields = None,
+    checksums: Annotated[
+        bool, typer.Option("--checksums", help="Read every member, and record its checksum.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Scan unchanged shards too.")] = False,
     part: flags.Part = None,
     merge: flags.Merge = False,
@@ -38,7 +41,7 @@ def command(
     \b
     Example:
       wdsloader index shards
-      wdsloader index s3://bucket/shards --field target=jpg
+      wdsloader index s3://bucket/shards --checksums
       wdsloader index 'https://host/data/part-{000..099}.tar' --out indexes
     """
     from shard_tools.edit.index import index
@@ -47,6 +50,7 @@ def command(
         folder,
         out=out,
         fields=flags.parse_field_options(field),
+        checksums=checksums,
         force=force,
         part=part,
         merge=merge,

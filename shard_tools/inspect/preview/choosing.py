@@ -13,7 +13,7 @@ from wdsloader import DataError, Shards
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.origin import open_set
 from wdsloader.dataset.shards import split_data
-from wdsloader.dataset.snapshot import Snapshot
+from wdsloader.dataset.table import Table
 from wdsloader.dataset.where import parse_where
 from wdsloader.storage import Storage, redact
 
@@ -39,7 +39,7 @@ def narrowed(options: dict[str, Any], keys: list[str] | None, where: WhereOption
     return options | {"data": sets, "resampled": False, "batches_per_epoch": None}
 
 
-def _stored_keys(storage: Storage, data: Snapshot, keys: list[str]) -> dict[str, str]:
+def _stored_keys(storage: Storage, data: Table, keys: list[str]) -> dict[str, str]:
     """Each key as the set spells it, with the user's spelling."""
     listing = Listing(storage, keys, None, ["key"], bare=True)
     matches = find_samples(storage, data, listing, ["key"], [])
@@ -51,7 +51,7 @@ def _stored_keys(storage: Storage, data: Snapshot, keys: list[str]) -> dict[str,
     }
 
 
-def _open(storage: Storage, shards: Shards) -> Snapshot:
+def _open(storage: Storage, shards: Shards) -> Table:
     return open_set(storage, shards.data, version=shards.version, index=shards.index)
 
 

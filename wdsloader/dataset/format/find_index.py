@@ -4,15 +4,16 @@ import hashlib
 import os
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from wdsloader.dataset.format.index import INDEX_REVISION, INDEX_SUFFIX, ShardIndex
+from wdsloader.dataset.format.index import FORMAT, INDEX_SUFFIX, ShardIndex
 from wdsloader.dataset.format.scan import read_edges, scan_shard, stat_shard
 from wdsloader.dataset.format.tar import BLOCK
-from wdsloader.errors import DataError, logger
+from wdsloader.errors import DataError
 from wdsloader.limits import MAX_INDEX_BYTES
 from wdsloader.storage import (
     ByteRange,
@@ -87,44 +88,46 @@ def _stored(storage: Storage, shard: str, file: str, data: bytes | None) -> Shar
     index = ShardIndex.from_bytes(data, redact(file))
     if is_remote(shard) or is_current(storage, shard, index, file):
         return index
-    logger.warning(
-        "%s: the index beside this shard is stale, so it and its columns are ignored. "
-        "Write it again with `wdsloader index`.",
-        redact(shard),
-    )
+    if index.columns:  # Without them a filter would choose other samples.
+        raise shard_has_changed(shard)
     return None
+
+
+def shard_has_changed(url: str) -> DataError:
+    return DataError(
+        f"{redact(url)}: the shard has changed since it was indexed, so its index is stale. If "
+        "that is intended, run `wdsloader index` on its folder."
+    )
 
 
 def _cached(storage: Storage, shard: str, *, wait: bool) -> ShardIndex:
     path = _cache_path(storage, shard)
-    if not path.exists():
-        try:
-            make_private(path.parent)
-            with FileLock(path.with_suffix(".lock"), timeout=-1 if wait else 0):
-                if not path.exists():
-                    index = scan_shard(storage, shard)
-                    storage.write_file(str(path), index.to_bytes())
-                    return index
-        except Timeout:
-            raise
-        except OSError as error:
-            raise DataError(
-                f"{redact(shard)}: can't keep its index in {path.parent} ({error.strerror}). "
-                "Set WDSLOADER_CACHE to a writable folder, or run `wdsloader index`."
-            ) from None
     try:
-        return ShardIndex.from_bytes(path.read_bytes(), str(path))
-    except DataError:  # A cache entry is ours to make again.
-        index = scan_shard(storage, shard)
-        storage.write_file(str(path), index.to_bytes())
-        return index
+        make_private(path.parent)
+        if path.exists():
+            with suppress(DataError):  # A cache entry is ours to make again.
+                return ShardIndex.from_bytes(path.read_bytes(), str(path))
+            path.unlink(missing_ok=True)
+        with FileLock(path.with_suffix(".lock"), timeout=-1 if wait else 0):
+            if path.exists():
+                return ShardIndex.from_bytes(path.read_bytes(), str(path))
+            index = scan_shard(storage, shard)
+            storage.write_file(str(path), index.to_bytes())
+            path.chmod(0o600)
+            return index
+    except Timeout:
+        raise
+    except OSError as error:
+        raise DataError(
+            f"{redact(shard)}: can't keep its index in {path.parent} ({error.strerror}). "
+            "Set WDSLOADER_CACHE to a folder of your own, or run `wdsloader index`."
+        ) from None
 
 
 def _cache_path(storage: Storage, shard: str) -> Path:
     """Named after the shard's place and version, so a changed shard misses the cache."""
     info = stat_shard(storage, shard)
     place = shard if shard.startswith("pipe:") else os.path.realpath(shard)
-    identity = repr((INDEX_REVISION, place, info.size, info.version))
-    return (
-        cache_folder() / "indexes" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.parquet"
-    )
+    identity = repr((FORMAT, place, info.size, info.version))
+    name = hashlib.sha256(identity.encode()).hexdigest()[:32]
+    return cache_folder() / "indexes" / f"{name}.parquet"

@@ -2,19 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from wdsloader.dataset.format.index import Layout, NewerFormat, ShardIndex, parse_layouts
+from wdsloader.dataset.format.columns import LOCATION, is_hidden
+from wdsloader.dataset.format.index import FORMAT, Layout, NewerFormat, parse_layouts
 from wdsloader.errors import DataError
+from wdsloader.legacy.manifests import convert_manifest
 from wdsloader.limits import MAX_MANIFEST_BYTES, MAX_SAMPLES, MAX_SHARD_SAMPLES
 from wdsloader.storage import Storage, redact
 
 MANIFEST_NAME = "manifest.json"
-MANIFEST_FORMAT = 2
 _FORMAT_NAME = "wdsloader-manifest"
 
 
@@ -22,31 +21,54 @@ class ForeignManifest(DataError):
     """A `manifest.json` that another program wrote."""
 
 
+class DamagedManifest(DataError):
+    """One of ours that can't be understood."""
+
+
 class ShardRecord(NamedTuple):
-    """A shard's rows keep their numbers for ever: `samples` counts removed and purged ones too."""
+    """A tar, and the rows that it brought into the set.
+
+    Shards are only ever appended, and keep their rows for life. The tar may change: a purge
+    shortens it, and a row's members may be replaced by those in a later tar. A tar of nothing but
+    such replacements is a shard with no rows.
+    """
 
     path: str
-    samples: int
+    samples: int  # its rows, with those that are removed, purged or dropped
     size: int
-    digest: str  # of its first index
-    layout_counts: Sequence[Sequence[int]]  # pairs of a layout's number and its samples
+    digest: str  # of the tar as it was added: the shard's identity
+    layout_counts: Sequence[Sequence[int]]  # pairs of a layout's number and its rows
     sha256: str | None = None
     # Its segment, its first row there, and the offset and length of its block of shapes.
-    place: Sequence[int] | None = None
-    removed: int = 0
-    purged: int = 0  # those of the removed that the tar no longer holds
-    purged_digest: str | None = None  # of its index since then
+    tables: Sequence[int] = ()
+    removed: int = 0  # rows that were taken down
+    purged: int = 0  # those of the removed that are erased
+    dropped: int = 0
+    numbered: bool = False  # `build` made its keys up, so they mean nothing in another set
+    held: int | None = None  # the samples in the tar, if that is not `samples`
+    tar_digest: str | None = None  # of the tar as it is now, if that is not `digest`
     staged: str | None = None  # the file to read while a purge replaces the one at `path`
+    retired: bool = False  # The tar is gone, and no row lies in it.
 
     @property
-    def identity(self) -> tuple[str, str]:
-        """The same in every version that has this shard."""
-        return self.path, self.digest
+    def live(self) -> int:
+        return self.samples - self.removed - self.dropped
+
+    @property
+    def samples_in_tar(self) -> int:
+        return self.samples if self.held is None else self.held
+
+    @property
+    def present_digest(self) -> str:
+        return self.tar_digest or self.digest
 
 
 class StoredFile(NamedTuple):
+    """A file of a segment. A purge may blank values in a column's, so its size is only a hint."""
+
     path: str
     size: int
+    type: str = ""  # of a column's values
 
 
 class Segment(NamedTuple):
@@ -54,81 +76,52 @@ class Segment(NamedTuple):
 
     rows: int
     shapes: StoredFile
-    keys: StoredFile
     columns: dict[str, StoredFile]
-    status: StoredFile | None = None  # once a sample is removed
+    # The pictures that somewhere differ in aspect ratio or timing from the last of their sample,
+    # by suffix. Where a pair is not among them, no shapes are read to check it. None if not known.
+    uneven: Sequence[str] | None = None
 
     def files(self) -> list[StoredFile]:
-        return [self.shapes, self.keys, *self.columns.values(), *filter(None, [self.status])]
-
-
-class LeadingShapes(NamedTuple):
-    """The members that tools take shapes from. Only format 1 keeps a file of those shapes."""
-
-    members: list[str]
-    kind: str
-    path: str | None = None
+        return [self.shapes, *self.columns.values()]
 
 
 @dataclass
 class Manifest:
     shards: list[ShardRecord] = field(default_factory=list)
     layouts: list[Layout] = field(default_factory=list)
-    leading: LeadingShapes | None = None
     segments: list[Segment] = field(default_factory=list)
-    format: int = MANIFEST_FORMAT
-    number: int = 0  # of this version; a manifest of format 1 is version 1
+    format: int = FORMAT  # that it was stored in
+    number: int = 0  # of this version
     note: str = ""  # what made this version
-    lineage: str = ""  # the same in all versions of a set, and another for a rebuilt one
+    lineage: str = ""  # the same in all versions of a set
     source: str = ""  # the lineage of the set that this one was computed from
     detached: bool = False  # the tars lie elsewhere
-    info: dict[str, Any] = field(default_factory=dict)  # for the tool that makes the set
-
-    def __post_init__(self) -> None:
-        self._numbers = {layout: number for number, layout in enumerate(self.layouts)}
+    variants: int = 1  # how many draws each sample stores
+    split: dict[str, Any] = field(default_factory=dict)  # the rule, for samples that come later
+    purges: int = 0  # how many have begun
+    info: dict[str, Any] = field(default_factory=dict)  # for the tools that make the set
+    # Files of the segments that are stored nowhere, by path: those of loose tars and old formats.
+    in_memory: dict[str, bytes] = field(default_factory=dict, repr=False)
 
     @property
     def samples(self) -> int:
-        return sum(shard.samples - shard.removed for shard in self.shards)
-
-    @property
-    def digest(self) -> str:
-        digests = "".join(shard.digest for shard in self.shards)
-        return hashlib.blake2b(digests.encode(), digest_size=8).hexdigest()
-
-    @property
-    def shapes(self) -> LeadingShapes | None:
-        """The shapes file of format 1."""
-        return self.leading if self.leading and self.leading.path else None
+        return sum(shard.live for shard in self.shards)
 
     @property
     def columns(self) -> list[str]:
-        return list({name: None for segment in self.segments for name in segment.columns})
-
-    def number_layout(self, layout: Layout) -> int:
-        """This manifest's number for a layout; a new one is added."""
-        if layout not in self._numbers:
-            self._numbers[layout] = len(self.layouts)
-            self.layouts.append(layout)
-        return self._numbers[layout]
-
-    def number_layouts(self, index: ShardIndex) -> np.ndarray:
-        return np.array([self.number_layout(layout) for layout in index.layouts], int)
-
-    def record(self, path: str, index: ShardIndex, sha256: str | None = None) -> ShardRecord:
-        counts = np.bincount(index.layout_ids, minlength=len(index.layouts))
-        pairs = np.column_stack([self.number_layouts(index), counts]).tolist()
-        return ShardRecord(path, len(index), index.tar.size, index.digest, pairs, sha256)
+        """Those that users see, without `key`."""
+        names = {name: None for segment in self.segments for name in segment.columns}
+        return [name for name in names if name != "key" and not is_hidden(name)]
 
     def to_bytes(self) -> bytes:
         """JSON with a line for each segment and shard."""
         header = {
             "format": _FORMAT_NAME,
-            "version": MANIFEST_FORMAT,
-            **{name: getattr(self, name) for name in _PLAIN},
+            "version": FORMAT,
+            **{name: getattr(self, name) for name in _PLAIN_ENTRIES},
             "samples": self.samples,
+            "digest": digest_of(self.shards),
             "layouts": self.layouts,
-            "shapes": self.leading and _given(self.leading._replace(path=None)),
         }
         entries = [f' "{name}": {json.dumps(value)}' for name, value in header.items()]
         for name in ("segments", "shards"):
@@ -137,12 +130,21 @@ class Manifest:
         return ("{\n" + ",\n".join(entries) + "\n}\n").encode()
 
 
-_PLAIN = {"number": int, "note": str, "lineage": str, "source": str, "detached": bool, "info": dict}
+_PLAIN_ENTRIES = {
+    "number": int, "note": str, "lineage": str, "source": str, "detached": bool, "variants": int,
+    "split": lambda rule: dict(rule or {}), "purges": int, "info": dict,
+}  # fmt: skip
 
 
 def _given(record: Any) -> dict[str, Any]:
     defaults = record._field_defaults
     return {k: v for k, v in record._asdict().items() if k not in defaults or v != defaults[k]}
+
+
+def digest_of(records: Iterable[ShardRecord]) -> str:
+    """The identity of a list of shards."""
+    digests = "".join([record.digest for record in records])
+    return hashlib.blake2b(digests.encode(), digest_size=8).hexdigest()
 
 
 def read_manifest(storage: Storage, url: str) -> Manifest | None:
@@ -152,51 +154,51 @@ def read_manifest(storage: Storage, url: str) -> Manifest | None:
 
 
 def parse_manifest(data: bytes, name: str) -> Manifest:
-    fault = ForeignManifest if data.strip() and b"wdsloader" not in data else DataError
+    fault = ForeignManifest if data.strip() and b"wdsloader" not in data else DamagedManifest
     try:
         stored = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise fault(f"{name}: the manifest is not valid JSON: {error}") from None
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT_NAME:
         raise fault(f"{name}: not a wdsloader manifest. `wdsloader index` writes one.")
-    if stored.get("version") not in range(1, MANIFEST_FORMAT + 1):
-        raise NewerFormat.of(name, "manifest", stored.get("version"), MANIFEST_FORMAT)
+    if stored.get("version") not in range(1, FORMAT + 1):
+        raise NewerFormat.of(name, "manifest", stored.get("version"))
     try:
-        return _decode(stored)
+        return _decode(stored if stored["version"] == FORMAT else convert_manifest(stored))
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise DataError(
+        raise DamagedManifest(
             f"{name}: the manifest is malformed: {cause}. `wdsloader index` writes it again."
         ) from None
 
 
 def _decode(stored: dict[str, Any]) -> Manifest:
-    shards = [ShardRecord(**shard) for shard in stored["shards"]]
-    manifest = Manifest(shards, parse_layouts(stored["layouts"]), format=stored["version"])
-    if manifest.format > 1:
-        manifest.segments = [_decode_segment(**segment) for segment in stored["segments"]]
-        for name, kind in _PLAIN.items():
-            setattr(manifest, name, kind(stored[name]))
-    else:
-        manifest.number, manifest.lineage = 1, manifest.digest
-    for shard in shards:
+    manifest = Manifest(
+        [ShardRecord(**shard) for shard in stored["shards"]],
+        parse_layouts(stored["layouts"]),
+        [_decode_segment(**segment) for segment in stored["segments"]],
+        stored["version"],
+    )
+    for name, convert in _PLAIN_ENTRIES.items():
+        if name in stored:
+            setattr(manifest, name, convert(stored[name]))  # type: ignore[operator]
+    for shard in manifest.shards:
         _check_record(shard, manifest)
     if manifest.samples > MAX_SAMPLES:
         raise ValueError(f"it states {manifest.samples:,} samples; the limit is {MAX_SAMPLES:,}")
-    if shapes := stored["shapes"]:
-        # Format 1 finds shapes by counting samples, so they are no use once the list is edited.
-        path = shapes["path"] if shapes.get("covers") == manifest.digest else None
-        check_relative(path or "none")
-        manifest.leading = LeadingShapes(shapes["members"], shapes["kind"], path)
+    are_numbers_used = any(LOCATION in segment.columns for segment in manifest.segments)
+    if are_numbers_used and stored["digest"] != digest_of(manifest.shards):
+        raise ValueError("its list of shards has been edited")
+    if manifest.number < 1 or manifest.variants < 1:
+        raise ValueError("its number and its variants must be 1 or more")
     return manifest
 
 
-def _decode_segment(rows: int, columns: dict[str, Any], **files: Any) -> Segment:
-    segment = Segment(
-        rows=rows,
-        columns={name: StoredFile(*file) for name, file in columns.items()},
-        **{name: StoredFile(*file) for name, file in files.items()},
-    )
+def _decode_segment(
+    rows: int, shapes: list[Any], columns: dict[str, Any], uneven: list[str] | None = None
+) -> Segment:
+    files = {name: StoredFile(*file) for name, file in columns.items()}
+    segment = Segment(rows, StoredFile(*shapes), files, uneven)
     for file in segment.files():
         check_relative(file.path)
     return segment
@@ -207,17 +209,18 @@ def _check_record(shard: ShardRecord, manifest: Manifest) -> None:
     if shard.staged is not None:
         check_relative(shard.staged)
     # Not even gzip stores a sample in less than a byte.
-    if shard.samples > min(MAX_SHARD_SAMPLES, shard.size):
+    if shard.samples > MAX_SHARD_SAMPLES or (shard.held is None and shard.samples > shard.size):
         raise ValueError(
             f"it states {shard.samples:,} samples in the {shard.size:,} bytes of {shard.path}; "
             f"a shard may hold {MAX_SHARD_SAMPLES:,}"
         )
-    total, sound = 0, 0 <= shard.purged <= shard.removed <= shard.samples
+    sound = 0 <= shard.purged <= shard.removed <= shard.removed + shard.dropped <= shard.samples
+    total = 0
     for number, count in shard.layout_counts:
         sound = sound and 0 <= number < len(manifest.layouts) and count >= 0
         total += count
-    if manifest.format > 1:
-        segment, start, _, _ = shard.place or ()
+    if manifest.segments:
+        segment, start, _, _ = shard.tables
         sound = sound and 0 <= start <= manifest.segments[segment].rows - shard.samples
     if not sound or total != shard.samples:
         raise ValueError(f"the sample counts of {shard.path} disagree")

@@ -9,20 +9,29 @@ from wdsloader.dataset.format.index import ShardIndex, TarFacts
 from wdsloader.dataset.format.keys import group_members, is_sample_member
 from wdsloader.dataset.format.tar import Entry, walk_tar
 from wdsloader.errors import DataError
-from wdsloader.media.members import Member, describe_member, extension_of, kind_by_extension
+from wdsloader.limits import MAX_MEMBER_BYTES
+from wdsloader.media.members import (
+    Member,
+    describe_member,
+    extension_of,
+    kind_by_extension,
+    with_checksum,
+)
 from wdsloader.storage import ByteRange, FileInfo, Storage, redact
 
+_COMPARED_BYTES = 2**23
 _EDGE_BYTES = 16_384  # more than a tar's end padding, so the last member counts
 
 # By name, for hard links: a file's offset, length and check, and its fault.
 _Files = dict[str, tuple[tuple[int, int, int], str | None]]
 
 
-def scan_shard(storage: Storage, url: str) -> ShardIndex:
-    """Index a tar from its headers and its members' first bytes. Nothing is decoded."""
+def scan_shard(storage: Storage, url: str, *, checksums: bool = False) -> ShardIndex:
+    """Index a tar from its headers and its members' first bytes; for `checksums`, from all."""
     size = stat_shard(storage, url).size
     with storage.unpacked(url) as (file, packed):
-        entries = storage.collect(url, partial(_described_entries, file.fileno(), redact(url)))
+        describe = partial(_described_entries, file.fileno(), redact(url), checksums)
+        entries = storage.collect(url, describe)
     samples = _samples_of([entry for entry in entries if entry[1]])
     return ShardIndex.from_samples(samples, TarFacts(size, read_edges(storage, url, size), packed))
 
@@ -43,13 +52,31 @@ def read_edges(storage: Storage, url: str, size: int) -> int:
     return zlib.crc32(last.result(), zlib.crc32(first.result()))
 
 
-def _described_entries(fd: int, shard: str) -> Iterator[tuple[str, list[Member]]]:
+def have_same_bytes(storage: Storage, url: str, other: str) -> bool:
+    with storage.open(url) as one, storage.open(other) as two:
+        while (chunk := one.read(_COMPARED_BYTES)) == two.read(_COMPARED_BYTES):
+            if not chunk:
+                return True
+    return False
+
+
+def _described_entries(fd: int, shard: str, checksums: bool) -> Iterator[tuple[str, list[Member]]]:
     files: _Files = {}
     for entry in walk_tar(fd, shard):
         if entry.link is not None:
             entry = _follow_link(entry, files, fd)
         files[entry.name] = entry[1:4], entry.fault
-        yield entry.name, _describe(entry, fd) if is_sample_member(entry.name) else []
+        if is_sample_member(entry.name):
+            members = _describe(entry, fd)
+            yield entry.name, _with_checksum(members, entry, fd) if checksums else members
+        else:
+            yield entry.name, []
+
+
+def _with_checksum(members: list[Member], entry: Entry, fd: int) -> list[Member]:
+    if entry.length > MAX_MEMBER_BYTES:  # It is never read, so it needs no true one.
+        return [member._replace(checksum=1) for member in members]
+    return with_checksum(members, _read_last(fd, entry, entry.length))
 
 
 def _samples_of(entries: list[tuple[str, list[Member]]]) -> list[tuple[str, list[Member]]]:

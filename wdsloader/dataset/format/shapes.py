@@ -2,102 +2,129 @@
 
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from wdsloader.dataset.format.index import Layout, ShardIndex
+from wdsloader.dataset.format.records import MemberRecords, most_members
 from wdsloader.fields.field import Field
-from wdsloader.fields.member_matching import find_members
-from wdsloader.fields.pairing import leading_shapes
+from wdsloader.fields.kinds import kind_of
+from wdsloader.fields.member_matching import leading_fields
+from wdsloader.fields.pairing import Pairing, aligned_fields, pair_samples
+from wdsloader.media.members import PICTURE_KINDS
 from wdsloader.plan.ordering import run_starts
 
-# One member. `first_axis` is an array's, or -1 if an index of format 1 did not record it.
+# One member. `first_axis` is an array's, or -1 if its index did not record it.
 EXTENT = np.dtype(
     [
         ("height", "<i4"), ("width", "<i4"), ("frames", "<i4"), ("first_axis", "<i4"),
         ("fps", "<f8"), ("seconds", "<f8"),
     ]
 )  # fmt: skip
-# One sample, by its leading fields. It is also a record of the shapes file of format 1.
-SHAPE = np.dtype(
-    [("height", "<u2"), ("width", "<u2"), ("frames", "<u4"), ("seconds", "<f4"), ("layout", "<u4")]
-)
-_HEAD = struct.Struct("<III")  # of a block: its variants, and its unpacked size and CRC-32
+# One sample, by its leading fields.
+SHAPE = np.dtype([("height", "<u2"), ("width", "<u2"), ("frames", "<u4"), ("seconds", "<f4")])
+_HEAD = struct.Struct("<III")  # of a block: its distinct samples, its unpacked size and its CRC-32
+_EVEN_RATIOS = 1.01  # well inside what a pair may differ by, also if both are this far from a third
 
 
-class Shapes(NamedTuple):
-    """The members of many samples. Samples that are alike share a variant, to save work."""
+def extents_of(index: ShardIndex) -> MemberRecords:
+    extents = np.empty(len(index.numbers), EXTENT)
+    for name in ("height", "width", "frames", "fps", "seconds"):
+        extents[name] = index.numbers[name]
+    extents["first_axis"] = np.minimum(index.first_axes(), 2**31 - 1)
+    samples = np.arange(len(index))
+    return MemberRecords(index.layouts, samples, index.layout_ids, index.starts[:-1], extents)
 
-    layouts: Sequence[Layout]
-    variants: np.ndarray  # for each sample, its variant
-    layout_ids: np.ndarray  # for each variant
-    starts: np.ndarray  # for each variant, where its members begin in `extents`
-    extents: np.ndarray
 
-    @classmethod
-    def of_index(cls, index: ShardIndex) -> "Shapes":
-        extents = np.empty(len(index.numbers), EXTENT)
-        for name in ("height", "width", "frames", "fps", "seconds"):
-            extents[name] = index.numbers[name]
-        extents["first_axis"] = np.minimum(index.first_axes(), 2**31 - 1)
-        samples = np.arange(len(index))
-        return cls(index.layouts, samples, index.layout_ids, index.starts[:-1], extents)
+def sample_shapes(
+    fields: Mapping[str, Field], members: MemberRecords, drift: np.ndarray | None = None
+) -> tuple[np.ndarray, Pairing | None]:
+    """A `SHAPE` for each distinct sample, and how its pictures pair if it has any.
 
-    def take(self, samples: np.ndarray) -> "Shapes":
-        variants = self.variants[samples]
-        if len(variants) >= len(self.starts):
-            return self._replace(variants=variants)
-        own = self.layout_ids[variants], self.starts[variants]
-        return Shapes(self.layouts, np.arange(len(variants)), *own, self.extents)
+    `drift` has a row for each distinct sample.
+    """
+    shapes, pairing = np.zeros(len(members.starts), SHAPE), None
+    if aligned := aligned_fields(fields):
+        pictures = {name: _pictures(members, fields[name]) for name in aligned}
+        pairing = pair_samples(fields, pictures, drift)
+        for name in SHAPE.names or ():
+            shapes[name] = getattr(pairing, name)
+    elif leading := [fields[name] for name in leading_fields(fields)]:
+        first, second = (members.of_field(field)[:, 0] for field in (leading[0], leading[-1]))
+        for name, values in kind_of(leading[0]).sample_shapes(first, second).items():
+            shapes[name] = values
+    return shapes, pairing
 
-    def members(self, field: Field, count: int = 1) -> np.ndarray:
-        """(variants, count) extents of the field's first members; zeros where it has fewer."""
-        places = np.full((len(self.layouts), count), -1)
-        for number in np.flatnonzero(np.bincount(self.layout_ids)).tolist():
-            found = find_members(field, self.layouts[number])[:count]
-            places[number, : len(found)] = found
-        places = places.take(self.layout_ids, axis=0)
-        # As plain numbers, which NumPy moves much faster than records.
-        plain = self.extents.view(np.int64).reshape(-1, EXTENT.itemsize // 8)
-        members = plain.take(self.starts[:, None] + places, axis=0, mode="clip")
-        members[places < 0] = 0
-        return members.view(EXTENT)[..., 0]
 
-    def leading(self, fields: Sequence[Field]) -> np.ndarray:
-        """A `SHAPE` for each sample, from its one or two leading fields."""
-        shapes = np.zeros(len(self.starts), SHAPE)
-        if fields and len(shapes):
-            first, second = (self.members(field)[:, 0] for field in (fields[0], fields[-1]))
-            for name, values in leading_shapes(fields, first, second).items():
-                shapes[name] = values
-        shapes["layout"] = self.layout_ids
-        return shapes.take(self.variants)
+def _pictures(members: MemberRecords, field: Field) -> np.ndarray:
+    found = members.of_field(field, most_members(field, members.layouts))
+    if field.kind == "mask":
+        found[found["first_axis"] != 0] = 0  # An array takes whatever size its picture has.
+    return found
+
+
+def leading_shapes(members: MemberRecords, leading: Sequence[Field]) -> np.ndarray:
+    """A `SHAPE` for each sample, from its one or two leading fields alone."""
+    fields = dict(zip(("source", "target"), leading, strict=False))
+    return sample_shapes(fields, members)[0].take(members.which)
 
 
 def stored_shapes(index: ShardIndex, leading: Sequence[Field]) -> np.ndarray:
-    """A `SHAPE` for every sample of a shard."""
-    return Shapes.of_index(index).leading(leading)
+    """A `SHAPE` for every sample of a tar."""
+    return leading_shapes(extents_of(index), leading)
 
 
-def pack_block(index: ShardIndex) -> bytes:
-    """A shard's part of a shapes file: a head, then layouts, variants and extents in zstd."""
-    shapes = Shapes.of_index(index)
-    variants, extents = np.empty(len(index), "<u4"), []
+class Block(NamedTuple):
+    """A shard's part of a shapes file: a head, then layouts, samples and extents in zstd."""
+
+    data: bytes
+    layout_counts: dict[Layout, int]  # in the order in which the block numbers them
+    uneven: set[str]  # as in a `Segment`
+
+
+def pack_block(members: MemberRecords) -> Block:
+    """The same rows give the same block, however they were put together."""
+    which = np.empty(len(members.which), "<u4")
+    own_ids, starts = members.layout_ids[members.which], members.starts[members.which]
     layout_ids: list[int] = []
-    for number, layout in enumerate(index.layouts):
-        rows = np.flatnonzero(index.layout_ids == number)
-        members = shapes.extents.take(shapes.starts[rows, None] + np.arange(len(layout)))
-        whole = members.view(f"V{len(layout) * EXTENT.itemsize}")[:, 0]
-        distinct, which = np.unique(whole, return_inverse=True)
-        variants[rows] = len(layout_ids) + which
-        layout_ids += [number] * len(distinct)
+    extents, counts, uneven = [], {}, set()
+    for number in dict.fromkeys(own_ids.tolist()):
+        layout, rows = members.layouts[number], np.flatnonzero(own_ids == number)
+        distinct, found = _distinct_extents(members.records, starts[rows], len(layout))
+        which[rows] = len(layout_ids) + found
+        layout_ids += [len(counts)] * len(distinct)
+        counts[layout] = len(rows)
         extents.append(distinct.tobytes())
-    body = b"".join([np.array(layout_ids, "<u4").tobytes(), variants.tobytes(), *extents])
+        uneven |= _uneven(layout, distinct)
+    body = b"".join([np.array(layout_ids, "<u4").tobytes(), which.tobytes(), *extents])
     head = _HEAD.pack(len(layout_ids), len(body), zlib.crc32(body))
-    return head + pa.Codec("zstd").compress(body, asbytes=True)
+    return Block(head + pa.Codec("zstd").compress(body, asbytes=True), counts, uneven)
+
+
+def _distinct_extents(
+    records: np.ndarray, starts: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    if not width:
+        return np.zeros((1, 0), EXTENT), np.zeros(len(starts), np.int64)
+    extents = records.take(starts[:, None] + np.arange(width))
+    whole = extents.view(f"V{width * EXTENT.itemsize}")[:, 0]
+    distinct, found = np.unique(whole, return_inverse=True)
+    return distinct.view(EXTENT).reshape(-1, width), found
+
+
+def _uneven(layout: Layout, extents: np.ndarray) -> set[str]:
+    slots = [n for n, slot in enumerate(layout) if slot.kind in PICTURE_KINDS and slot.usable]
+    if len(slots) < 2:
+        return set()
+    pictures = extents[:, slots]
+    last = pictures[:, -1:]
+    ratios = pictures["width"] * (last["height"] / last["width"]) / pictures["height"]
+    differs = (ratios > _EVEN_RATIOS) | (ratios < 1 / _EVEN_RATIOS)
+    differs |= (pictures["frames"] != last["frames"]) | (pictures["seconds"] != last["seconds"])
+    return {layout[slots[n]].suffix for n in np.flatnonzero(differs.any(axis=0)).tolist()}
 
 
 def same_block(one: bytes | memoryview, other: bytes | memoryview) -> bool:
@@ -109,12 +136,23 @@ def unpack_blocks(
     blocks: Sequence[bytes | memoryview],
     layout_counts: Sequence[Sequence[Sequence[int]]],
     layouts: Sequence[Layout],
-) -> Shapes:
+) -> MemberRecords:
     """Shards' blocks end to end. Raises ValueError unless they fit the shards' layout counts."""
+    try:
+        return _unpack(blocks, layout_counts, layouts)
+    except (IndexError, OSError, struct.error) as error:
+        raise ValueError(error) from None
+
+
+def _unpack(
+    blocks: Sequence[bytes | memoryview],
+    layout_counts: Sequence[Sequence[Sequence[int]]],
+    layouts: Sequence[Layout],
+) -> MemberRecords:
     widths = np.array([len(layout) for layout in layouts], np.int64)
     largest = 8 + EXTENT.itemsize * int(widths.max(initial=0))
     codec, sizes, numbers = pa.Codec("zstd"), [], []
-    ids, variants, extents = [], [], []
+    ids, which, extents = [], [], []
     for block, counts in zip(blocks, layout_counts, strict=True):
         samples = sum([count for _, count in counts])
         distinct, size, check = _HEAD.unpack_from(block)
@@ -124,7 +162,7 @@ def unpack_blocks(
         if zlib.crc32(body) != check:
             raise ValueError("a block's checksum is wrong")
         ids.append(body[: 4 * distinct])
-        variants.append(body[4 * distinct : 4 * (distinct + samples)])
+        which.append(body[4 * distinct : 4 * (distinct + samples)])
         extents.append(body[4 * (distinct + samples) :])
         sizes.append((distinct, samples, len(counts)))
         numbers += [number for number, _ in counts]
@@ -134,7 +172,6 @@ def unpack_blocks(
     members, lengths = np.frombuffer(b"".join(extents), EXTENT), widths[layout_ids]
     if len(members) != lengths.sum():
         raise ValueError("a block does not fit its shard's layouts")
-    every = np.frombuffer(b"".join(variants), "<u4") + np.repeat(
-        run_starts(all_distinct), all_samples
-    )
-    return Shapes(layouts, every, layout_ids, run_starts(lengths), members)
+    firsts = np.repeat(run_starts(all_distinct), all_samples)
+    every = np.frombuffer(b"".join(which), "<u4") + firsts
+    return MemberRecords(layouts, every, layout_ids, run_starts(lengths), members)

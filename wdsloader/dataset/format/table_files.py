@@ -1,64 +1,86 @@
-"""A segment's files: one of shapes, and one of Parquet for each column. They never change."""
+"""A segment's files: one of shapes, and one of Parquet for each column."""
 
-import hashlib
 from collections.abc import Sequence
-from contextlib import nullcontext
+from typing import BinaryIO, TypeAlias
 
 import pyarrow as pa
 
-from wdsloader.dataset.format.manifest import StoredFile
+from wdsloader.dataset.column_types import common_type, told_type
+from wdsloader.dataset.format.manifest import Manifest, Segment, StoredFile
 from wdsloader.dataset.format.parquet import DAMAGE, open_parquet, to_parquet
-from wdsloader.dataset.versions.history import COLUMNS
 from wdsloader.errors import DataError
 from wdsloader.limits import MAX_INDEX_BYTES
-from wdsloader.storage import ByteRange, Storage, join, redact
+from wdsloader.storage import ByteRange, FileChanged, Storage, join, redact
 
+Values: TypeAlias = pa.Array | pa.ChunkedArray
+
+TABLES = "_wdsloader/tables"
+SEGMENT_ROWS = 2**18  # Tables are read and written for about this many samples at a time.
 _GROUP_ROWS = 8192  # what is unpacked to get one shard's captions
 _READ_WHOLE = 2**19  # A smaller file costs less than the requests for its parts.
 _JOINED_GAP, _LONGEST_READ = 2**17, 2**24
 
 
-def write_shapes(storage: Storage, folder: str, data: bytes) -> StoredFile:
-    return _write(storage, folder, "shapes-{}.bin", data)
-
-
-def write_column(storage: Storage, folder: str, values: pa.ChunkedArray) -> StoredFile:
-    data = to_parquet(pa.table({"value": values}), _GROUP_ROWS)
-    return _write(storage, folder, COLUMNS + "/{}.parquet", data)
-
-
-def _write(storage: Storage, folder: str, name: str, data: bytes) -> StoredFile:
-    """Named by content, so tools never collide. One that is being read is left alone."""
-    path = name.format(hashlib.blake2b(data, digest_size=12).hexdigest())
-    if not storage.create_file(join(folder, path), data):  # It is damaged.
-        storage.write_file(join(folder, path), data)
-    return StoredFile(path, len(data))
+def column_bytes(values: Values) -> bytes:
+    return to_parquet(pa.table({"value": values}), _GROUP_ROWS)
 
 
 def read_column(
-    storage: Storage, folder: str, file: StoredFile, rows: int, start: int, stop: int
+    storage: Storage,
+    folder: str,
+    manifest: Manifest,
+    segment: Segment,
+    name: str,
+    rows: range | None = None,
 ) -> pa.ChunkedArray:
-    """Rows `start` to `stop` of a column of `rows`."""
+    """Successive rows of a segment's column, or all. It is null where the segment lacks it."""
+    if rows is None:
+        rows = range(segment.rows)
+    if name not in segment.columns:
+        return pa.chunked_array([pa.nulls(len(rows))])
+    file = segment.columns[name]
     url = join(folder, file.path)
-    first, last = start // _GROUP_ROWS, -(-stop // _GROUP_ROWS)
-    whole = file.size <= _READ_WHOLE or 2 * (stop - start) > rows
-    data = storage.read_file(url, MAX_INDEX_BYTES) if whole else None
-    if whole and data is None:
+    if file.path in manifest.in_memory:
+        return _read_rows(manifest.in_memory[file.path], url, segment, rows)
+    if file.size > _READ_WHOLE and 2 * len(rows) <= segment.rows:
+        try:
+            with storage.open(url) as source:
+                return _read_rows(source, url, segment, rows)
+        except FileChanged:  # A purge has blanked some of its values.
+            storage.forget(url)
+    return _read_rows(_read_whole(storage, url), url, segment, rows)
+
+
+def read_shapes(storage: Storage, folder: str, manifest: Manifest, file: StoredFile) -> bytes:
+    if file.path in manifest.in_memory:
+        return manifest.in_memory[file.path]
+    return _read_whole(storage, join(folder, file.path))
+
+
+def _read_whole(storage: Storage, url: str) -> bytes:
+    data = storage.read_file(url, MAX_INDEX_BYTES)
+    if data is None:
         raise DataError(
             f"{redact(url)}: this file of the data set is missing. Copy the folder whole, and "
             "clean up only versions that no job reads."
         )
-    with storage.open(url) if data is None else nullcontext(data) as source:
-        try:
-            stored = open_parquet(source)
-            if stored.metadata.num_rows != rows:
-                raise ValueError(f"it has {stored.metadata.num_rows:,} rows, not {rows:,}")
-            values = stored.read_row_groups(range(first, last), use_threads=False)["value"]
-        except DataError:
-            raise
-        except DAMAGE as error:
-            raise DataError(f"{redact(url)}: the column file is damaged ({error})") from None
-    return values.slice(start - first * _GROUP_ROWS, stop - start)
+    return data
+
+
+def _read_rows(
+    source: bytes | BinaryIO, url: str, segment: Segment, rows: range
+) -> pa.ChunkedArray:
+    first, last = rows.start // _GROUP_ROWS, -(-rows.stop // _GROUP_ROWS)
+    try:
+        stored = open_parquet(source)
+        if stored.metadata.num_rows != segment.rows:
+            raise ValueError(f"it has {stored.metadata.num_rows:,} rows, not {segment.rows:,}")
+        values = stored.read_row_groups(range(first, last), use_threads=False)["value"]
+    except DataError:
+        raise
+    except DAMAGE as error:
+        raise DataError(f"{redact(url)}: the column file is damaged ({error})") from None
+    return values.slice(rows.start - first * _GROUP_ROWS, len(rows))
 
 
 def read_ranges(storage: Storage, wanted: Sequence[ByteRange]) -> list[memoryview]:
@@ -81,16 +103,17 @@ def read_ranges(storage: Storage, wanted: Sequence[ByteRange]) -> list[memoryvie
     ]
 
 
-def concatenate(name: str, parts: Sequence[pa.Array | pa.ChunkedArray]) -> pa.ChunkedArray:
+def concatenate(name: str, parts: Sequence[Values]) -> pa.ChunkedArray:
     """One column from parts, whose types may differ as whole numbers and fractions do."""
-    types = {part.type for part in parts}
-    if len(types) == 1:
-        chunks = [chunk for part in parts for chunk in getattr(part, "chunks", [part])]
-        return pa.chunked_array(chunks, *types)
-    told = [p if p.null_count < len(p) else pa.nulls(len(p)) for p in parts] or [pa.nulls(0)]
-    try:
-        tables = [pa.table({name: part}) for part in told]
-        return pa.concat_tables(tables, promote_options="permissive")[name]
-    except pa.ArrowException:
-        found = " and ".join(sorted(str(kind) for kind in types - {pa.null()}))
-        raise DataError(f"the column {name!r} can't hold values of both {found}") from None
+    kind = parts[0].type if parts else pa.null()
+    if any(part.type != kind for part in parts):
+        kind = common_type(name, map(told_type, parts))
+        parts = [_as_type(part, kind) for part in parts]
+    chunks = [chunk for part in parts for chunk in getattr(part, "chunks", [part])]
+    return pa.chunked_array(chunks, kind)
+
+
+def _as_type(values: Values, kind: pa.DataType) -> Values:
+    if values.null_count == len(values):
+        return pa.nulls(len(values), kind)
+    return values.cast(kind, safe=False)

@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from wdsloader.dataset.format.find_index import index_url
-from wdsloader.dataset.format.index import NewerFormat
 from wdsloader.dataset.format.manifest import MANIFEST_NAME, Manifest, parse_manifest, read_manifest
+from wdsloader.dataset.format.table_files import TABLES
 from wdsloader.errors import DataError
 from wdsloader.limits import MAX_MANIFEST_BYTES
-from wdsloader.storage import Storage, file_name, join, redact
+from wdsloader.storage import Refused, Storage, file_name, join, redact
 
 VERSIONS, COLUMNS, CLAIMS, STAGED = (
     f"_wdsloader/{name}" for name in ("versions", "columns", "claims", "staged")
@@ -43,8 +43,13 @@ def newest_after(storage: Storage, folder: str, known: Manifest) -> Manifest:
     number, newest = known.number, None
     while (data := _read(storage, folder, number + 1)) is not None:
         number += 1
-        newest = (data, number) if data else newest  # A version that was cleaned up is empty.
-    return parse_manifest(newest[0], redact(version_url(folder, newest[1]))) if newest else known
+        if number == known.number + 2 and _read(storage, folder, 0) is not None:
+            return known  # There is no version 0: this server answers every path.
+        if data:  # A version that was cleaned up is empty.
+            newest = data, number
+    if newest is None:
+        return known
+    return parse_manifest(newest[0], redact(version_url(folder, newest[1])))
 
 
 def read_newest(storage: Storage, folder: str) -> Manifest | None:
@@ -53,19 +58,12 @@ def read_newest(storage: Storage, folder: str) -> Manifest | None:
 
 
 def read_later(storage: Storage, folder: str, stated: Manifest | None) -> Manifest | None:
-    """The newest version. Removals must hold even if `manifest.json` is lost, and states none."""
+    """The newest version. Removals must hold even if `manifest.json` is lost, and states none.
+
+    An outage is an error: the version that can't be asked for may take a sample down.
+    """
     known = stated or Manifest(number=1)
-    try:
-        # There is no version 0, but some servers answer every path, and the search would not end.
-        if not stated and (
-            _read(storage, folder, 2) is None or _read(storage, folder, 0) is not None
-        ):
-            return None
-        newest = newest_after(storage, folder, known)
-    except NewerFormat:
-        raise
-    except DataError:  # Many servers refuse a missing file rather than say that it is missing.
-        return stated
+    newest = newest_after(storage, folder, known)
     return stated if newest is known else newest
 
 
@@ -79,7 +77,11 @@ def read_version(storage: Storage, folder: str, number: int, known: Manifest) ->
 
 
 def _read(storage: Storage, folder: str, number: int) -> bytes | None:
-    return storage.read_file(version_url(folder, number), MAX_MANIFEST_BYTES)
+    url = version_url(folder, number)
+    try:
+        return storage.read_file(url, MAX_MANIFEST_BYTES)
+    except Refused:  # Many servers say so of a file that is missing.
+        return None
 
 
 def publish(storage: Storage, folder: str, manifest: Manifest) -> None:
@@ -104,7 +106,7 @@ def claim_url(folder: str, path: str) -> str:
 
 
 def unclaimed(storage: Storage, folder: str, paths: list[str]) -> list[str]:
-    with suppress(DataError):  # as in `read_newest`
+    with suppress(Refused):  # as for a version
         claims = storage.read_files([claim_url(folder, path) for path in paths], 2**16)
         return [path for path, owner in zip(paths, claims, strict=True) if owner is None]
     return paths
@@ -155,18 +157,19 @@ def _newest(storage: Storage, folder: str) -> Manifest:
 
 def _files(manifest: Manifest) -> set[str]:
     paths = {file.path for segment in manifest.segments for file in segment.files()}
-    return paths | {shard.path for shard in manifest.shards}
+    return paths | {shard.path for shard in manifest.shards if not shard.retired}
 
 
 def _is_table(path: str) -> bool:
-    return path.startswith(COLUMNS) or bool(_SHAPES_NAME.fullmatch(path))
+    return path.startswith((TABLES, COLUMNS)) or bool(_SHAPES_NAME.fullmatch(path))
 
 
 def _orphans(storage: Storage, folder: str, known: set[str]) -> list[str]:
     """Tables that killed tools left, and the shapes file of format 1."""
     paths = [file_name(url) for url in storage.list_folder(folder)]
-    if storage.is_folder(columns := join(folder, COLUMNS)):
-        paths += [f"{COLUMNS}/{file_name(url)}" for url in storage.list_folder(columns)]
+    for name in (TABLES, COLUMNS):
+        if storage.is_folder(tables := join(folder, name)):
+            paths += [f"{name}/{file_name(url)}" for url in storage.list_folder(tables)]
     urls = [join(folder, path) for path in paths if _is_table(path) and path not in known]
     before = time.time() - _ORPHAN_SECONDS
     first = storage.stat(version_url(folder, 1))

@@ -10,18 +10,20 @@ import uuid
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.manifest import Manifest, ShardRecord
-from wdsloader.dataset.snapshot import Contents
+from wdsloader.dataset.table import is_taken_down
 from wdsloader.dataset.versions.commit import Draft, commit, upgraded
 from wdsloader.dataset.versions.history import STAGED
 from wdsloader.errors import DataError
 from wdsloader.limits import MAX_INDEX_BYTES
 from wdsloader.storage import Storage, file_name, join, redact
 
-# Writes, to a local path, the shard's tar without its removed rows. Gives its index and SHA-256.
-Rewrite = Callable[[Contents, str], tuple[ShardIndex, str | None]]
+# Writes, to a local path, a tar with only the rows of an index. Gives its index and SHA-256.
+Rewrite = Callable[[str, ShardIndex, str], tuple[ShardIndex, str | None]]
 
 _STAGED_BYTES = 64 * 2**30  # of tars that exist twice at one time
 _COPY_BYTES = 2**24
@@ -34,13 +36,14 @@ def purge(storage: Storage, folder: str, rewrite: Rewrite) -> Manifest:
         raise DataError(f"{redact(folder)}: its tars lie elsewhere, so they can't be purged")
     while True:
         manifest = _settle(storage, folder, manifest)
-        if all(record.purged == record.removed for record in manifest.shards):
-            break
         written: list[str] = []
+        before = manifest.number
         manifest = commit(
             storage, folder, "purge", partial(_stage, storage, folder, rewrite, written)
         )
         _delete(storage, folder, set(written) - {record.staged for record in manifest.shards})
+        if manifest.number == before:
+            break
     # What a killed purge left may hold samples that have been removed since.
     if storage.is_folder(staged := join(folder, STAGED)):
         paths = {f"{STAGED}/{file_name(url)}" for url in storage.list_folder(staged)}
@@ -57,27 +60,31 @@ def _version(path: str) -> int:
 def _stage(
     storage: Storage, folder: str, rewrite: Rewrite, written: list[str], draft: Draft
 ) -> None:
-    if any(record.staged for record in draft.records.values()):  # by another purge
+    if any(record.staged for record in draft.records):  # by another purge
         return
     size = 0
-    for number, record in list(draft.records.items()):
-        if record.purged == record.removed or size > _STAGED_BYTES:
+    for number, record in enumerate(draft.records):
+        places, rows = draft.places_in_tar(number)
+        stays = ~is_taken_down(draft.status(places))
+        if record.retired or stays.sum() == record.samples_in_tar or size > _STAGED_BYTES:
             continue
-        shard = next(draft.base.contents(storage, numbers=[number], with_index=True))
+        home, kept = draft.base.homes[0], np.sort(rows[stays])
+        ((_, old),) = home.indexes(storage, [number])
         written.append(f"{STAGED}/{draft.manifest.number + 1}-{uuid.uuid4().hex}")
         with tempfile.TemporaryDirectory() as scratch:
-            index, sha256 = rewrite(shard, tar := os.path.join(scratch, "shard.tar"))
-            kept = shard.table.filter(~shard.removed)
-            if not index.table["key"].equals(kept["key"]):
-                raise DataError(f"{redact(shard.url)}: its keys would change, so it is not purged")
+            old = old.take(kept)
+            index, sha256 = rewrite(home.file(number), old, tar := os.path.join(scratch, "a.tar"))
+            if not index.keys.equals(old.keys):
+                raise DataError(f"{redact(home.urls[number])}: its keys would change")
             storage.put_file(tar, url := join(folder, written[-1]))
-        index = index.with_columns({name: kept[name] for name in kept.column_names[1:]})
+        index = index.with_columns({name: old.table[name] for name in old.columns})
         storage.write_file(index_url(url), index.to_bytes())
-        draft.mark_purged(number)
-        draft.records[number] = draft.records[number]._replace(
-            size=index.tar.size, sha256=sha256, purged_digest=index.digest, staged=written[-1]
-        )
+        draft.purge(places[~stays])
+        draft.replace_tar(number, index, kept, sha256, written[-1])
         size += index.tar.size
+    for number in range(len(draft.records)) if not size else ():
+        places = draft.base.places([number])
+        draft.purge(places[is_taken_down(draft.status(places))])
 
 
 def _settle(storage: Storage, folder: str, manifest: Manifest) -> Manifest:
@@ -95,7 +102,7 @@ def _settle(storage: Storage, folder: str, manifest: Manifest) -> Manifest:
     paths = {record.staged for record in staged}
 
     def point_back(draft: Draft) -> None:
-        for number, record in draft.records.items():
+        for number, record in enumerate(draft.records):
             if record.staged in paths:
                 draft.records[number] = record._replace(staged=None)
 

@@ -1,0 +1,69 @@
+"""Finds the rows that `Shards(exclude=)` names."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+
+import numpy as np
+
+from wdsloader.dataset.format.columns import KEY_HASH
+from wdsloader.dataset.format.hashes import name_hash
+from wdsloader.dataset.table import Table
+from wdsloader.errors import DataError
+from wdsloader.storage import Storage
+
+_NUMBER = re.compile(r"0*(\d+?)(?:\.0+)?", re.ASCII)  # as a spreadsheet or pandas saves a key
+_LONGEST_NUMBER = 24
+
+
+def excluded_places(
+    storage: Storage, table: Table, label: str, keys: Collection[str]
+) -> np.ndarray:
+    """Sorted. A key is matched as it is written, or else as `remove` would read it.
+
+    One that the set never had is refused, since the list may then be about other data.
+    """
+    spellings = {key: _spellings(key) for key in keys if key.strip()}
+    wanted = np.array([one for own in spellings.values() for one in own], np.uint64)
+    places, hashes = _rows_with(storage, table, wanted)
+    known = set(hashes.tolist())
+    if any(known.isdisjoint(own) for own in spellings.values()):
+        for home in table.homes:  # The other tars of its folder, and later versions, count too.
+            known.update(_rows_with(storage, Table(home.newest.shards()), wanted)[1].tolist())
+    meant, unknown = [], []
+    for key, own in spellings.items():
+        found = [own[0]] if own[0] in known else [one for one in own if one in known]
+        if len(found) > 1:
+            raise DataError(f"{label}: {key!r} in exclude fits several keys: write it whole")
+        meant += found
+        unknown += [] if found else [key]
+    if unknown and table.rows:
+        first = table.stored_column(storage, np.arange(min(table.rows, 100)), "key").to_pylist()
+        example = next(filter(None, first), "")
+        raise DataError(
+            f"{label}: no sample has {len(unknown):,} of the keys in exclude, such as "
+            f"{min(unknown)!r}. Its keys look like {example!r}."
+        )
+    return places[np.isin(hashes, np.array(meant, np.uint64))]
+
+
+def _spellings(key: str) -> list[int]:
+    """The hashes of what it may stand for, beginning with itself."""
+    text = key.strip().lstrip("\ufeff")
+    forms = [key, text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
+    if number := _NUMBER.fullmatch(text):
+        forms += [number[1].zfill(width) for width in range(_LONGEST_NUMBER)]
+    return [name_hash(form) for form in dict.fromkeys(forms)]
+
+
+def _rows_with(storage: Storage, table: Table, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the rows whose keys have any of these hashes, and those hashes."""
+    ordered = np.sort(np.append(wanted, np.uint64(1)))
+    places, hashes = [np.zeros(0, np.int64)], [np.zeros(0, np.uint64)]
+    for group in table.groups():
+        own = table.places(group)
+        found = table.hashes(storage, own, KEY_HASH)
+        is_wanted = ordered.take(np.searchsorted(ordered, found), mode="clip") == found
+        places.append(own[is_wanted])
+        hashes.append(found[is_wanted])
+    return np.concatenate(places), np.concatenate(hashes)

@@ -1,0 +1,43 @@
+"""The hashes by which a set knows its samples. They are stored, so they must never change.
+
+Each is a uint64 other than 0, which stands for "not known".
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from wdsloader.media.members import Member
+
+
+def name_hash(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) or 1
+
+
+def name_hashes(texts: pa.Array | pa.ChunkedArray | Iterable[str | None]) -> np.ndarray:
+    if isinstance(texts, pa.Array | pa.ChunkedArray):
+        texts = texts.to_numpy(zero_copy_only=False).tolist()
+    return np.array([0 if text is None else name_hash(text) for text in texts], np.uint64)
+
+
+def content_hash(members: Iterable[Member]) -> int:
+    """Of all bytes of a sample's members, whatever its key and wherever they lie."""
+    files = sorted((member.suffix, member.checksum) for member in members)
+    return content_hashes([suffix for suffix, _ in files], [[checksum for _, checksum in files]])[0]
+
+
+def content_hashes(suffixes: list[str], checksums: np.ndarray | list[list[int]]) -> list[int]:
+    """For samples that have the same suffixes, in sorted order, and a row of checksums each.
+
+    The arrays inside a file share its checksum, and don't count.
+    """
+    files = [number for number, suffix in enumerate(suffixes) if ":" not in suffix]
+    names = "/".join(suffixes[number] for number in files).encode()
+    table = np.ascontiguousarray(np.array(checksums, "<u8")[:, files])
+    are_known = table.all(axis=1).tolist()
+    return [
+        (xxhash.xxh3_64_intdigest(names + row.tobytes()) or 1) if is_known else 0
+        for row, is_known in zip(table, are_known, strict=True)
+    ]

@@ -1,0 +1,232 @@
+"""Turns the paths, patterns and URLs that a user gave into lists of tars."""
+
+import glob
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from braceexpand import braceexpand
+
+from wdsloader.dataset.format.index import INDEX_SUFFIX
+from wdsloader.dataset.format.manifest import (
+    MANIFEST_NAME,
+    ForeignManifest,
+    Manifest,
+    read_manifest,
+)
+from wdsloader.dataset.format.tab_manifest import read_tab_manifest
+from wdsloader.dataset.home import shard_urls
+from wdsloader.dataset.shards import (
+    TAR_ENDINGS,
+    Place,
+    absolute,
+    folder_name,
+    is_tar_name,
+    places_of,
+)
+from wdsloader.dataset.versions.history import read_newest, unclaimed, version_url
+from wdsloader.errors import DataError
+from wdsloader.limits import MAX_SHARDS
+from wdsloader.media.members import PICTURE_EXTENSIONS
+from wdsloader.storage import Storage, file_name, is_remote, join, parent, redact
+from wdsloader.storage.urls import scheme
+
+_TAB_ENDINGS = (".txt", ".tsv", ".tab", ".csv")
+_TABLE_ENDINGS = (
+    ".jsonl",
+    ".ndjson",
+    ".parquet",
+    ".arrow",
+    ".xlsx",
+    ".zip",
+    ".jsonl.gz",
+    ".csv.gz",
+)
+FILE_ENDINGS = (*TAR_ENDINGS, *_TAB_ENDINGS, ".json")
+
+
+class Located(NamedTuple):
+    """A data set's tars. With a `manifest.json` that covers them, no index has to be opened."""
+
+    label: str  # what the user typed, safe to show
+    name: str
+    shards: list[str]
+    manifest: Manifest | None = None
+    folder: str = ""
+    stated_samples: int | None = None
+    is_listing: bool = False  # The tars were found in a folder, and not named one by one.
+
+
+def locate(storage: Storage, data: Place | Sequence[Place]) -> Located:
+    return together(locate_each(storage, data))
+
+
+def locate_each(storage: Storage, data: Place | Sequence[Place]) -> list[Located]:
+    return [part for place in places_of(data) for part in _expand(storage, absolute(place))]
+
+
+def together(found: Sequence[Located]) -> Located:
+    if len(found) == 1:
+        return found[0]
+    shards = [shard for part in found for shard in part.shards]
+    label = f"{found[0].label} and {len(found) - 1} more"
+    return Located(label, folder_name(shards[0]) if shards else "data", shards)
+
+
+def _expand(storage: Storage, place: str) -> list[Located]:
+    if set(place) & set("{}*?[") and scheme(place) == "file" and storage.stat(place):
+        return [_locate_one(storage, place)]
+    too_many = DataError(f"{redact(place)}: the pattern names over {MAX_SHARDS:,} shards")
+    if _count_names(place) > MAX_SHARDS:  # braceexpand would hold every number of a range
+        raise too_many
+    try:
+        # A command's own backslashes are not ours to take out.
+        names = list(itertools.islice(braceexpand(place, escape=False), MAX_SHARDS + 1))
+    except ValueError:  # unbalanced braces
+        raise DataError(f"{redact(place)}: the pattern's braces are unbalanced") from None
+    if len(names) > MAX_SHARDS:
+        raise too_many
+    found = []
+    for name in names:
+        for url in _glob(storage, name):
+            located = _locate_one(storage, url)
+            found.append(located if url == name else located._replace(is_listing=True))
+    return found
+
+
+def _count_names(pattern: str) -> int:
+    """How many names the lists and ranges of numbers in a pattern's braces stand for."""
+    open_braces = [[0, 1]]  # names in the finished alternatives, and in the present one
+    ranges = r"\{(-?\d{1,99})\.\.(-?\d{1,99})(?:\.\.-?(\d{1,99}))?\}"
+    for token in re.finditer(ranges + "|[{,}]", pattern):
+        if token[1]:
+            open_braces[-1][1] *= (
+                abs(int(token[2]) - int(token[1])) // (int(token[3] or 1) or 1) + 1
+            )
+        elif token[0] == "{":
+            open_braces.append([0, 1])
+        elif open_braces[1:] and token[0] == ",":
+            open_braces[-1] = [sum(open_braces[-1]), 1]
+        elif open_braces[1:]:
+            inside = sum(open_braces.pop())
+            open_braces[-1][1] *= inside
+    return max(map(sum, open_braces))
+
+
+def _glob(storage: Storage, pattern: str) -> list[str]:
+    if pattern.startswith(("pipe:", "http://", "https://")) or not set(pattern) & set("*?["):
+        return [pattern]
+    matches = storage.glob(pattern)
+    # `data/*` also matches indexes and the manifest.
+    if matches := [url for url in matches if is_tar_name(url)] or matches:
+        return matches
+    raise DataError(f"{redact(pattern)}: no file matches the pattern")
+
+
+def _locate_one(storage: Storage, url: str) -> Located:
+    label, name = redact(url), file_name(url).lower()
+    if url.startswith("pipe:"):
+        return Located(label, "pipe", [url])
+    if not is_remote(url) and storage.is_folder(url):
+        return _from_folder(storage, url)
+    if name.endswith(".json"):
+        return _from_json(storage, url)
+    if name.endswith(_TAB_ENDINGS):
+        return _from_tab_manifest(storage, url)
+    if name.endswith(_TABLE_ENDINGS):
+        raise DataError(f"{label}: it is no shard. {_how_to_build(url)}")
+    if name.rpartition(".")[2] in PICTURE_EXTENSIONS:
+        raise DataError(f"{label}: it is no shard. {_how_to_build(parent(url))}")
+    if is_remote(url) and not name.endswith(TAR_ENDINGS):
+        if manifest := read_newest(storage, url):
+            return _from_manifest(label, url, manifest)
+        if storage.is_folder(url):
+            return _from_folder(storage, url)
+    return Located(label, folder_name(url), [url])
+
+
+def _how_to_build(url: str) -> str:
+    source = redact(url).rstrip("/")
+    stem = file_name(source).partition(".")[0] or "data"
+    out = f"{stem}-shards"
+    if not is_remote(url):  # Beside the input, and never inside a folder that is being read.
+        out = os.path.join(os.path.dirname(source), out)
+    command = shlex.join(["wdsloader", "build", source, out])
+    return f"To pack loose files or a table into shards, run `{command}`, and load {out}."
+
+
+def _from_json(storage: Storage, url: str) -> Located:
+    try:
+        if file_name(url) == MANIFEST_NAME:
+            manifest = read_newest(storage, parent(url))
+        else:
+            manifest = read_manifest(storage, url)
+    except ForeignManifest as error:
+        raise ForeignManifest(f"{error} {_how_to_build(url)}") from None
+    if manifest is None:
+        raise DataError(f"{redact(url)}: the manifest does not exist")
+    return _from_manifest(redact(url), parent(url), manifest)
+
+
+def _from_tab_manifest(storage: Storage, url: str) -> Located:
+    try:
+        rows = read_tab_manifest(storage, url)
+    except DataError as error:
+        if not storage.stat(url):
+            raise
+        raise DataError(f"{error}. {_how_to_build(url)}") from None
+    shards = [join(parent(url), shard) for row in rows for shard in row.shard_names()]
+    stated = sum(row.samples for row in rows)
+    return Located(redact(url), file_name(url).rpartition(".")[0], shards, stated_samples=stated)
+
+
+def _from_manifest(label: str, folder: str, manifest: Manifest) -> Located:
+    urls = zip(shard_urls(folder, manifest), manifest.shards, strict=True)
+    shards = [url for url, record in urls if not record.retired]
+    return Located(label, file_name(folder.rstrip("/")) or "data", shards, manifest, folder)
+
+
+def _from_folder(storage: Storage, folder: str) -> Located:
+    label, files = redact(folder), storage.list_folder(folder)
+    if manifest := read_newest(storage, folder):
+        listed = _from_manifest(label, folder, manifest)
+        others = sorted(set(files).difference(listed.shards))
+        names = [file_name(url) for url in others if not url.endswith(INDEX_SUFFIX)]
+        if unlisted := unclaimed(storage, folder, list(filter(is_tar_name, names))):
+            raise unlisted_tar(folder, unlisted[0])
+        return listed
+    tars = list(filter(is_tar_name, files))
+    if not tars:
+        raise _no_shards(storage, folder)
+    if _is_being_made(storage, folder, file_name(tars[0])):
+        raise DataError(
+            f"{label}: it is not finished. The command that began it, such as `wdsloader "
+            "precompute`, goes on where it stopped."
+        )
+    return Located(label, file_name(folder.rstrip("/")) or "data", tars, is_listing=True)
+
+
+def unlisted_tar(folder: str, name: str) -> DataError:
+    """Only `index` can tell new samples from copies of those that the set has, or has removed."""
+    command = shlex.join(["wdsloader", "index", redact(folder)])
+    return DataError(
+        f"{redact(folder)}: its manifest lacks {name}, which may repeat samples or bring removed "
+        f"ones back. Run `{command}` to add what is new in it, or move it out of the folder."
+    )
+
+
+def _no_shards(storage: Storage, folder: str) -> DataError:
+    label = redact(folder).rstrip("/")
+    root = folder if is_remote(folder) else glob.escape(folder)
+    if storage.glob(join(root, "*/*.tar")):
+        advice = f"For those in its subfolders, give the pattern {label}/*/*.tar"
+    else:
+        advice = _how_to_build(folder)
+    return DataError(f"{label}: the folder holds no .tar shard. {advice}")
+
+
+def _is_being_made(storage: Storage, folder: str, tar: str) -> bool:
+    return not unclaimed(storage, folder, [tar]) and not storage.stat(version_url(folder, 1))

@@ -1,0 +1,154 @@
+"""The rows of some shards, end to end, and what the tables of their sets store for them."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from wdsloader.dataset.format.columns import IN_OWN_TAR, LOCATION, NOWHERE, STATUS
+from wdsloader.dataset.format.editor import DEFAULTS, grouped, numbers_of
+from wdsloader.dataset.format.records import MemberRecords, assemble
+from wdsloader.dataset.format.shapes import EXTENT
+from wdsloader.dataset.format.table_files import SEGMENT_ROWS, concatenate, read_column
+from wdsloader.dataset.home import Home, Shard
+from wdsloader.plan.ordering import ranges, run_starts
+from wdsloader.storage import Storage
+
+
+class StoredRows:
+    """A row's *place* is `starts[shard] + row`. Methods take places in any order.
+
+    The shards may be some of one set's, or come from several folders. Nothing here opens an index.
+    """
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self.shards = list(shards)
+        self.homes = list({shard.home: None for shard in shards})
+        self.samples = np.array([shard.record.samples for shard in shards], np.int64)
+        self.starts = run_starts(self.samples)
+        self.rows = int(self.samples.sum())
+
+    @cached_property
+    def urls(self) -> list[str]:
+        return [shard.url for shard in self.shards]
+
+    def locate(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shard and row of each place."""
+        shards = np.searchsorted(self.starts, places, "right") - 1
+        return shards, places - self.starts[shards]
+
+    def places(self, numbers: Sequence[int] | np.ndarray | None = None) -> np.ndarray:
+        """Those of all rows of these shards, or of all shards."""
+        if numbers is None:
+            return np.arange(self.rows)
+        chosen = np.asarray(numbers, np.int64)
+        if len(chosen) and (np.diff(chosen) == 1).all():
+            return np.arange(self.starts[chosen[0]], (self.starts + self.samples)[chosen[-1]])
+        return ranges(self.starts[chosen], self.samples[chosen])
+
+    def groups(self, numbers: Sequence[int] | np.ndarray | None = None) -> Iterator[list[int]]:
+        """The shards, in lists that are small enough to work on together."""
+        chosen = np.arange(len(self.shards)) if numbers is None else np.asarray(numbers, np.int64)
+        for _, positions in grouped(run_starts(self.samples[chosen]) // SEGMENT_ROWS):
+            yield chosen[positions].tolist()
+
+    def stored_column(self, storage: Storage, places: np.ndarray, name: str) -> pa.ChunkedArray:
+        parts, order = [], []
+        for home, number, positions, rows in self._by_segment(places):
+            segment, span = home.manifest.segments[number], range(rows.min(), rows.max() + 1)
+            if name in segment.columns:
+                values = read_column(storage, home.folder, home.manifest, segment, name, span)
+                is_whole = len(rows) == len(span) and _is_rising(rows)
+                parts.append(values if is_whole else values.take(rows - span.start))
+            else:
+                parts.append(pa.nulls(len(rows)))
+            order.append(positions)
+        column = concatenate(name, parts)
+        if all(before[-1] < after[0] for before, after in itertools.pairwise(order)):
+            return column
+        return column.take(np.argsort(np.concatenate(order)))
+
+    def has_column(self, name: str) -> bool:
+        return any(name in one.columns for home in self.homes for one in home.manifest.segments)
+
+    def stored_numbers(
+        self, storage: Storage, places: np.ndarray, name: str, default: np.generic
+    ) -> np.ndarray:
+        """A column of whole numbers, with `default` for null."""
+        if not self.has_column(name):
+            return np.full(len(places), default)
+        return numbers_of(self.stored_column(storage, places, name), default).copy()
+
+    def stored_status(self, storage: Storage, places: np.ndarray) -> np.ndarray:
+        return self.stored_numbers(storage, places, STATUS, DEFAULTS[STATUS])
+
+    def locations(self, storage: Storage, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where members lie: the number of a tar in its manifest, or -1, and a row of its index."""
+        shards, rows = self.locate(places)
+        stored = self.stored_numbers(storage, places, LOCATION, DEFAULTS[LOCATION])
+        is_own = stored == IN_OWN_TAR
+        tars = np.where(is_own, self._numbers[shards], stored >> 32)
+        tars[stored == NOWHERE] = -1
+        return tars, np.where(is_own, rows, stored & 0xFFFFFFFF)
+
+    def stored_shapes(self, storage: Storage, places: np.ndarray) -> MemberRecords:
+        """The extents of all members, with those of every variant."""
+        shards, rows = self.locate(places)
+        is_touched = np.zeros(len(self.shards), bool)
+        is_touched[shards] = True
+        # For each shard, the part in which it is read, and its first row there.
+        part_of, first_row = np.zeros((2, len(self.shards)), np.int64)
+        parts: list[tuple[Home, list[int]]] = []
+        for home, touched in grouped(self.home_numbers[is_touched]):
+            for group in self.groups(np.flatnonzero(is_touched)[touched]):
+                part_of[group], first_row[group] = len(parts), run_starts(self.samples[group])
+                parts.append((self.homes[home], self._numbers[group].tolist()))
+        rows += first_row[shards]
+        if len(parts) == 1:
+            home_of_all, numbers = parts[0]
+            return home_of_all.shapes(storage, numbers).take(rows)
+        found = []
+        for part, positions in grouped(part_of[shards]):
+            own, numbers = parts[part]
+            found.append(
+                (positions, own.shapes(storage, numbers).take(rows[positions]).compacted())
+            )
+        return assemble(len(places), found, EXTENT)
+
+    @cached_property
+    def home_numbers(self) -> np.ndarray:
+        """For each shard, the position of its home in `homes`."""
+        if len(self.homes) <= 1:
+            return np.zeros(len(self.shards), np.int64)
+        numbers = {home: number for number, home in enumerate(self.homes)}
+        return np.array([numbers[shard.home] for shard in self.shards], np.int64)
+
+    @cached_property
+    def _numbers(self) -> np.ndarray:
+        return np.array([shard.number for shard in self.shards], np.int64)
+
+    def _by_segment(self, places: np.ndarray) -> Iterator[tuple[Home, int, np.ndarray, np.ndarray]]:
+        """Each segment that has any: their positions in `places`, and their rows there."""
+        starts, shifts, segment_ids = self._spans
+        spans = np.searchsorted(starts, places, "right") - 1
+        for segment_id, positions in grouped(segment_ids[spans]):
+            rows = places[positions] + shifts[spans[positions]]
+            yield self.homes[segment_id >> 32], segment_id & 0xFFFFFFFF, positions, rows
+
+    @cached_property
+    def _spans(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Runs of places that follow each other in a segment too.
+
+        Each has its first place, what turns a place into a row there, and its home and segment.
+        """
+        segments = np.array([shard.record.tables[0] for shard in self.shards], np.int64)
+        firsts = np.array([shard.record.tables[1] for shard in self.shards], np.int64)
+        segment_ids, shifts = self.home_numbers << 32 | segments, firsts - self.starts
+        begins = (np.diff(segment_ids, prepend=-1) != 0) | (np.diff(shifts, prepend=0) != 0)
+        return self.starts[begins], shifts[begins], segment_ids[begins]
+
+
+def _is_rising(numbers: np.ndarray) -> bool:
+    return bool((numbers[1:] > numbers[:-1]).all())

@@ -1,0 +1,327 @@
+"""The next version of a data set, while a tool is making it."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from wdsloader.dataset.column_types import common_type, told_type
+from wdsloader.dataset.contents import content_hashes_of
+from wdsloader.dataset.format.columns import (
+    CONTENT,
+    DROPPED,
+    IN_OWN_TAR,
+    KEY_HASH,
+    LIVE,
+    LOCATION,
+    MEASURED_COLUMNS,
+    NOWHERE,
+    PURGED,
+    REMOVED,
+    REVISION,
+    STATUS,
+    is_erased_by_purge,
+)
+from wdsloader.dataset.format.editor import NewShard, TableEditor, grouped
+from wdsloader.dataset.format.hashes import name_hashes
+from wdsloader.dataset.format.index import FORMAT, OWN_COLUMNS, ShardIndex
+from wdsloader.dataset.format.manifest import Manifest, check_relative, digest_of
+from wdsloader.dataset.format.shapes import extents_of
+from wdsloader.dataset.format.table_files import Values, read_column
+from wdsloader.dataset.table import Table, is_taken_down, revisions_in
+from wdsloader.errors import DataError
+from wdsloader.media.members import PICTURE_KINDS, Member
+from wdsloader.storage import Storage, redact
+
+NEW, UNUSED = -1, -2  # in place of the place whose members a tar's sample replaces
+
+
+class Draft:
+    """Samples are named by their places in `base`, and tars by their shards' numbers.
+
+    A tool may also set the `source`, `lineage`, `detached`, `variants`, `split`, `purges` and
+    `info` of `manifest`. Nothing that was taken down can be brought back.
+    """
+
+    def __init__(self, storage: Storage, folder: str, base: Manifest) -> None:
+        self._storage, self._folder = storage, folder
+        self.base = Table.of(storage, folder, base)
+        own = replace(self.base.manifest, info=copy.deepcopy(base.info), split=dict(base.split))
+        self._tables = TableEditor(storage, folder, own)
+        self.manifest, self.records = self._tables.manifest, self._tables.manifest.shards
+        self.wants_version = False  # even if nothing changes
+        self._tombstones: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+        self._guests: dict[int, list[np.ndarray]] | None = None  # by tar, rows of other shards
+
+    @property
+    def added(self) -> np.ndarray:
+        """The places that `base` lacks."""
+        return np.arange(self.base.rows, sum(record.samples for record in self.records))
+
+    def add(
+        self,
+        path: str,
+        index: ShardIndex,
+        sha256: str | None = None,
+        *,
+        places: np.ndarray | None = None,
+        numbered: bool = False,
+    ) -> np.ndarray:
+        """List a tar, which must be in place with its index. Gives the places of its samples.
+
+        `places` has for each of them `NEW`, `UNUSED`, or the place whose members it replaces. The
+        columns of the index are set, and others stay. A new sample that is a copy of one that was
+        taken down comes in removed.
+        """
+        check_relative(path)
+        number = len(self.records)
+        places = np.full(len(index), NEW) if places is None else np.array(places, np.int64)
+        contents = index.content_hashes()
+        if contents.any():
+            index = index.with_columns({CONTENT: pa.array(contents)})
+        new, replacing = np.flatnonzero(places == NEW), np.flatnonzero(places >= 0)
+        shard = NewShard.of(path, index, sha256, new)
+        key_hashes = name_hashes(shard.columns["key"])
+        shard.columns[KEY_HASH] = pa.array(key_hashes)
+        places[new] = self._tables.append(
+            shard._replace(record=shard.record._replace(numbered=numbered and bool(len(new))))
+        )
+        if len(new) < len(index):
+            self._locate(places[new], number, new)
+            self._set_hashes(places[new], REVISION, revisions_in(index.digest, new))
+        if len(banned := np.flatnonzero(self._are_tombstones(key_hashes, contents[new]))):
+            self._set_status(places[new[banned]], REMOVED)
+        if len(replacing):
+            self._replace(places[replacing], number, index, replacing)
+        return places
+
+    def _are_tombstones(self, key_hashes: np.ndarray, contents: np.ndarray) -> np.ndarray:
+        """By their contents, or by their keys where those are not known."""
+        if self.manifest.source:  # Computed results are often alike, and follow their origin.
+            return np.zeros(len(contents), bool)
+        if self._tombstones is None:
+            base, storage, found = self.base, self._storage, [np.zeros((2, 0), np.uint64)]
+            for group in base.groups(
+                [n for n, one in enumerate(base.shards) if one.record.removed]
+            ):
+                places = base.places(group)
+                places = places[is_taken_down(base.status(storage, places))]
+                found.append(
+                    np.stack([base.hashes(storage, places, n) for n in (KEY_HASH, CONTENT)])
+                )
+            keys, known = np.concatenate(found, axis=1)
+            self._tombstones = keys, keys[known == 0], known[known != 0]
+        keys, keys_alone, known = self._tombstones
+        if not len(keys):
+            return np.zeros(len(contents), bool)
+        by_content = np.isin(contents, known) | np.isin(key_hashes, keys_alone)
+        return np.where(contents == 0, np.isin(key_hashes, keys), by_content)
+
+    def _replace(
+        self, places: np.ndarray, number: int, index: ShardIndex, rows: np.ndarray
+    ) -> None:
+        may_change = ~is_taken_down(self.status(places))
+        places, rows = places[may_change], rows[may_change]
+        self._forget_measures(places, index, rows)
+        self._locate(places, number, rows)
+        self._tables.set_extents(places, extents_of(index).take(rows))
+        self._set_hashes(places, REVISION, revisions_in(index.digest, rows))
+        self._tables.clear_column(places, CONTENT)
+        for name in index.columns:
+            self._tables.set_column(places, name, index.table[name].take(rows))
+        self.restore(places)
+
+    def _forget_measures(self, places: np.ndarray, index: ShardIndex, rows: np.ndarray) -> None:
+        names = [name for name in MEASURED_COLUMNS if self.base.has_column(name)]
+        if not names:
+            return
+        is_old = places < self.base.rows
+        places, rows = places[is_old], rows[is_old]
+        try:
+            before = self.base.members(self._storage, places)
+        except DataError:  # The user has replaced their tar.
+            before = [[] for _ in places]
+        are_same = [
+            _have_same_pictures(members, index.members(row))
+            for members, row in zip(before, rows.tolist(), strict=True)
+        ]
+        for name in names:
+            self._tables.clear_column(places[~np.array(are_same, bool)], name)
+
+    def set_columns(self, places: np.ndarray, columns: Mapping[str, Values]) -> None:
+        """Add or replace columns for these rows. Purged rows stay empty."""
+        reserved = {*OWN_COLUMNS, STATUS, LOCATION, KEY_HASH}.intersection(columns)
+        if reserved:
+            raise ValueError(f"the column names {', '.join(sorted(reserved))} are reserved")
+        places = np.asarray(places, np.int64)
+        is_purged = self.status(places) == PURGED
+        for name, values in columns.items():
+            if len(values) != len(places):
+                raise ValueError(f"{name!r} needs a value for each sample")
+            self._tables.set_column(places, name, values)
+            if is_purged.any() and is_erased_by_purge(name):
+                self._tables.clear_column(places[is_purged], name)
+
+    def status(self, places: np.ndarray) -> np.ndarray:
+        """As it is in this draft."""
+        return self._tables.numbers(np.asarray(places, np.int64), STATUS)
+
+    def remove(self, places: np.ndarray) -> int:
+        """Take samples down for good. Gives how many had not been taken down yet."""
+        places = np.unique(np.asarray(places, np.int64))
+        places = places[~is_taken_down(self.status(places))]
+        self._set_status(places, REMOVED)
+        return len(places)
+
+    def drop(self, places: np.ndarray) -> None:
+        """Leave out samples that the set's input no longer has."""
+        places = np.asarray(places, np.int64)
+        self._set_status(places[self.status(places) == LIVE], DROPPED)
+
+    def restore(self, places: np.ndarray) -> None:
+        """Take dropped samples in again. Their members must still lie in a tar."""
+        places = np.asarray(places, np.int64)
+        places = places[self.status(places) == DROPPED]
+        if not self.has_members(places).all():
+            raise DataError(f"{redact(self._folder)}: a dropped sample's tar has been deleted")
+        self._set_status(places, LIVE)
+
+    def purge(self, places: np.ndarray) -> None:
+        """Erase these rows' keys and columns. Their bytes leave with `replace_tar`."""
+        places = np.asarray(places, np.int64)
+        places = places[self.status(places) != PURGED]
+        # A copy of a purged sample is known by its content, so that is hashed while it is there.
+        old = places[places < self.base.rows]
+        self._set_hashes(old, CONTENT, content_hashes_of(self._storage, self.base, old))
+        names = {name for segment in self.manifest.segments for name in segment.columns}
+        for name in filter(is_erased_by_purge, sorted(names)):
+            self._tables.clear_column(places, name)
+        self._set_status(places, PURGED)
+
+    def has_members(self, places: np.ndarray) -> np.ndarray:
+        """Whether their bytes lie in any tar."""
+        return self._tables.numbers(places, LOCATION) != NOWHERE
+
+    def places_in_tar(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows whose members lie in this tar, and their rows in its index."""
+        own = self._tables.places(number)
+        places = np.unique(np.concatenate([own, *self._guests_by_tar()[number]]))
+        locations = self._tables.numbers(places, LOCATION)
+        is_own = (locations == IN_OWN_TAR) & np.isin(places, own)
+        locations[is_own] = (number << 32) + places[is_own] - own[:1]
+        is_here = locations >> 32 == number
+        return places[is_here], locations[is_here] & 0xFFFFFFFF
+
+    def _guests_by_tar(self) -> dict[int, list[np.ndarray]]:
+        if self._guests is None:
+            self._guests, base = defaultdict(list), self.base
+            for group in base.groups() if base.has_column(LOCATION) else ():
+                places = base.places(group)
+                tars = base.locations(self._storage, places)[0]
+                are_away = (tars != base.locate(places)[0]) & (tars >= 0)
+                for tar, positions in grouped(tars[are_away]):
+                    self._guests[tar].append(places[are_away][positions])
+        return self._guests
+
+    def replace_tar(
+        self,
+        number: int,
+        index: ShardIndex,
+        kept_rows: np.ndarray | None = None,
+        sha256: str | None = None,
+        staged: str | None = None,
+    ) -> None:
+        """The same tar is described anew, or has been rewritten with only its `kept_rows`."""
+        record, (places, rows) = self.records[number], self.places_in_tar(number)
+        if kept_rows is not None:
+            renumbered = np.full(record.samples_in_tar, -1)
+            renumbered[kept_rows] = np.arange(len(kept_rows))
+            rows = renumbered[rows]
+            self._vacate(places[rows < 0])
+            places, rows = places[rows >= 0], rows[rows >= 0]
+            self._locate(places, number, rows)
+        self._tables.set_extents(places, extents_of(index).take(rows))
+        if index.has_checksums:
+            is_kept = self.status(places) != PURGED
+            self._set_hashes(places[is_kept], CONTENT, index.content_hashes()[rows[is_kept]])
+        self.records[number] = self.records[number]._replace(
+            size=index.tar.size,
+            sha256=sha256,
+            held=None if len(index) == record.samples else len(index),
+            tar_digest=None if index.digest == record.digest else index.digest,
+            staged=staged,
+        )
+
+    def retire_tar(self, number: int) -> None:
+        """The tar is gone, or is about to be deleted. Live rows that lie in it are dropped."""
+        self._vacate(self.places_in_tar(number)[0])
+        self.records[number] = self.records[number]._replace(retired=True, held=0, staged=None)
+
+    def _vacate(self, places: np.ndarray) -> None:
+        self.drop(places)
+        self._tables.set_numbers(places, LOCATION, NOWHERE)
+
+    def _locate(self, places: np.ndarray, number: int, rows: np.ndarray) -> None:
+        own = self._tables.places(number)
+        is_own = (rows < len(own)) & (places == own[:1].sum() + rows)
+        self._tables.set_numbers(
+            places, LOCATION, np.where(is_own, IN_OWN_TAR, (number << 32) + rows)
+        )
+        self._guests_by_tar()[number].append(places)
+
+    def _set_hashes(self, places: np.ndarray, name: str, hashes: np.ndarray) -> None:
+        self._tables.set_column(places, name, pa.array(hashes, mask=hashes == 0))
+
+    def _set_status(self, places: np.ndarray, status: int) -> None:
+        self._tables.set_numbers(places, STATUS, status)
+        for number, _, _ in self._tables.by_shard(places):
+            counts = np.bincount(self.status(self._tables.places(number)), minlength=4).tolist()
+            self.records[number] = self.records[number]._replace(
+                removed=counts[REMOVED] + counts[PURGED],
+                purged=counts[PURGED],
+                dropped=counts[DROPPED],
+            )
+
+    def upgrade(self) -> None:
+        """Give a set of an earlier format all the tables of this one."""
+        self.wants_version = self.wants_version or self.base.manifest.format < FORMAT
+        for segment in range(len(self.base.manifest.segments)):
+            self._tables.add_key_hashes(segment)
+
+    def finish(self) -> Manifest | None:
+        """Write what is left of the tables. None if nothing has changed."""
+        manifest = self._tables.finish()
+        is_same = manifest.number and manifest.to_bytes() == self.base.manifest.to_bytes()
+        if is_same and not self.wants_version:
+            return None
+        paths = [record.path for record in self.records if not record.retired]
+        if len(set(paths)) < len(paths):
+            raise DataError(f"{redact(self._folder)}: a shard would be listed twice")
+        self._check_types()
+        self._tables.store_files_in_memory()
+        return replace(manifest, lineage=manifest.lineage or digest_of(self.records), format=FORMAT)
+
+    def _check_types(self) -> None:
+        """A filter must be able to compare all of a column's values."""
+        manifest = self.manifest
+        for name in sorted(self._tables.written_columns):
+            holders = [segment for segment in manifest.segments if name in segment.columns]
+            # One segment stands for each type. Format 2 did not record them.
+            by_type = {one.columns[name].type or one.columns[name].path: one for one in holders}
+            if len(by_type.keys() - {"null"}) > 1:
+                columns = (
+                    read_column(self._storage, self._folder, manifest, segment, name)
+                    for segment in by_type.values()
+                )
+                common_type(name, map(told_type, columns))
+
+
+def _have_same_pictures(before: list[Member], after: list[Member]) -> bool:
+    pictures = [
+        [(member.suffix, member.checksum) for member in members if member.kind in PICTURE_KINDS]
+        for members in (before, after)
+    ]
+    return pictures[0] == pictures[1] and all(checksum for _, checksum in pictures[0])

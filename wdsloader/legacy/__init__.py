@@ -1,0 +1,1 @@
+"""Turns what earlier releases stored into the present form, when it is opened."""

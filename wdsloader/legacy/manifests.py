@@ -1,0 +1,38 @@
+"""Manifests of formats 1 and 2, as far as their own text can be converted."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+from wdsloader.dataset.format.columns import STATUS
+
+_RENAMED = {"place": "tables", "purged_digest": "tar_digest"}
+
+
+def convert_manifest(stored: dict[str, Any]) -> dict[str, Any]:
+    """The JSON under today's names. `legacy.tables` then makes the tables that it lacks."""
+    shards = [_convert_shard(shard) for shard in stored["shards"]]
+    if stored["version"] == 1:
+        lineage = digest_of_shards(shard["digest"] for shard in shards)
+        first = {"number": 1, "lineage": lineage, "segments": []}
+        return stored | first | {"shards": shards}
+    segments = [_convert_segment(segment) for segment in stored["segments"]]
+    return stored | {"shards": shards, "segments": segments}
+
+
+def digest_of_shards(digests: Iterable[str]) -> str:
+    return hashlib.blake2b("".join(digests).encode(), digest_size=8).hexdigest()
+
+
+def _convert_shard(stored: dict[str, Any]) -> dict[str, Any]:
+    shard = {_RENAMED.get(name, name): value for name, value in stored.items()}
+    if shard.get("purged"):
+        shard["held"] = shard["samples"] - shard["purged"]
+    return shard
+
+
+def _convert_segment(stored: dict[str, Any]) -> dict[str, Any]:
+    columns = {"key": stored["keys"], **stored["columns"]}
+    if "status" in stored:
+        columns[STATUS] = stored["status"]
+    return {"rows": stored["rows"], "shapes": stored["shapes"], "columns": columns}
