@@ -12,10 +12,11 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from harness import dali, floor, libraries, ours, plain, tuned
+from harness import dali, floor, libraries, ours, plain, stores, tuned
 from harness.quality import has_reference, mean_psnr
 from harness.timing import Contender, Runners, disturbance, race, table
 from harness.workloads import (
+    CORES,
     W1,
     W2,
     W3,
@@ -29,12 +30,14 @@ PEERS = {
     "torchcodec": partial(libraries.batches, libraries.torchcodec),
     "kornia-rs": partial(libraries.batches, libraries.kornia),
     "OpenCV": partial(libraries.batches, libraries.opencv),
-    "safetensors": partial(libraries.batches, libraries.safetensors),
-    "NumPy": partial(libraries.batches, libraries.numpy),
     "SPDL": tuned.batches,
     "DALI": dali.batches,
     "plain recipe": plain.batches,
+    "wdsloader, workers": partial(ours.batches, workers=CORES),
 }
+for name, store in stores.STORES.items():
+    PEERS[name] = partial(stores.batches, store, 0)
+    PEERS[f"{name}, workers"] = partial(stores.batches, store, CORES)
 
 
 def contenders(workload, folder, arguments, environments):
@@ -49,7 +52,7 @@ def contenders(workload, folder, arguments, environments):
         yield entry("baseline", partial(ours.baseline_batches, checkout), checkout=checkout)
     for name in workload.peers:
         if name not in arguments.skip:
-            environment = environments.get(name, tuned.KEEP_FREED_MEMORY)
+            environment = environments.get(name, tuned.KEEP_FREED_MEMORY | stores.OFFLINE)
             yield entry(name, PEERS[name], environment=environment)
 
 
@@ -83,6 +86,7 @@ def main():
             "SPDL": tuned.environment(links),
             "torchcodec": tuned.KEEP_FREED_MEMORY | ffmpeg,
             "plain recipe": {},
+            "wdsloader, workers": {},
         }
         for workload in workloads:
             with data_set(arguments, workload) as folder:

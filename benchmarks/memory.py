@@ -28,12 +28,15 @@ DEFAULT_BUDGET = inspect.signature(wl.Loader).parameters["prefetch_bytes"].defau
 SMALL_BUDGET = 2**28
 
 
-def peak(data, options, batches):
+def peak(workload, folder, budget, batches):
     """The peak, and the size of the largest batch."""
     largest = 0
-    with wl.Loader(data, resampled=True, **options) as loader:
+    options = workload.options | {"resampled": True, "prefetch_bytes": budget}
+    with wl.Loader(workload.data(folder), **options) as loader:
         for number, batch in zip(range(batches), loader, strict=False):
-            size = sum(value.nbytes for value in batch.values() if torch.is_tensor(value))
+            values = [v for one in batch.values() for v in (one if type(one) is list else [one])]
+            size = sum(value.nbytes for value in values if torch.is_tensor(value))
+            del values
             largest = max(largest, size / 2**20)
             if number % (batches // 3) == 1:
                 wait_until_idle(family_of(os.getpid()))
@@ -48,7 +51,7 @@ def main():
         batches = 9 if workload.frames else 24
         with data_set(arguments, workload) as folder:
             (full, largest), (small, _) = (
-                in_fresh_process(peak, folder, workload.options | {"prefetch_bytes": n}, batches)
+                in_fresh_process(peak, workload, folder, n, batches)
                 for n in (DEFAULT_BUDGET, SMALL_BUDGET)
             )
         rows.append([workload.name, *(f"{size:,.0f}" for size in (largest, full, small))])

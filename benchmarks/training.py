@@ -4,7 +4,7 @@ python benchmarks/training.py [workers loop gil edges] [--images TAR ...] [--cli
 
 workers  JPEG pairs under a DataLoader with 2 workers, against direct iteration
 loop     the loader on all cores but one, beside a loop that is busy in Python
-gil      how long the GIL is held for each pair; needs a C compiler
+gil      how long the GIL is held for each sample; needs a C compiler
 edges    the trainer's waits where epochs and windows end
 """
 
@@ -46,7 +46,7 @@ import wdsloader as wl
 WORKERS = 2
 WARM_BATCHES = 6
 FEWEST_BATCHES = 4
-GIL_WORKLOADS = ("small-jpeg", "jpeg-512")
+GIL_WORKLOADS = ("small-latents", "flux", "small-jpeg", "jpeg-512")
 WINDOW = 2048  # samples
 
 

@@ -28,10 +28,6 @@ class SampleFault(Exception):
     """
 
 
-class Withdrawn(SampleFault):
-    """The sample was taken down. Its row becomes a filler, and that is no error."""
-
-
 class Skip(NamedTuple):
     """A sample that can't be used."""
 

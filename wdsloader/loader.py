@@ -12,7 +12,7 @@ from typing import Any, Self
 from torch.utils.data import IterableDataset, get_worker_info
 
 from wdsloader.catalog.catalog import Catalog
-from wdsloader.catalog.requests import describe, request, stamp
+from wdsloader.catalog.requests import describe, requests, stamp
 from wdsloader.checks import Problems, check_int
 from wdsloader.config.recipe_file import make_loader
 from wdsloader.dataset.shards import split_data, with_default_fields
@@ -42,12 +42,10 @@ from wdsloader.plan.types import (
     PlannedBatch,
     Position,
 )
-from wdsloader.runtime.batch_job import BatchRequest
 from wdsloader.runtime.collate import Batch
 from wdsloader.runtime.cursor import Cursor, WorkerTurn
 from wdsloader.runtime.feed import Feed, Resources
 from wdsloader.runtime.report import Reporter, Tally
-from wdsloader.runtime.reserving import Reserve
 from wdsloader.runtime.schedule import gated, to_epoch_end, workers_share
 from wdsloader.runtime.transport import WorkerBatch
 from wdsloader.storage import Storage
@@ -253,15 +251,11 @@ class Loader(LightningSupport, IterableDataset[Batch]):
             for storage in storages:
                 storage.close()
 
-        def requests(reserve: Reserve) -> Iterator[BatchRequest]:
-            for batch, gate in gated(batches, epoch):
-                yield request(catalog, batch, reserve)._replace(tag=batch, gate=gate)
-
         in_worker = get_worker_info() is not None
         resources = self._settled_resources()
         return Feed(
-            requests, resources, reporter or self._reporter, interrupt, crosses=in_worker,
-            on_pause=catalog.storage.finish_reads,
+            requests(catalog, gated(batches, epoch)), resources, reporter or self._reporter,
+            interrupt, crosses=in_worker, on_pause=catalog.storage.finish_reads,
         )  # fmt: skip
 
     def _stamped(self, batch: Any, planned: PlannedBatch) -> Batch:

@@ -1,24 +1,29 @@
 """`wl.read`: samples in stored order, decoded and otherwise untouched."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from wdsloader.catalog.requests import open_samples, unplanned
+import numpy as np
+
+from wdsloader.catalog.tables import follow_changes, forget_tars, gather_table
+from wdsloader.dataset.field_checks import check_spelling
 from wdsloader.dataset.open import Dataset
-from wdsloader.dataset.sample import Sample
 from wdsloader.dataset.shards import Data, Shards, split_data, with_default_fields
-from wdsloader.errors import SampleFault, Skip, Withdrawn
+from wdsloader.errors import SampleFault, Skip
 from wdsloader.fields.field import FieldsOption
+from wdsloader.fields.kind import BatchField
 from wdsloader.fields.kinds import kind_of
+from wdsloader.fields.member_bytes import MemberBytes, Wanted
 from wdsloader.fields.planning import refuse_oversize
-from wdsloader.fields.sample_plan import OpenSample, Reading
+from wdsloader.fields.rows import BatchRows
+from wdsloader.fields.table import BatchTable, Reading
 from wdsloader.options.loading import make_recipe
 from wdsloader.options.options import Options
 from wdsloader.runtime.report import OnError, Reporter
-from wdsloader.storage import Storage, Transfer
+from wdsloader.storage import FileChanged, Storage, Transfer
 
 _READ_TOGETHER = 16
+_MOVES = 4  # A purge moves a tar twice.
 
 
 def read(
@@ -43,37 +48,59 @@ def _read_all(
 ) -> Iterator[dict[str, Any]]:
     recipe = make_recipe(Options(sets, dtype="uint8"))  # which casts no array
     with storage:
-        for dataset in [Dataset(storage, shards) for shards in sets]:
+        datasets = [Dataset(storage, shards, pairing=False) for shards in sets]
+        check_spelling([(dataset.table, dataset.fields) for dataset in datasets])
+        for dataset in datasets:
             reading = Reading(dataset.name, dataset.fields, dataset.leading, recipe)
-            for number in range(len(dataset.urls)):
-                for entry in _read_shard(storage, dataset, number, reading):
-                    result = _decode(entry) if isinstance(entry, OpenSample) else entry
-                    if isinstance(result, dict):
-                        yield result
-                    elif result:
-                        reporter.warn_or_raise(result)
+            for shard in range(len(dataset.samples)):
+                places = dataset.starts[shard] + np.flatnonzero(dataset.chosen(shard))
+                for start in range(0, len(places), _READ_TOGETHER):
+                    some = places[start : start + _READ_TOGETHER]
+                    for sample in _read_some(storage, dataset, reading, some):
+                        if isinstance(sample, Skip):
+                            reporter.warn_or_raise(sample)
+                        else:
+                            yield sample
 
 
-def _read_shard(
-    storage: Storage, dataset: Dataset, number: int, reading: Reading
-) -> Iterator[OpenSample | Skip]:
-    entries = dataset.stored_order(storage, number)
-    while group := list(itertools.islice(entries, _READ_TOGETHER)):
-        samples = [entry for entry in group if isinstance(entry, Sample)]
-        plans = [refuse_oversize(unplanned(sample, reading, None)) for sample in samples]
-        opened = open_samples(storage, list(zip(plans, samples, strict=True)))
-        for entry in group:
-            yield opened.pop(0) if isinstance(entry, Sample) else entry
-
-
-def _decode(sample: OpenSample) -> dict[str, Any] | Skip | None:
-    plan = sample.plan
-    decoded: dict[str, Any] = {"key": plan.key, "shard": plan.shard}
-    for name, field in plan.reading.fields.items() if not plan.skip else ():
+def _read_some(
+    storage: Storage, dataset: Dataset, reading: Reading, places: np.ndarray
+) -> Iterator[dict[str, Any] | Skip]:
+    """If a purge moves their tar meanwhile, the rest are looked up again."""
+    done = 0
+    for moves in range(_MOVES + 1):
+        table, _ = gather_table(storage, dataset, reading, places[done:])
+        if moves:
+            forget_tars(storage, table)
+        rows = _begin_reading(storage, table)
         try:
-            decoded[name] = kind_of(field).read(name, sample)
-        except Withdrawn:
-            return None
+            for row in range(len(table)):
+                if not table.rows["filler"][row]:
+                    yield rows.skips.get(row) or _decode(rows, row)
+                done += 1
+            return
+        except FileChanged as changed:
+            if moves == _MOVES:
+                raise
+            follow_changes(storage, [dataset], changed)
+
+
+def _begin_reading(storage: Storage, table: BatchTable) -> BatchRows:
+    refuse_oversize(table)
+    fields = {}
+    for name, spec in table.readings[0].fields.items():
+        kind = kind_of(spec)
+        fields[name] = BatchField(name, kind, spec, kind.is_many(spec), False, False)
+    rows = BatchRows(table, (1, 1, 1), fields, np.empty)
+    rows.data = MemberBytes(storage, table, {name: Wanted(table.are_read(name)) for name in fields})
+    return rows
+
+
+def _decode(rows: BatchRows, row: int) -> dict[str, Any] | Skip:
+    sample = {column: rows.table.rows[column][row] for column in ("key", "shard")}
+    for name, field in rows.fields.items():
+        try:
+            sample[name] = field.kind.read(name, rows, row)
         except SampleFault as fault:
-            return plan.fault(name, fault)
-    return plan.skip or decoded
+            return rows.table.skip(row, name, fault)
+    return sample

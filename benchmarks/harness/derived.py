@@ -72,20 +72,3 @@ def _repeated(data, times):
                         packet.stream = stream
                         made.mux(packet)
     return file.getvalue()
-
-
-def latents(_, count, latent, text, dtype):
-    """Random numbers: bfloat16 as safetensors, and float16 as npy."""
-    import torch
-    from safetensors.torch import save
-
-    def saved(shape):
-        tensor = torch.randn(shape).to(getattr(torch, dtype))
-        if dtype == "bfloat16":
-            return save({"values": tensor})
-        np.save(file := io.BytesIO(), tensor.numpy())
-        return file.getvalue()
-
-    suffix = "safetensors" if dtype == "bfloat16" else "npy"
-    shapes = {"src": latent, "tgt": latent, "t5": text}
-    return [{f"{member}.{suffix}": saved(shape) for member, shape in shapes.items()}] * count

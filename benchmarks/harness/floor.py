@@ -8,17 +8,16 @@ import ctypes.util
 import functools
 import io
 import itertools
-import os
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import av
 import numpy as np
 import simplejpeg
 
+from harness.latents import floor_batches
 from harness.timing import Unavailable
 from harness.workloads import CORES, PICTURES, mapped_samples, shards_in
 
@@ -151,13 +150,6 @@ def batches(workload, folder):
             _DECODERS[workload.format](row[field], row["frames"])
         return {"key": [row["key"] for row in rows]}
 
-    def read_batch(rows):
-        for row in rows:
-            start, stop = row["span"]
-            os.preadv(files[row["shard"]].fileno(), [_buffer()[: stop - start]], start)
-        return {"key": [row["key"] for row in rows]}
-
-    make = read_batch if workload.dtype else decode_batch
-    with ExitStack() as stack:
-        files = {shard: stack.enter_context(open(shard, "rb")) for shard in shards_in(folder)}
-        yield from on_all_cores(make, planned_samples(workload, folder), workload.batch_size)
+    if workload.latents:
+        return floor_batches(workload, folder)
+    return on_all_cores(decode_batch, planned_samples(workload, folder), workload.batch_size)

@@ -4,7 +4,6 @@ A thread on each core makes whole batches. It knows where each member lies and w
 has no bytes to copy, since the shards are mapped, and checks nothing. glibc keeps freed memory.
 """
 
-import io
 import warnings
 from functools import partial
 
@@ -50,10 +49,8 @@ def kornia(workload, data, _):
 
     mode = "RGBA" if data[25] == 6 else "RGB"  # a PNG's colour type
     picture = Image.decode(bytes(data), mode)
-    if mode == "RGBA":  # Its Lanczos takes only three channels.
-        return _on_white(lanczos(workload, torch.from_numpy(np.asarray(picture)).permute(2, 0, 1)))
-    geometry = workload.resize.geometry(picture.height, picture.width)
-    return _cropped(np.asarray(picture.resize(*geometry.resized[::-1], "lanczos")), geometry)
+    # torch's filter is quicker than its own.
+    return _on_white(lanczos(workload, torch.from_numpy(np.asarray(picture)).permute(2, 0, 1)))
 
 
 def opencv(workload, data, _):
@@ -68,17 +65,6 @@ def opencv(workload, data, _):
     return [red, green, blue]
 
 
-def safetensors(data):
-    from safetensors.torch import load
-
-    (tensor,) = load(bytes(data)).values()
-    return tensor
-
-
-def numpy(data):
-    return torch.from_numpy(np.load(io.BytesIO(data)))
-
-
 def _pictures(decode, workload, rows):
     def decoded(row):
         pictures = {field: decode(workload, row[field], row["frames"]) for field in PICTURES}
@@ -87,13 +73,8 @@ def _pictures(decode, workload, rows):
     return collate(bool(workload.frames), list(map(decoded, rows)))
 
 
-def _arrays(load, _, rows):
-    batch = {name: torch.stack([load(row[name]) for row in rows]) for name in (*PICTURES, "prompt")}
-    return batch | {"key": [row["key"] for row in rows]}
-
-
 def batches(decode, workload, folder):
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The given (buffer|NumPy array) is not writable")
-    make = partial(_arrays if workload.dtype else _pictures, decode, workload)
+    make = partial(_pictures, decode, workload)
     yield from on_all_cores(make, planned_samples(workload, folder), workload.batch_size)

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from torch.utils.data import DataLoader
 
-import shard_tools
 import wdsloader as wl
-from harness.workloads import shards_in
+from harness.workloads import index
 
 
 def batches(workload, data, workers=0, **options):
-    with wl.Loader(data, resampled=True, **workload.options | options) as loader:
+    with wl.Loader(workload.data(data), resampled=True, **workload.options | options) as loader:
         if workers:
             yield from DataLoader(
                 loader, batch_size=None, num_workers=workers, multiprocessing_context="fork"
@@ -28,7 +27,10 @@ def baseline_batches(checkout, workload, folder):
     if not hasattr(wl.Frames, "snap"):
         workload = workload._replace(snap=False)
     with tempfile.TemporaryDirectory(prefix="wdsloader-bench-") as own:
-        for shard in shards_in(folder):
-            os.link(shard, Path(own, Path(shard).name))
-        shard_tools.index(own, fields=workload.options.get("fields"), workers=1)
+        parts = workload.latents.parts if workload.latents else [""]
+        for part in parts:
+            Path(own, part).mkdir(exist_ok=True)
+            for shard in Path(folder, part).glob("*.tar"):
+                os.link(shard, Path(own, part, shard.name))
+            index(Path(own, part))
         yield from batches(workload, own)

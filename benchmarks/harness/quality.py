@@ -29,7 +29,7 @@ def pillow_resized(workload, data):
 
 
 def has_reference(workload):
-    return not workload.dtype and (not workload.frames or workload.frames.pick == "first")
+    return not workload.latents and (not workload.frames or workload.frames.pick == "first")
 
 
 def _reference(workload, data):

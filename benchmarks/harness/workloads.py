@@ -1,6 +1,7 @@
 """The workloads, and the shards that they run on."""
 
 import argparse
+import inspect
 import io
 import itertools
 import mmap
@@ -17,14 +18,14 @@ from typing import Any, NamedTuple
 
 import shard_tools
 from harness import derived
+from harness.latents import Latents
 from wdsloader.geometry.frames import Frames
 from wdsloader.geometry.scale import Area, Cover
 
 CORES = len(os.sched_getaffinity(0))
 PICTURES = ("source", "target")
 
-_FIELDS = {"src": "source", "tgt": "target", "txt": "prompt", "t5": "prompt"}
-_LATENT_FIELDS = {"source": "src", "target": "tgt", "prompt": "t5"}
+_FIELDS = {"src": "source", "tgt": "target", "txt": "prompt"}
 _DEFAULT_SHARDS = Path(__file__).resolve().parents[3] / "shared" / "bench"
 _FEWEST_SHARDS = max(8, CORES)  # so that every DataLoader worker has one
 
@@ -37,15 +38,19 @@ class Workload(NamedTuple):
     resize: Any = None
     frames: Frames | None = None
     snap: bool = False  # apart from `frames`, which an older checkout must be able to make
-    dtype: str | None = None  # of latents
+    latents: Latents | None = None
     derive: Callable | None = None  # None takes the given shards as they are
 
     @property
     def options(self):
-        if self.dtype:
-            return {"fields": _LATENT_FIELDS, "batch_size": self.batch_size, "dtype": self.dtype}
+        if self.latents:
+            return self.latents.options(self.batch_size)
         frames = replace(self.frames, snap=True) if self.snap else self.frames
         return {"resize": self.resize, "batch_size": self.batch_size, "frames": frames}
+
+    def data(self, folder):
+        """What a loader is given."""
+        return self.latents.data(folder) if self.latents else folder
 
 
 def _pictures(name, format, peers, to=512, batch_size=16, **how):
@@ -64,10 +69,23 @@ def _minute(gop, frames, repeats):
     return partial(derived.clips, codec="libx264", frames=frames, repeats=repeats, **options)
 
 
-def _latents(name, format, peer, batch_size, dtype, count, latent, text):
-    derive = partial(derived.latents, count=count, latent=latent, text=text, dtype=dtype)
-    return Workload(name, format, batch_size, (peer,), dtype=dtype, derive=derive)
+def _latents(name, batch_size, latents):
+    return Workload(name, "arrays", batch_size, _LATENT_PEERS, latents=latents)
 
+
+_STORES = ("safetensors", "Arrow", "LitData", "Mosaic")
+_LATENT_PEERS = (*_STORES, *(f"{name}, workers" for name in ("wdsloader", *_STORES)))
+
+
+def _shapes(latent, emb, **others):
+    return {"source": latent, "target": latent, "emb": emb, **others}
+
+
+_SMALL = Latents("small-latents", 2048, "float16", _shapes((4, 64, 64), (77, 768)))
+_VIDEO = Latents("video-latents", 48, "bfloat16", _shapes((16, 21, 60, 104), (512, 4096)))
+_FLUX_SHAPES = _shapes((16, 128, 128), (512, 4096), pooled=(768,))
+_FLUX = Latents("flux", 128, "bfloat16", _FLUX_SHAPES, is_joined=True, dropout=0.1)
+_FLUX_TOKENS = 2 * 64 * 64 + 512
 
 _JPEG_PEERS = ("torchcodec", "OpenCV", "SPDL", "DALI")
 _PNG_PEERS = ("torchcodec", "OpenCV", "kornia-rs")
@@ -92,17 +110,10 @@ WORKLOADS = {
         _clips("snapped-run", _RUN, _minute(250, 250, 6), snap=True),
         _clips("snapped-uniform", _SPREAD, _minute(250, 250, 6), snap=True),
         _clips("hevc", _SPREAD, partial(derived.clips, codec="libx265", frames=81, **_QUIET_X265)),
-        _latents(
-            "video-latents",
-            "safetensors",
-            "safetensors",
-            2,
-            "bfloat16",
-            3,
-            (16, 21, 60, 104),
-            (512, 4096),
-        ),
-        _latents("small-latents", "npy", "NumPy", 32, "float16", 128, (4, 64, 64), (77, 768)),
+        _latents("small-latents", 32, _SMALL),
+        _latents("flux", 4, _FLUX),
+        _latents("flux-packed", 4, _FLUX._replace(max_tokens=4 * _FLUX_TOKENS)),
+        _latents("video-latents", 2, _VIDEO),
     )
 }
 
@@ -155,14 +166,22 @@ def given_shards(arguments, workload):
 def data_set(arguments, workload, at_least=_FEWEST_SHARDS):
     """The workload's shards, indexed, in a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="wdsloader-bench-") as scratch:
-        tars = [] if workload.dtype else given_shards(arguments, workload)
+        if workload.latents:
+            folder = Path(arguments.keep or scratch, workload.latents.name)
+            if not folder.exists():
+                workload.latents.write(folder)
+            for part in workload.latents.parts:
+                index(folder / part)
+            yield folder
+            return
+        tars = given_shards(arguments, workload)
         if workload.derive:
             given = itertools.chain.from_iterable(map(stored_samples, tars))
             tars = [Path(arguments.keep or scratch, f"{workload.name}.tar")]
             at_least = 2 if workload.frames else at_least  # Long clips are slow to index.
             if not tars[0].exists():
                 _write_shard(tars[0], workload.derive(given))
-        with indexed_copies(tars, at_least, workload.options.get("fields")) as folder:
+        with indexed_copies(tars, at_least) as folder:
             yield folder
 
 
@@ -178,13 +197,19 @@ def _write_shard(path, samples):
 
 
 @contextmanager
-def indexed_copies(tars, at_least=_FEWEST_SHARDS, fields=None):
+def indexed_copies(tars, at_least=_FEWEST_SHARDS):
     """A temporary, indexed data set. A few shards are copied under several names."""
     with tempfile.TemporaryDirectory(prefix="wdsloader-bench-") as folder:
         for number, tar in enumerate(tars * -(-at_least // len(tars))):
             shutil.copyfile(tar, f"{folder}/{number:05}.tar")
-        shard_tools.index(folder, fields=fields, workers=1)
+        index(folder)
         yield Path(folder)
+
+
+def index(folder):
+    """With checksums, as `build` and `precompute` record them, if this checkout has any."""
+    has_checksums = "checksums" in inspect.signature(shard_tools.index).parameters
+    shard_tools.index(folder, workers=1, **{"checksums": True} if has_checksums else {})
 
 
 def shards_in(folder):
@@ -196,7 +221,7 @@ def group_members(shard, members):
     named = ((*_split_name(name), data) for name, data in members)
     for key, own in itertools.groupby(named, lambda member: member[0]):
         found = {_FIELDS[field]: data for _, field, data in own if field in _FIELDS}
-        if len(found) == len(_LATENT_FIELDS):
+        if len(found) == len(_FIELDS):
             yield {"shard": shard, "key": key, **found}
 
 
@@ -215,11 +240,9 @@ def stored_samples(shard):
 
 
 def mapped_samples(shard):
-    """As `stored_samples`, with views of the file, and the `span` of each sample in it."""
+    """As `stored_samples`, with views of the file."""
     with tarfile.open(shard) as tar:
         view = memoryview(mmap.mmap(tar.fileobj.fileno(), 0, prot=mmap.PROT_READ))
         places = [(m.name, (m.offset_data, m.offset_data + m.size)) for m in tar if m.isreg()]
     for sample in group_members(str(shard), places):
-        own = {field: sample[field] for field in _LATENT_FIELDS}
-        span = min(own.values())[0], max(own.values())[1]
-        yield sample | {field: view[a:b] for field, (a, b) in own.items()} | {"span": span}
+        yield sample | {field: view[slice(*sample[field])] for field in _FIELDS.values()}

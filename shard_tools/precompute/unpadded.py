@@ -7,34 +7,30 @@ a clip that ends early, or a sample that fails, leaves no gap in a batch. This i
 import math
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from wdsloader.catalog.requests import open_samples, unplanned
+from wdsloader.catalog.chosen import ChosenBatches
 from wdsloader.checks import check_int
-from wdsloader.dataset.open import Dataset, Found, Place
-from wdsloader.dataset.sample import NO_SAMPLE, Sample
+from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import Table
 from wdsloader.errors import Skip
 from wdsloader.fields.field import Field, parse_fields
 from wdsloader.fields.kind import BatchField
-from wdsloader.fields.kinds import kind_of
-from wdsloader.fields.planning import batch_fields, check_leads, plan_sample, refuse_oversize
-from wdsloader.fields.sample_plan import OpenSample, Reading, SamplePlan
+from wdsloader.fields.table import BatchTable
 from wdsloader.geometry.policy import as_policy, behaviour, describe
-from wdsloader.integrations.launchers import default_threads, find_ranks
+from wdsloader.integrations.launchers import find_ranks
 from wdsloader.options.loading import make_recipe, make_resources
 from wdsloader.options.options import Options
 from wdsloader.plan.sizing import planned_sizes, sample_draws
-from wdsloader.runtime.batch_job import BatchRequest
-from wdsloader.runtime.feed import Feed
+from wdsloader.runtime.feed import Delivery
 from wdsloader.runtime.report import Reporter
-from wdsloader.storage import Storage
+from wdsloader.storage import ByteRange, Storage
 
 _TXT = "_txt"  # a field that is read, and kept out of the batches
 _TEXT_KINDS = ("text", "value")
@@ -83,11 +79,7 @@ class UnpaddedReader:
         self.fields = {name: dataset.fields[name] for name in fields}
         self.text_fields = {n: f for n, f in self.fields.items() if f.kind in _TEXT_KINDS}
         self.read_columns = sorted({name for f in self.fields.values() for name in f.columns})
-        self._batch_fields = batch_fields([(self.fields, dataset.layouts)], self._recipe)
-        if any(kind_of(field).is_aligned for field in self.fields.values()):
-            check_leads(self.fields, dataset.label)  # A region takes its picture's crop.
-        leading = dataset.leading or list(fields)[:1]
-        self._reading = Reading(dataset.name, self.fields, leading, self._recipe)
+        self._chosen = ChosenBatches(self.storage, dataset, given)
 
     def describe_recipe(self) -> dict[str, str]:
         """What decides a batch's values, in words. Where a text comes from is left out."""
@@ -133,60 +125,34 @@ class UnpaddedReader:
         return planned_sizes(stored, self._recipe.policy, self._recipe.frames, lambda: draws)[:, 3]
 
     def batches(self, runs: Iterable[Run]) -> Generator[Unpadded, None, None]:
-        """Run after run. The next batch is made while the caller works on this one."""
-        threads = self._resources.threads or default_threads(self._given.ranks_per_node)
-        resources = self._resources._replace(threads=threads, device=None)
-        feed = Feed(lambda _: self._requests(runs), resources, self.reporter, self.storage.close)
-        gathered = self._gather(feed)
-        with ThreadPoolExecutor(1, "wdsloader-stack") as pool:
-            try:
-                ahead = pool.submit(next, gathered, None)
-                while one := ahead.result():
-                    ahead = pool.submit(next, gathered, None)
-                    yield one._replace(batch=_moved(one.batch, self._resources.device))
-            finally:
-                feed.close()
+        """Run after run."""
+        deliveries = self._chosen.batches(self._tables(runs))
+        with closing(deliveries):
+            for one in self._gather(deliveries):
+                yield one._replace(batch=_moved(one.batch, self._resources.device))
 
-    def _requests(self, runs: Iterable[Run]) -> Iterator[BatchRequest]:
-        for number, (shard, places) in enumerate(runs):
-            found = self.dataset.find(self.storage, [Place(0, shard, p) for p in places.tolist()])
-            rows = self.rows(shard)[places].tolist()
-            planned = [self._plan(one, shard, row) for one, row in zip(found, rows, strict=True)]
-            for position in sorted(range(len(rows)), key=lambda n: _shapes(planned[n][0])):
-                (sample,) = open_samples(self.storage, [planned[position]])
-                shape = (sample.plan.frames, *sample.plan.geometry.size)
-                tag = number, position, sample
-                yield BatchRequest([sample], shape, self._batch_fields, tag=tag)
+    def _tables(self, runs: Iterable[Run]) -> Iterator[tuple[BatchTable, Any]]:
+        for number, (shard, chosen) in enumerate(runs):
+            places = self.dataset.starts[shard] + self.rows(shard)[chosen]
+            table = self._chosen.table(places, np.zeros_like(places))
+            samples = [table[row : row + 1] for row in range(len(table))]
+            for position in sorted(range(len(table)), key=lambda n: _shapes(samples[n])):
+                yield samples[position], (number, position, samples[position])
 
-    def _plan(self, found: Found, shard: int, row: int) -> tuple[SamplePlan, Sample]:
-        # By the stored row, so that removing a sample changes no other's crop.
-        sample, draws = found.sample, sample_draws(self._seed, 0, 0, shard, row)
-        if not isinstance(sample, Sample):
-            unread = SamplePlan(self._reading, sample.shard, sample.key, {}, {}, draws)
-            skip = sample if isinstance(sample, Skip) else unread.fault("sample", "was removed")
-            return unread._replace(skip=skip), NO_SAMPLE
-        plan = unplanned(sample, self._reading, draws)
-        plan = plan._replace(members={n: m for n, m in sample.members.items() if n != _TXT})
-        if self.dataset.leading:
-            plan = plan_sample(plan, found.shape)
-        else:
-            try:
-                own = [kind_of(f).plan_pictures(name, plan) for name, f in self.fields.items()]
-                plan = refuse_oversize(plan._replace(pictures=[p for some in own for p in some]))
-            except ValueError as error:
-                plan = plan._replace(skip=plan.fault("reference", f"can't be resized: {error}"))
-        return plan._replace(members=sample.members), sample
-
-    def _gather(self, feed: Feed) -> Iterator[Unpadded]:
+    def _gather(self, deliveries: Iterable[Delivery]) -> Iterator[Unpadded]:
         items: list[Item] = []
         rows: list[dict[str, Any]] = []
         form = None
-        while delivery := feed.take(0):
-            run, position, sample = delivery.tag
-            plan, skip = sample.plan, delivery.samples[0].skip
-            texts = {} if skip else self._texts(sample)
-            item = Item(run, position, plan.shard, plan.key, texts, skip)
-            row = delivery.batch and _cropped(delivery.batch, self._batch_fields)
+        for delivery in deliveries:
+            run, position, table = delivery.tag
+            self.reporter.batch(delivery.outcome, 0)
+            skip, own = delivery.outcome.failed.get(0), table.rows[0]
+            item = Item(
+                run, position, own["shard"], own["key"], {} if skip else self._texts(table), skip
+            )
+            row = delivery.batch and _cropped(delivery.batch, self._chosen.fields)
+            if row:
+                del row[_TXT]
             if rows and (run != items[0].run or (row and _form(row) != form)):
                 yield Unpadded(items, _stacked(rows))
                 items, rows = [], []
@@ -194,22 +160,31 @@ class UnpaddedReader:
                 yield Unpadded([item], None)
                 continue
             items, rows, form = [*items, item], [*rows, row], _form(row)
-            if len(rows) == self._most_rows(plan):
+            if len(rows) == self._most_rows(own["size"].tolist()):
                 yield Unpadded(items, _stacked(rows))
                 items, rows = [], []
         if rows:
             yield Unpadded(items, _stacked(rows))
 
-    def _texts(self, sample: OpenSample) -> dict[str, bytes]:
-        members = [m for name in (_TXT, *self.text_fields) for m in sample.members(name)]
-        return {m.suffix.partition(":")[0]: bytes(sample.data.of(m)) for m in members}
+    def _texts(self, table: BatchTable) -> dict[str, bytes]:
+        members = [
+            m for name in (_TXT, *self.text_fields) for m in table.members[name][0] if m["present"]
+        ]
+        ranges = [
+            ByteRange(m["tar"][0], int(m["offset"]), int(m["length"]), *m["tar"][1:])
+            for m in members
+        ]
+        return {
+            member["form"].suffix.partition(":")[0]: bytes(pending.result())
+            for member, pending in zip(members, self.storage.fetch(ranges), strict=True)
+        }
 
-    def _most_rows(self, plan: SamplePlan) -> int:
+    def _most_rows(self, size: Sequence[int]) -> int:
         rows, budget = self._given.batch_size, self._given.max_tokens
         if budget is None:
             return rows or 1
         t, h, w = self._recipe.token_size
-        frames, height, width = plan.size
+        frames, height, width = size
         tokens = (1 + math.ceil((frames - 1) / t)) * math.ceil(height / h) * math.ceil(width / w)
         return max(1, min(rows or budget, budget // tokens))
 
@@ -224,12 +199,12 @@ def _describe_policy(policy: Any) -> str:
     return " ".join(filter(None, [describe(policy), behaviour(policy)]))
 
 
-def _shapes(plan: SamplePlan) -> tuple[Any, ...]:
+def _shapes(table: BatchTable) -> tuple[Any, ...]:
     """Brings together the samples that will probably have the same shapes."""
-    single = [name for name, field in plan.reading.fields.items() if not field.is_pattern]
-    pictures = [(p.field, p.frames, p.geometry.content) for p in plan.pictures if p.field in single]
-    arrays = [(name, m.shape) for name in single for m in plan.members.get(name, ()) if m.shape]
-    return plan.size, pictures, arrays
+    single = [name for name, field in table.readings[0].fields.items() if not field.is_pattern]
+    pictures = [table.extents(name).tolist() for name in single if name in table.pictures]
+    arrays = [form.shape for name in single for form in table.members[name]["form"][0] if form]
+    return table.rows["size"].tolist(), pictures, arrays
 
 
 def _cropped(batch: dict[str, Any], fields: Mapping[str, BatchField]) -> dict[str, Any]:

@@ -138,12 +138,14 @@ def test_no_sample_waits_longer_than_the_buffer(options, bound):
     assert len(batches) < 70
 
 
-def test_template_leftovers_are_cropped_to_one_template():
+def test_a_batch_has_one_template():
     samples = [raw("a", (32, 32)), raw("b", (32, 64)), raw("c", (40, 40))]
-    (batch,) = DecodeBatches(resize=wl.Template("infinity", "0.06M"), batch_size=4)(samples)
-    assert batch["size"].tolist() == [[1, 256, 256]] * 4
-    assert batch["mask"].flatten(1).all(1).tolist() == [True, True, True, False]
-    assert batch["scales"][-1] == [1, 16, 16]
+    square, wide = DecodeBatches(resize=wl.Template("infinity", "0.06M"), batch_size=4)(samples)
+    assert square["size"].tolist() == [[1, 256, 256]] * 4
+    assert square["mask"].flatten(1).all(1).tolist() == [True, True, False, False]
+    assert square["scales"][-1] == [1, 16, 16]
+    assert wide["valid"].tolist() == [True, False, False, False]
+    assert wide["size"][0, 1] < wide["size"][0, 2]
 
 
 @pytest.mark.parametrize(("workers", "context"), [(0, None), (2, "fork"), (2, "spawn")])
@@ -247,10 +249,6 @@ def test_breaking_off_ends_the_threads():
         (lambda: DecodeSamples(fields={"a": "column:a"}), "a stream has no index"),
         (lambda: DecodeSamples(fields={"refs": "ref*"}), "give it a kind"),
         (lambda: list(DecodeSamples()([(b"", b"")])), "before to_tuple"),
-        (
-            lambda: list(DecodeSamples(fields={"prompt": "txt"})([raw("a")])),
-            "no field is a picture",
-        ),
         (lambda: list(DecodeSamples(patches="prompt")([raw("a")])), "patches names 'prompt'"),
     ],
 )

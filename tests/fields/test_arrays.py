@@ -88,11 +88,19 @@ def test_the_stored_nan_latent():
     assert sorted(valid_keys(loader)) == ["a", "c"]
 
 
-def test_another_array_may_hold_infinity_with_one_warning(tmp_path, caplog):
+@pytest.mark.parametrize("value", ["nan", "inf", "-inf"])
+def test_an_embedding_that_is_not_finite_is_reported(tmp_path, caplog, value):
+    members = with_arrays(np.ones((2, 2), "f4"), np.array([[1, 1], [1, float(value)]], "f4"))
+    batch = one_batch(tmp_path, members, 2, fields=TRIPLE | {"emb": "ids"})
+    assert batch["valid"].tolist() == [True, False] and batch["emb"].isfinite().all()
+    assert "sample 1: emb holds NaN or infinity" in caplog.text
+
+
+def test_an_attention_bias_may_hold_minus_infinity(tmp_path, caplog):
     members = with_arrays(*[np.array([0, -np.inf], "f4")] * 2)
     batch = one_batch(tmp_path, members, 2, fields=TRIPLE | {"bias": "ids"}, dtype=torch.float16)
     assert batch["bias"].tolist() == [[0, -np.inf]] * 2
-    assert caplog.text.count("bias holds NaN or infinity") == 1
+    assert not caplog.text
 
 
 def test_each_latent_field_keeps_its_own_shape_and_its_padding_counts(tmp_path):
@@ -166,12 +174,15 @@ def test_an_array_mask_that_does_not_fit_is_reported(tmp_path, caplog, shape):
     assert "sample 0: region does not fit its" in caplog.text
 
 
-def test_an_array_of_the_pictures_size_warns_that_it_is_not_flipped(tmp_path, caplog):
-    members = with_arrays(np.zeros((32, 48), "f4"))
+@pytest.mark.parametrize("moving", [{"flip": 0.5}, {"resize": wl.Cover(32, 32)}])
+@pytest.mark.parametrize("shape", [(32, 48), (32, 48, 2), (2, 32, 48)])
+def test_an_array_that_would_not_move_with_its_picture_is_refused(tmp_path, moving, shape):
+    members = with_arrays(np.zeros(shape, "f4"))
     one_batch(tmp_path, members, 1, fields=TRIPLE | {"depth": "ids"})
-    assert not caplog.text
-    one_batch(tmp_path, members, 1, fields=TRIPLE | {"depth": "ids"}, flip=1.0)
-    assert "depth has its picture's size, but an array is not resized or flipped" in caplog.text
+    with pytest.raises(wl.DataError, match=r"depth has its picture's size.*kind=.mask."):
+        wl.Loader(tmp_path / "a.tar", batch_size=1, fields=TRIPLE | {"depth": "ids"}, **moving)
+    as_stored = TRIPLE | {"depth": wl.Field("ids", kind="array")}
+    assert one_batch(tmp_path, members, 1, fields=as_stored, **moving)["depth"].shape[1:] == shape
 
 
 def test_max_tokens_on_latents_warns_of_the_token_size_for_pixels(tmp_path, caplog):

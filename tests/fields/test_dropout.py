@@ -26,7 +26,9 @@ def test_the_three_cases_of_instructpix2pix_exclude_each_other(tmp_path):
     assert shares == pytest.approx([0.1, 0.2, 0.3], abs=0.04)
     for name, flags in dropped.items():
         assert batch[name].flatten(1).any(1).equal(~flags)
-        assert batch[f"{name}_mask"].flatten(1).any(1).equal(~flags)
+    assert batch["source_mask"].flatten(1).any(1).equal(~dropped["source"])
+    # Attention over no token at all would give NaN.
+    assert batch["t5_mask"].tolist() == [[True, not flag, not flag] for flag in dropped["t5"]]
     assert batch["target"].all() and batch["mask"].all()
 
 

@@ -128,5 +128,7 @@ def test_an_unforeseen_error_in_a_thread_names_its_sample(images, monkeypatch):
     monkeypatch.setattr(
         "wdsloader.fields.cpu_decoder.bind_image", lambda *args, **kwargs: lambda: 1 / 0
     )
-    with pytest.raises(wl.DataError, match=r"\.tar: sample 0000: source .*ZeroDivisionError"):
+    with pytest.raises(
+        wl.DataError, match=r"\.tar: sample 0000: (source|target) .*ZeroDivisionError"
+    ):
         list(wl.Loader(images[0], batch_size=2, shuffle=False, bucket=False))

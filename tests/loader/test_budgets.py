@@ -113,19 +113,13 @@ LATENT = np.ones((4, 4, 4), np.float32)
     ],
 )
 def test_a_null_is_counted_without_its_batch_axis(tmp_path, stored, null, length):
-    fields = {"target": "tgt", "emb": wl.Field("emb", null=null)}
+    fields = {"target": "tgt", "emb": wl.Field("emb", kind="array", null=null)}
     options = {"pack": True, "max_tokens": 45, "dropout": [wl.Dropout(0.5, "emb")]}
     data = write_arrays(tmp_path / "a.tar", tgt=LATENT, emb=stored)
     loader = wl.Loader(data, fields=fields, tokens="emb", token_size=(1, 2, 2), **options)
     planned = [batch["tokens"].tolist() for batch in loader.plan()]
     assert planned == [batch["tokens"].tolist() for batch in loader]
     assert {count for counts in planned for count in counts} == {3, length}
-
-
-def test_a_stored_batch_axis_is_warned_of(tmp_path, caplog):
-    data = write_arrays(tmp_path / "a.tar", tgt=LATENT, emb=np.ones((1, 30, 8), np.float32))
-    wl.Loader(data, fields={"target": "tgt", "emb": "emb"}, tokens="emb", batch_size=2)
-    assert "emb counts as one token" in caplog.text
 
 
 @pytest.mark.parametrize("way", [{}, {"pad_to": (1, 6, 6)}])

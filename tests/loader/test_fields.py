@@ -251,7 +251,7 @@ def test_a_dropped_embedding_keeps_its_shape(tmp_path, shape):
         tmp_path, members, 1, fields={"target": "tgt", "prompt": "emb"}, prompt_dropout=1
     )
     assert torch.equal(batch["prompt"], torch.zeros(1, *shape))
-    assert batch["prompt_mask"].tolist() == [[False] * shape[0]]
+    assert batch["prompt_mask"].tolist() == [[True] + [False] * (shape[0] - 1)]
 
 
 def test_a_latent_that_stands_in_for_a_failed_one_fits_the_planned_shape(tmp_path):

@@ -52,7 +52,7 @@ def test_no_thread_outlives_a_loop(mixed):
 
 @pytest.mark.usefixtures("no_earlier_threads")
 def test_a_take_that_comes_after_closing_starts_no_thread():
-    feed = Feed(lambda _: [], Resources(2, 2**20), Reporter(), lambda: None)
+    feed = Feed([], Resources(2, 2**20), Reporter(), lambda: None)
     feed.close()
     with pytest.raises(RuntimeError, match="was closed"):
         feed.take(0)

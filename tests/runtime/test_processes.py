@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader
 
 import wdsloader as wl
 from tests.samples import assert_same_batches, npy_bytes, triple, valid_keys, write_set, write_tar
-from wdsloader import loader as loader_module
-from wdsloader.runtime import batch_job, device, forking
+from wdsloader.runtime import assembly, device, forking
 from wdsloader.runtime.buffers import Block, BufferPool
 
 
@@ -44,7 +43,7 @@ def test_a_child_forked_in_mid_epoch_goes_on_and_leaves_the_parent_alone(tmp_pat
     assert valid_keys(stream) == expected[1:]
 
 
-@pytest.mark.parametrize(("owner", "step"), [(loader_module, "request"), (batch_job, "collate")])
+@pytest.mark.parametrize(("owner", "step"), [(assembly, "MemberBytes"), (assembly, "collate")])
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_inherits_no_lock_that_a_task_held(tmp_path, monkeypatch, owner, step):
     write_set(tmp_path, (40, 40))

@@ -26,7 +26,7 @@ from wdsloader.storage import (
     redact,
     with_suffix_added,
 )
-from wdsloader.storage.remote.merging import MAX_GAP_BYTES, extent, neighbours
+from wdsloader.storage.merging import MAX_GAP_BYTES, extent, requests_for
 
 DATA = random.Random(0).randbytes(1_000_000)
 OTHER = DATA[::-1]
@@ -134,7 +134,7 @@ def test_transfer_validates(bad):
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 10**5), st.integers(1, 10**4))))
 def test_merging_keeps_each_range_once_and_adds_only_small_gaps(triples):
     ranges = [ByteRange(*triple, 10**6) for triple in triples]
-    groups = neighbours(ranges)
+    groups = requests_for(ranges)
     assert sorted(wanted for group in groups for wanted in group) == sorted(set(ranges))
     for group in groups:
         assert len({wanted.url for wanted in group}) == 1

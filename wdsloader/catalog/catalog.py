@@ -9,23 +9,23 @@ from dataclasses import replace
 
 import numpy as np
 
+from wdsloader.catalog.arrays import ArraySurvey, check_arrays
 from wdsloader.catalog.doubts import warn_of_doubts
 from wdsloader.catalog.measurer import Measurer
-from wdsloader.dataset.open import Dataset, Place, Version
+from wdsloader.dataset.open import Dataset, Version
 from wdsloader.dataset.open_shards import OpenShards
-from wdsloader.dataset.sample import Sample
 from wdsloader.dataset.shards import Shards
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field, KindName, parse_fields
-from wdsloader.fields.planning import (
+from wdsloader.fields.recipe import Recipe
+from wdsloader.fields.settling import (
     batch_fields,
     check_leads,
 )
-from wdsloader.fields.recipe import Recipe
 from wdsloader.plan import types as plan
 from wdsloader.plan.planner import Planner
 from wdsloader.runtime.report import Reporter
-from wdsloader.storage import Storage, file_name, redact
+from wdsloader.storage import Storage, file_name
 
 _SHARDS_REPORTED = 64  # opened to name their unusable samples; the others are only counted
 _SAMPLES_REPORTED = 200
@@ -63,11 +63,16 @@ class Catalog:
         for dataset in opened:
             self._report_left_out(dataset, reporter)
         self.datasets = _with_samples(opened)
+        kept = [shards for shards, one in zip(sets, opened, strict=True) if one in self.datasets]
+        surveys = [
+            ArraySurvey(storage, dataset, shards, self.recipe)
+            for dataset, shards in zip(self.datasets, kept, strict=True)
+        ]
         for dataset in self.datasets:
             check_leads(dataset.fields, dataset.label)
         self.fields = batch_fields([(d.fields, d.layouts) for d in self.datasets], self.recipe)
-        kept = [shards for shards, one in zip(sets, opened, strict=True) if one in self.datasets]
         self.measurer = Measurer(storage, self.datasets, kept, self.fields, recipes, options)
+        check_arrays(surveys, self.measurer.readings, are_mixed=not options.apart)
         warn_of_doubts(self.measurer, storage, self.datasets, self.fields, self.name_sample)
 
     def _report_left_out(self, dataset: Dataset, reporter: Reporter) -> None:
@@ -105,9 +110,10 @@ class Catalog:
         )
 
     def name_sample(self, dataset: int, shard: int, row: int, view: int = 0) -> str:
-        sample = self.datasets[dataset].find(self.storage, [Place(view, shard, row)])[0].sample
-        url = redact(sample.url) if isinstance(sample, Sample) else sample.shard
-        return f"{url}: sample {sample.key or '(since removed)'}"
+        own = self.datasets[dataset]
+        place = own.starts[shard] + own.views[view].rows(self.storage, shard)[row : row + 1]
+        found = own.gather(self.storage, place)
+        return f"{found.shard[0]}: sample {found.key[0] or '(since removed)'}"
 
 
 def _name_for_ranks(number: int, shards: Shards) -> str:

@@ -27,27 +27,8 @@ def warn_of_doubts(
     for number, dataset in enumerate(datasets):
         shard = int(np.argmax(dataset.counts > 0))
         first = Slice(number, 0, shard, 0, min(int(dataset.counts[shard]), _GLANCED_AT))
-        _warn_of_batch_axes(measurer.options, storage, fields, dataset, first)
         _warn_of_tight_stages(measurer, dataset, first, name_sample)
         _warn_of_stages_that_refuse(measurer, dataset, first)
-
-
-def _warn_of_batch_axes(
-    options: PlanOptions,
-    storage: Storage,
-    fields: Mapping[str, BatchField],
-    dataset: Dataset,
-    first: Slice,
-) -> None:
-    for name in options.tokens:
-        if name in dataset.fields and fields[name].kind.name == "array":
-            found = dataset.views[0].extents(storage, [first[2:5]], name)
-            if found["first_axis"].max() == 1 < found["height"].max():
-                logger.warning(
-                    "%s: %s counts as one token, since its first axis is 1. If that is an "
-                    "encoder's batch axis, the budget misses the rest: store it without.",
-                    dataset.label, name,
-                )  # fmt: skip
 
 
 def _stages_that_draw_on(options: PlanOptions, dataset: Dataset) -> Iterator[tuple[int, PlanStage]]:

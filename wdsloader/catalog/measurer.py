@@ -11,10 +11,10 @@ import numpy as np
 
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.shards import Shards
-from wdsloader.fields.kind import BatchField, Kind
+from wdsloader.fields.kind import BatchField
 from wdsloader.fields.measuring import has_batch_shape, measure_samples, measured_fields
 from wdsloader.fields.recipe import Recipe
-from wdsloader.fields.sample_plan import Reading
+from wdsloader.fields.table import Reading
 from wdsloader.geometry.draws import Draws
 from wdsloader.geometry.policy import as_policy, behaviour, describe
 from wdsloader.options.loading import crops_leftovers, with_own
@@ -159,7 +159,7 @@ def _check_tokens(
     for name in names:
         if name not in fields:
             raise ValueError(f"tokens names {name!r}, but the fields are {', '.join(fields)}")
-        if type(fields[name].kind).extents is Kind.extents:
+        if not fields[name].kind.has_tokens:
             raise ValueError(
                 f"tokens names {name!r}, which is of kind {fields[name].kind.name}. Only pictures, "
                 "latents and arrays have tokens: name a text's stored embedding or ids"

@@ -1,156 +1,209 @@
-"""Turns planned batches into requests for the runtime."""
+"""Turns planned batches into requests for the runtime, many at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from wdsloader.catalog.catalog import Catalog
-from wdsloader.dataset.open import Found, Place
-from wdsloader.dataset.sample import NO_SAMPLE, Destination, Sample, fetch_samples
-from wdsloader.errors import DataError, Skip
-from wdsloader.fields.clip_parts import clip_parts
-from wdsloader.fields.planning import (
-    plan_sample,
-)
-from wdsloader.fields.sample_plan import OpenSample, Reading, SamplePlan
-from wdsloader.geometry.draws import Draws, mix
-from wdsloader.geometry.geometry import Geometry
-from wdsloader.plan import types as plan
-from wdsloader.plan.sizing import sample_draws
+from wdsloader.catalog.tables import follow_changes, forget_tars, planned_table
+from wdsloader.errors import DataError
+from wdsloader.fields.table import BatchTable, interleaved, shown_rows
+from wdsloader.geometry.draws import mix
+from wdsloader.geometry.policy import alternatives
+from wdsloader.geometry.template import Template
+from wdsloader.plan.types import PlannedBatch, Position
 from wdsloader.runtime.batch_job import BatchRequest
 from wdsloader.runtime.collate import identify
-from wdsloader.runtime.reserving import Reserve, reserve_arrays
-from wdsloader.storage import Storage, redact
+from wdsloader.storage import FileChanged
 
+_ROWS_TOGETHER = 256  # Each call into NumPy then serves several batches.
 _STAND_INS_TRIED = 256
-_ROWS_HASHED_TOGETHER = 12  # NumPy is slower on fewer
+
+# A batch, and the epoch that the trainer must have reached before the next is planned.
+Gated = tuple[PlannedBatch, int]
 
 
-def _samples(catalog: Catalog, batch: plan.PlannedBatch) -> list[tuple[SamplePlan, Sample]]:
-    """What a planned batch holds, from the indexes alone."""
-    numbers = batch.dataset.tolist()
-    places = list(map(Place, batch.view.tolist(), batch.shard.tolist(), batch.row.tolist()))
-    by_dataset = {}
-    for number in set(numbers):
-        wanted = [place for n, place in zip(numbers, places, strict=True) if n == number]
-        by_dataset[number] = iter(catalog.datasets[number].find(catalog.storage, wanted))
-    samples, readings = [], catalog.measurer.readings[batch.stage]
-    for number, draws, size, cropped, valid in zip(
-        numbers, _draws_of(batch, catalog.given.seed), batch.size.tolist(), batch.cropped.tolist(),
-        batch.valid.tolist(), strict=True,
-    ):  # fmt: skip
-        found = next(by_dataset[number])
-        # A filler may repeat a row that was cropped to the batch's template.
-        template = (size[1], size[2]) if cropped or not valid else None
-        own, sample = _sample(readings[number], found, draws, template=template)
-        if not own.skip and [own.frames, *own.geometry.size] != size:
-            # An earlier release may have counted fewer frames for the same pair.
-            fit = {"template": template, "within": tuple(size)}
-            shortened = _sample(readings[number], found, draws, **fit)[0]
-            if [shortened.frames, *own.geometry.size] != size:
-                raise DataError(
-                    f"{own.place} was planned as {tuple(size)} but is "
-                    f"{(own.frames, *own.geometry.size)}: the resize policy gives one picture "
-                    "varying sizes."
-                )
-            own = shortened
-        if sample is NO_SAMPLE:
-            geometry = Geometry((size[1], size[2]), (0, 0), (size[1], size[2]))
-            own = own._replace(frames=size[0], geometry=geometry)
-        samples.append((own if valid else own._replace(filler=True), sample))
-    return samples
-
-
-def _sample(reading: Reading, found: Found, draws: Draws, **fit: Any) -> tuple[SamplePlan, Sample]:
-    sample = found.sample
-    if isinstance(sample, Sample):
-        return plan_sample(unplanned(sample, reading, draws), found.shape, **fit), sample
-    unread = SamplePlan(reading, sample.shard, sample.key, {}, {}, draws)
-    if isinstance(sample, Skip):
-        return unread._replace(skip=sample), NO_SAMPLE
-    return unread._replace(filler=True, skip=unread.fault("", "was removed")), NO_SAMPLE
+def requests(catalog: Catalog, batches: Iterable[Gated]) -> Iterator[BatchRequest]:
+    for (batch, gate), table in _with_tables(catalog, batches):
+        origin = _PlannedRows(catalog, batch)
+        stand_ins = _stand_ins(catalog, batch, table.rows["draws"].item(0))
+        yield BatchRequest(
+            table, batch.shape, catalog.fields, catalog.storage, origin, stand_ins, batch, gate
+        )
 
 
 def describe(
-    catalog: Catalog, batches: Iterable[plan.PlannedBatch], encode: Callable[[plan.Position], str]
+    catalog: Catalog, batches: Iterable[PlannedBatch], encode: Callable[[Position], str]
 ) -> Iterator[dict[str, Any]]:
-    for batch in batches:
-        plans = [own for own, _ in _samples(catalog, batch)]
-        rows = identify(plans, [not (own.skip or own.filler) for own in plans])
-        rows["size"] = torch.from_numpy(np.array([own.size for own in plans]))
+    """The keys of these batches that the indexes alone can tell."""
+    for (batch, _), table in _with_tables(catalog, ((batch, 0) for batch in batches)):
+        rows = table.rows
+        keys = identify(table, ~(rows["failed"] | rows["filler"]))
+        keys["size"] = torch.from_numpy(rows["size"][shown_rows(rows["failed"])])
         if catalog.measurer.options.tokens:
-            rows["tokens"] = torch.from_numpy(batch.tokens.astype(np.int64)) * rows["valid"]
-        yield rows | stamp(catalog, batch, encode)
+            keys["tokens"] = torch.from_numpy(batch.tokens.astype(np.int64)) * keys["valid"]
+        yield keys | stamp(catalog, batch, encode)
 
 
 def stamp(
-    catalog: Catalog, batch: plan.PlannedBatch, encode: Callable[[plan.Position], str]
+    catalog: Catalog, batch: PlannedBatch, encode: Callable[[Position], str]
 ) -> dict[str, Any]:
     """The batch keys that come from the plan."""
     keys = {"loss_weight": batch.loss_weight, "state": encode(batch.after)}
-    return keys if catalog.given.stages is None else keys | {"stage": batch.stage}
+    if catalog.given.stages:
+        keys["stage"] = batch.stage
+    return keys
 
 
-def request(catalog: Catalog, batch: plan.PlannedBatch, reserve: Reserve) -> BatchRequest:
-    """Start reading a planned batch."""
-    planned = _samples(catalog, batch)
-    reserved, destinations = reserve_arrays(catalog.fields, planned, reserve)
-    samples = open_samples(catalog.storage, planned, destinations)
-    stand_ins = _stand_ins(catalog, batch, samples[0].plan.draws)
-    return BatchRequest(samples, batch.shape, catalog.fields, stand_ins, reserved)
+def _with_tables(catalog: Catalog, batches: Iterable[Gated]) -> Iterator[tuple[Gated, BatchTable]]:
+    for group in _groups(batches):
+        try:
+            table, start = _table(catalog, [batch for batch, _ in group]), 0
+        except DataError:  # It is raised when the turn of its own batch has come.
+            yield from ((one, _table(catalog, [one[0]])) for one in group)
+            continue
+        for one in group:
+            stop = start + len(one[0].valid)
+            yield one, table[start:stop]
+            start = stop
 
 
-def _stand_ins(catalog: Catalog, batch: plan.PlannedBatch, draws: Any) -> Iterator[OpenSample]:
-    """Samples from all over the data, fixed by the batch, so that any worker finds the same."""
-    apart = catalog.given.in_stage(batch.stage).apart
-    allowed = [not apart or n == batch.dataset[0] for n in range(len(catalog.datasets))]
-    counts = np.concatenate(
-        [d.counts * ok for d, ok in zip(catalog.datasets, allowed, strict=True)]
+def _groups(batches: Iterable[Gated]) -> Iterator[list[Gated]]:
+    """Of one stage, and never past an epoch's end. The first are small, for a quick start."""
+    group: list[Gated] = []
+    rows, most_rows, epoch = 0, 1, None
+    try:
+        for batch, gate in batches:
+            if group and batch.stage != group[0][0].stage:
+                yield group
+                group, rows = [], 0
+            group.append((batch, gate))
+            rows += len(batch.valid)
+            if rows >= most_rows or batch.ends_epoch or gate != epoch:
+                yield group
+                group, most_rows, rows = [], min(max(most_rows, 2 * rows), _ROWS_TOGETHER), 0
+            epoch = gate
+    except Exception:  # The planner's. The batches before it are good.
+        if group:
+            yield group
+        raise
+    if group:
+        yield group
+
+
+def _table(catalog: Catalog, batches: Sequence[PlannedBatch]) -> BatchTable:
+    """Of batches of one stage, one after another."""
+    numbers, passes, valid, sizes = (
+        np.concatenate([getattr(batch, column) for batch in batches])
+        for column in ("dataset", "pass_number", "valid", "size")
     )
-    shards = [
-        (n, s) for n, dataset in enumerate(catalog.datasets) for s in range(len(dataset.counts))
-    ]
+    places = np.concatenate([_places(catalog, batch) for batch in batches])
+    readings, parts = catalog.measurer.readings[batches[0].stage], []
+    for number in set(numbers.tolist()):
+        own, dataset = np.flatnonzero(numbers == number), catalog.datasets[number]
+        table = planned_table(
+            catalog.storage, dataset, readings[number], places[own], passes[own],
+            seed=catalog.given.seed, number=number,
+        )  # fmt: skip
+        _hold_to_plan(catalog, number, table, sizes[own])
+        parts.append((own, table))
+    if len(readings) > 1:
+        table = interleaved(parts, readings, catalog.fields)
+    table.rows["filler"] |= ~valid
+    return table
+
+
+def _places(catalog: Catalog, batch: PlannedBatch) -> np.ndarray:
+    places = []
+    for number, view, shard, row in np.array([batch.dataset, batch.view, batch.shard, batch.row]).T:
+        dataset = catalog.datasets[number]
+        places.append(dataset.starts[shard] + dataset.views[view].rows(catalog.storage, shard)[row])
+    return np.array(places)
+
+
+def _take_template(catalog: Catalog, number: int, table: BatchTable, row: int, size: Any) -> None:
+    own = table.rows[row : row + 1]
+    pinned = planned_table(
+        catalog.storage, catalog.datasets[number], table.reading(row), own["place"], own["pass"],
+        seed=catalog.given.seed, number=number, within=size,
+    )  # fmt: skip
+    own[:] = pinned.rows
+    for name, pictures in pinned.pictures.items():
+        table.pictures[name][row] = pictures[0]
+
+
+def _hold_to_plan(catalog: Catalog, number: int, table: BatchTable, planned: np.ndarray) -> None:
+    """A row that is not of the planned size would not fit its batch."""
+    rows, dataset = table.rows, catalog.datasets[number]
+    for row in np.flatnonzero(~rows["failed"] & (rows["canvas"] != planned).any(axis=1)).tolist():
+        found, wanted = tuple(rows["canvas"][row].tolist()), tuple(planned[row].tolist())
+        if all(isinstance(one, Template) for one in alternatives(table.reading(row).recipe.policy)):
+            _take_template(catalog, number, table, row, wanted)
+            continue
+        sample = catalog.storage, rows["place"][row : row + 1], rows["turn"][row : row + 1]
+        if dataset.shapes(*sample) == dataset.gather(*sample).shape:
+            raise DataError(
+                f"{table.describe(row)} was planned as {wanted} but is {found}: the resize policy "
+                "gives one picture varying sizes."
+            )
+        cause = (
+            f"is not the size that it was planned with: {found}, not {wanted}. It was indexed "
+            "again, or the shapes file is damaged, which `wdsloader index` mends"
+        )
+        table.fail(row, dataset.leading[0], cause)
+    rows["size"][rows["failed"]] = planned[rows["failed"]]
+
+
+class _PlannedRows:
+    """The `Origin` of a planned batch."""
+
+    def __init__(self, catalog: Catalog, batch: PlannedBatch) -> None:
+        self._catalog, self._batch = catalog, batch
+
+    def has_takedowns(self, table: BatchTable) -> bool:
+        catalog, batch = self._catalog, self._batch
+        for number in set(batch.dataset.tolist()):
+            own = batch.dataset == number
+            taken = catalog.datasets[number].taken_down(catalog.storage, table.rows["place"][own])
+            if taken is not None:
+                is_known = table.rows["failed"][own] & table.rows["filler"][own]
+                if (taken & ~is_known).any():
+                    return True
+        return False
+
+    def table_now(self, changed: FileChanged | None) -> BatchTable:
+        catalog, batch = self._catalog, self._batch
+        datasets = [catalog.datasets[number] for number in set(batch.dataset.tolist())]
+        if changed:
+            follow_changes(catalog.storage, datasets, changed)
+        table = _table(catalog, [batch])
+        if changed:
+            forget_tars(catalog.storage, table)
+        return table
+
+
+def _stand_ins(catalog: Catalog, batch: PlannedBatch, key: int) -> Iterator[BatchTable]:
+    """Samples from all over the data, fixed by the batch, so that any worker finds the same."""
+    readings = catalog.measurer.readings[batch.stage]
+    numbers = list(range(len(catalog.datasets)))
+    if catalog.given.in_stage(batch.stage).apart:
+        numbers = [int(batch.dataset[0])]
+    shards = [(n, shard) for n in numbers for shard in range(len(catalog.datasets[n].counts))]
+    counts = np.concatenate([catalog.datasets[number].counts for number in numbers])
     ends, total = np.cumsum(counts), int(counts.sum())
     tried = min(total, _STAND_INS_TRIED)
-    height, width = batch.size[0, 1:].tolist()
-    fit = {"template": (height, width), "within": (batch.shape[0], height, width)}
-    for attempt in np.argsort(mix(draws.key, np.arange(tried, dtype=np.uint64))).tolist():
-        position = (draws.key + attempt * total // tried) % total
+    within = batch.shape[0], int(batch.size[0, 1]), int(batch.size[0, 2])
+    for attempt in np.argsort(mix(key, np.arange(tried, dtype=np.uint64))).tolist():
+        position = (key + attempt * total // tried) % total
         found = int(np.searchsorted(ends, position, side="right"))
-        (dataset, shard), first = shards[found], int(ends[found] - counts[found])
-        (sample,) = catalog.datasets[dataset].find(
-            catalog.storage, [Place(0, shard, position - first)]
-        )
-        own = sample_draws(catalog.given.seed, dataset, 0, shard, position - first)
-        planned = _sample(catalog.measurer.readings[batch.stage][dataset], sample, own, **fit)
-        if not planned[0].skip:
-            yield open_samples(catalog.storage, [planned])[0]
-
-
-def _draws_of(batch: plan.PlannedBatch, seed: int) -> list[Draws]:
-    keys = np.array([batch.dataset, batch.pass_number, batch.shard, batch.row])
-    if len(batch.row) < _ROWS_HASHED_TOGETHER:
-        return [sample_draws(seed, *own) for own in keys.T.tolist()]
-    return list(map(Draws, sample_draws(seed, *keys.astype(np.uint64)).key.tolist()))
-
-
-def unplanned(sample: Sample, reading: Reading, draws: Draws | None) -> SamplePlan:
-    return SamplePlan(
-        reading, redact(sample.url), sample.key, sample.members, sample.columns, draws
-    )
-
-
-def open_samples(
-    storage: Storage,
-    planned: Sequence[tuple[SamplePlan, Sample]],
-    destinations: Sequence[Mapping[str, Destination]] = (),
-) -> list[OpenSample]:
-    """Ask for the bytes of those that will be decoded."""
-    ranges = [
-        [] if own.skip else sample.byte_ranges(clip_parts(own), places)
-        for (own, sample), places in zip(planned, destinations or [{}] * len(planned), strict=True)
-    ]
-    fetched = fetch_samples(storage, [sample for _, sample in planned], ranges)
-    return [OpenSample(own, data) for (own, _), data in zip(planned, fetched, strict=True)]
+        number, shard = shards[found]
+        dataset = catalog.datasets[number]
+        row = np.flatnonzero(dataset.selected(shard))[position - int(ends[found] - counts[found])]
+        table = planned_table(
+            catalog.storage, dataset, readings[number], dataset.starts[[shard]] + row,
+            np.zeros(1, np.int64), seed=catalog.given.seed, number=number, within=within,
+        )  # fmt: skip
+        if not table.rows["failed"][0]:
+            yield interleaved([(np.arange(1), table)], readings, catalog.fields)

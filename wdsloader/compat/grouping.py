@@ -1,25 +1,31 @@
 """Cuts a stream into batches by the planner's rules, looking only a bounded way ahead."""
 
 import functools
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from wdsloader.compat.intake import Arrival
+from wdsloader.compat.intake import Arrival, HeldBytes, table_of
 from wdsloader.errors import DataError
-from wdsloader.fields.sample_plan import OpenSample, Shape
-from wdsloader.plan.batches import assemble
+from wdsloader.fields.kind import BatchField
+from wdsloader.fields.table import Shape
 from wdsloader.plan.buckets import cut
-from wdsloader.plan.costs import capacity, constant_rows
-from wdsloader.plan.samples import measured
-from wdsloader.plan.types import PlanOptions, Slice
+from wdsloader.plan.costs import capacity, constant_rows, tokens
+from wdsloader.plan.types import PlanOptions
+from wdsloader.runtime.batch_job import BatchRequest
 
 
 def group(
-    arrivals: Iterable[Arrival], options: PlanOptions, most_samples: int, most_bytes: int
+    arrivals: Iterable[Arrival],
+    options: PlanOptions,
+    most_samples: int,
+    most_bytes: int,
+    keeps_sizes: bool,
 ) -> Iterator[list[Arrival]]:
-    """A shape's batch leaves once it is full. A full buffer sends off its oldest sample's."""
+    """A shape's batch leaves once it is full. A full buffer sends off its oldest sample's.
+
+    With `keeps_sizes`, the samples of a batch have one height and width.
+    """
     rows = constant_rows(options)
     rows_for = functools.lru_cache(4096)(lambda shape: rows or int(capacity(shape, options)))
     held: dict[int, Arrival] = {}  # by number, oldest first
@@ -41,21 +47,24 @@ def group(
         alike = buckets.setdefault(arrival.shape, [])
         alike.append(number)
         if not options.bucket:
-            first = _with_oldest(held, options)
+            first = _with_oldest(held, options, keeps_sizes)
             if len(first) < len(held) or len(first) == options.batch_size or len(first) == rows:
                 yield release(first)
         elif len(alike) == rows_for(arrival.shape):
             yield release(alike.copy())
         else:
             while (len(held) >= most_samples or size > most_bytes) and len(held) >= (rows or 1):
-                yield release(_with_oldest(held, options))
+                yield release(_with_oldest(held, options, keeps_sizes))
     while held:
-        yield release(_with_oldest(held, options))
+        yield release(_with_oldest(held, options, keeps_sizes))
 
 
-def _with_oldest(held: dict[int, Arrival], options: PlanOptions) -> list[int]:
+def _with_oldest(held: dict[int, Arrival], options: PlanOptions, keeps_sizes: bool) -> list[int]:
     """The batch that the planner would put the oldest sample in."""
     numbers, rows = list(held), constant_rows(options) or 1
+    if keeps_sizes:
+        size = held[numbers[0]].shape[1:]
+        numbers = [number for number in numbers if held[number].shape[1:] == size]
     # Whole batches only, so that the oldest is never in a short one while there are others.
     numbers = numbers[: len(numbers) // rows * rows or None]
     members, counts = cut(np.array([held[number].shape for number in numbers]), options, 0)
@@ -63,24 +72,25 @@ def _with_oldest(held: dict[int, Arrival], options: PlanOptions) -> list[int]:
     return [numbers[place] for place in members[batches == batches[members.argmin()]]]
 
 
-def lay_out(batch: Sequence[Arrival], options: PlanOptions) -> tuple[list[OpenSample], Shape]:
-    """A batch's samples, with fillers if it is short, and its padded shape."""
-    count = len(batch)
-    sizes = np.array([(*arrival.shape, math.prod(arrival.plan.size)) for arrival in batch])
+def lay_out(
+    batch: Sequence[Arrival], options: PlanOptions, fields: Mapping[str, BatchField]
+) -> BatchRequest:
+    """With fillers, if it is short."""
+    for arrival in {arrival.shape: arrival for arrival in reversed(batch)}.values():
+        _check_fits(arrival, options)
+    frames, height, width = options.pad_to or map(max, zip(*(a.shape for a in batch), strict=True))
+    arrivals = [batch[row % len(batch)] for row in range(constant_rows(options) or len(batch))]
+    table = table_of(arrivals)
+    table.rows["filler"][len(batch) :] = True
+    return BatchRequest(table, (frames, height, width), fields, HeldBytes(arrivals))
 
-    def name_sample(_dataset: int, _shard: int, place: int) -> str:
-        return batch[place].plan.place
 
-    try:
-        samples = measured([Slice(0, 0, 0, 0, count)], lambda _: sizes, options, name_sample)
-    except DataError as error:
-        raise DataError(f"{error}. A stream has select() in place of where=") from None
-    crop = options.crop_leftovers
-    planned = assemble(samples, np.arange(count), np.array([count]), np.zeros(1, int), crop)
-    frames, height, width = planned.shape[0].tolist()
-    opened = []
-    for place in range(constant_rows(options) or count):
-        arrival = batch[place % count]
-        template = (height, width) if crop and arrival.shape[1:] != (height, width) else None
-        opened.append(arrival.opened(template, filler=place >= count))
-    return opened, options.pad_to or (frames, height, width)
+def _check_fits(arrival: Arrival, options: PlanOptions) -> None:
+    sample = f"{arrival.shard}: sample {arrival.key} has the shape {arrival.shape}, which"
+    advice = "Change that, resize or frames, or leave such samples out with select()"
+    if options.pad_to and (np.array(arrival.shape) > options.pad_to).any():
+        raise DataError(f"{sample} does not fit pad_to={tuple(options.pad_to)}. {advice}")
+    if options.max_tokens and (count := int(tokens(arrival.shape, options))) > options.max_tokens:
+        raise DataError(
+            f"{sample} is {count:,} tokens, over max_tokens={options.max_tokens}. {advice}"
+        )

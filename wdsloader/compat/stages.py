@@ -1,7 +1,8 @@
 """Stages that put the loader's decoding and batching into a stock webdataset pipeline."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -11,16 +12,16 @@ from wdsloader.compat.grouping import group, lay_out
 from wdsloader.compat.intake import Arrival, Intake, stream_fields
 from wdsloader.compat.passes import PassCounter
 from wdsloader.errors import DataError, Skip
-from wdsloader.fields.sample_plan import DecodedSample
 from wdsloader.geometry.draws import mix
+from wdsloader.geometry.policy import alternatives
+from wdsloader.geometry.template import Template
 from wdsloader.integrations.launchers import default_threads
 from wdsloader.options.conflicts import find_conflicts
 from wdsloader.options.loading import make_recipe, make_resources
 from wdsloader.options.options import Options
 from wdsloader.options.planning import make_plan_options
-from wdsloader.runtime.batch_job import BatchRequest
+from wdsloader.runtime.batch_job import Outcome
 from wdsloader.runtime.feed import Feed, Resources
-from wdsloader.runtime.occupancy import Usage
 from wdsloader.runtime.report import Reporter
 from wdsloader.runtime.transport import WorkerBatch
 
@@ -52,6 +53,9 @@ class DecodeBatches:
         self._options = make_plan_options(given, [], self._recipe)
         self._buffer, self._resources = check_int("buffer", buffer), make_resources(given)
         self._reporter = Reporter(given.on_error, given.max_errors)
+        # A batch has one template, as a loader's has.
+        policies = alternatives(self._recipe.policy)
+        self._keeps_sizes = given.bucket and all(isinstance(one, Template) for one in policies)
         self._passes = PassCounter()
 
     def _settled_resources(self) -> Resources:
@@ -73,14 +77,12 @@ class DecodeBatches:
         resources, progress = self._settled_resources(), _Progress()
         most_bytes = resources.of_this_process().prefetch_bytes // 2
         arrivals = self._usable(samples, intake, number, closed)
-        requests = (
-            BatchRequest(*lay_out(batch, self._options), intake.fields)
-            for batch in group(arrivals, self._options, self._buffer, most_bytes)
-        )
-        feed = Feed(lambda _: requests, resources, self._reporter, closed.set, crosses=crosses)
+        batches = group(arrivals, self._options, self._buffer, most_bytes, self._keeps_sizes)
+        requests = (lay_out(batch, self._options, intake.fields) for batch in batches)
+        feed = Feed(requests, resources, self._reporter, closed.set, crosses=crosses)
         try:
             while delivery := feed.take(number):
-                progress.note(delivery.samples)
+                progress.note(delivery.outcome)
                 box = [delivery.batch] if delivery.batch else []
                 del delivery
                 if box:
@@ -97,12 +99,13 @@ class DecodeBatches:
             if closed.is_set():
                 return
             arrival = intake.take(sample)
-            outcome = [DecodedSample(arrival.plan, arrival.plan.skip)]
-            if arrival.plan.skip:
-                self._reporter.batch(outcome, number, Usage())
-            progress.note(outcome)
-            if not arrival.plan.skip:
+            if isinstance(arrival, Arrival):
+                progress.has_succeeded = True
                 yield arrival
+            else:
+                outcome = Outcome(Counter(), [arrival], fillers=1)
+                self._reporter.batch(outcome, number)
+                progress.note(outcome)
         progress.end()
 
 
@@ -137,17 +140,17 @@ class _Progress:
 
     def __init__(self) -> None:
         self._first: Skip | None = None
-        self._failed, self._succeeded = 0, False
+        self._failed, self.has_succeeded = 0, False
 
-    def note(self, rows: Sequence[DecodedSample]) -> None:
-        self._succeeded = self._succeeded or not all(row.skip for row in rows)
-        self._first = self._first or rows[0].skip
-        self._failed += sum(not row.plan.filler for row in rows)
+    def note(self, outcome: Outcome) -> None:
+        self.has_succeeded = self.has_succeeded or bool(outcome.samples)
+        self._first = self._first or next((skip for _, skip in outcome.skips), None)
+        self._failed += len(outcome.skips)
         if self._failed >= _TRIED_IN_VAIN:
             self.end()
 
     def end(self) -> None:
-        if self._first and not self._succeeded:
+        if self._first and not self.has_succeeded:
             raise DataError(
                 f"none of the stream's first {self._failed} samples can be used. The first: "
                 f"{self._first}. If the members have other names, give them in `fields`."

@@ -9,7 +9,7 @@ from wdsloader.dataset.field_checks import INDEXED_LONG_AGO
 from wdsloader.dataset.format.records import MemberRecords, most_members
 from wdsloader.dataset.format.shapes import SHAPE
 from wdsloader.dataset.home import Tar
-from wdsloader.dataset.members import MEMBER, Form, MemberReader
+from wdsloader.dataset.members import MEMBER, MemberReader
 from wdsloader.dataset.open_shards import CHUNK_ROWS, Chunk, OpenShards
 from wdsloader.dataset.select import Selection, measure, read_drift
 from wdsloader.dataset.table import ABSENT, Table
@@ -17,6 +17,7 @@ from wdsloader.errors import Skip
 from wdsloader.fields.field import Field
 from wdsloader.fields.member_matching import find_members
 from wdsloader.fields.pairing import needs_drift
+from wdsloader.fields.table import Form
 from wdsloader.storage import Storage, redact
 
 READY = 0

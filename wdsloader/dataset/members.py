@@ -1,6 +1,6 @@
 """Turns the indexes of some samples into one array of records, with a record for each member."""
 
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from wdsloader.dataset.format.index import DTYPES, ShardIndex
 from wdsloader.dataset.format.records import MemberRecords, assemble, split_variant
 from wdsloader.dataset.home import Tar
 from wdsloader.dataset.table import Indexed, Table
+from wdsloader.fields.table import form_of
 from wdsloader.geometry.draws import mix
 from wdsloader.plan.ordering import ranges, run_starts
 from wdsloader.storage import Storage
@@ -27,17 +28,6 @@ _FROM_INDEX = (
     "offset", "length", "checksum", "fps", "seconds", "check", "height", "width", "frames",
     "finite",
 )  # fmt: skip
-
-
-class Form(NamedTuple):
-    """What many members have in common, so that it is looked at once for all of them."""
-
-    suffix: str
-    kind: str
-    dtype: str = ""  # of an array, if its index has it
-    shape: tuple[int, ...] = ()
-    start: int = 0  # where its numbers begin, if they can be read in place
-    fault: str | None = None
 
 
 class Numbered(Generic[T]):
@@ -60,7 +50,7 @@ class MemberReader:
 
     def __init__(self) -> None:
         self.tars = Numbered(Tar("", 0, False))
-        self.forms = Numbered(Form("", ""))
+        self.forms = Numbered(form_of("", ""))
 
     def read(
         self, storage: Storage, table: Table, places: np.ndarray, packets: list[Any]
@@ -111,7 +101,7 @@ class MemberReader:
         forms = []
         for first, at in zip(firsts.tolist(), members[firsts].tolist(), strict=True):
             suffix, kind, is_usable = index.layouts[layout_ids[first]][slots[first]]
-            form = Form(
+            form = form_of(
                 split_variant(suffix)[0] if has_variants else suffix,
                 kind,
                 DTYPES[numbers["dtype"][first]],

@@ -17,7 +17,7 @@ from wdsloader.dataset.gather import GONE, Gathered, Gatherer
 from wdsloader.dataset.join import open_joined
 from wdsloader.dataset.open_shards import OpenShards
 from wdsloader.dataset.origin import Origin
-from wdsloader.dataset.sample_finder import Found, OldInterface, Place  # noqa: F401
+from wdsloader.dataset.sample_finder import OldInterface
 from wdsloader.dataset.select import Bits, Selection, measure, read_drift
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import Table

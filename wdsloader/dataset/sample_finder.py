@@ -1,37 +1,16 @@
-"""A data set by the numbers of its selected samples, with an object for each."""
+"""A data set by the numbers of its selected samples."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from wdsloader.dataset.gather import GONE, UNUSABLE, Gathered
-from wdsloader.dataset.sample import Sample
-from wdsloader.errors import DataError, Skip, Withdrawn
+from wdsloader.errors import DataError
 from wdsloader.legacy.digests import release_digests
 from wdsloader.legacy.manifests import digest_of_shards
-from wdsloader.media.members import Member
 from wdsloader.storage import Storage
-
-
-class Place(NamedTuple):
-    """A sample as the plan knows it. View 0 is the version that was opened."""
-
-    view: int
-    shard: int
-    row: int
-
-
-class Gone(NamedTuple):
-    shard: str
-    key: str = ""
-
-
-class Found(NamedTuple):
-    sample: Sample | Skip | Gone
-    shape: tuple[Any, ...]
 
 
 class View:
@@ -88,62 +67,3 @@ class OldInterface:
             self.views += [] if alike else [view]
             self._view_of[version] = alike[0] if alike else len(self.views) - 1
         return self._view_of[version]
-
-    def find(self: Any, storage: Storage, places: Sequence[Place]) -> list[Found]:
-        found: list[Any] = [None] * len(places)
-        for view in {place.view for place in places}:
-            own = [n for n, place in enumerate(places) if place.view == view]
-            dataset = self.views[view].dataset
-            rows = {s: self.views[view].rows(storage, s) for s in {places[n].shard for n in own}}
-            wanted = [
-                dataset.starts[places[n].shard] + rows[places[n].shard][places[n].row] for n in own
-            ]
-            for n, one in zip(own, dataset._found(storage, np.array(wanted)), strict=True):
-                found[n] = one
-        return found
-
-    def _found(
-        self: Any, storage: Storage, places: np.ndarray, any_pair: bool = False
-    ) -> list[Found]:
-        followed, rows, found = self._followed, self.gather(storage, places), []
-        for n, place in enumerate(places.tolist()):
-            sample: Any = self.skip(storage, place) if rows.status[n] == UNUSABLE else None
-            if rows.status[n] == GONE:
-                sample = Gone(rows.shard[n], rows.key[n])
-            elif not sample or (any_pair and "wl.Field(" in sample.cause):
-                sample = _sample(rows, n, partial(self._find_again, place, followed))
-            found.append(Found(sample, rows.shape.item(n)))
-        return found
-
-    def _find_again(self: Any, place: int, followed: Any, storage: Storage) -> Sample | None:
-        self.refresh(storage)
-        if self._followed == followed:
-            return None
-        sample = self._found(storage, np.array([place]))[0].sample
-        if not isinstance(sample, Sample):
-            raise Withdrawn("was purged")
-        return sample
-
-    def stored_order(self: Any, storage: Storage, number: int) -> Iterator[Sample | Skip]:
-        places = self.starts[number] + np.flatnonzero(self.chosen(number))
-        for start in range(0, len(places), 256):
-            for one in self._found(storage, places[start : start + 256], True):
-                if not isinstance(one.sample, Gone):
-                    yield one.sample
-
-
-def _sample(rows: Gathered, n: int, again: Any) -> Sample:
-    members, tars = {}, {}
-    for name, records in rows.members.items():
-        own = members[name] = []
-        for slot, one in enumerate(records[n]):
-            if one["tar"] >= 0:
-                form = rows.forms[one["form"]]
-                place = one[["offset", "length", "check"]].item()
-                extent = one[["height", "width", "frames", "fps", "seconds"]].item()
-                packets = rows.packets[name][n, slot] if name in rows.packets else None
-                member = Member(form.suffix, *place, form.kind, *extent, form.fault, form.shape)
-                own.append(member._replace(packets=packets))
-                tars[form.suffix] = rows.tars[one["tar"]]
-    columns = {name: values[n] for name, values in rows.columns.items()}
-    return Sample(rows.shard[n], rows.tars[0], rows.key[n], members, columns, tars, again)

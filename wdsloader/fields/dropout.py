@@ -37,20 +37,10 @@ def as_dropouts(dropout: Any) -> tuple[Dropout, ...]:
 def are_dropped(
     name: str, cases: Sequence[Dropout], prompt_dropout: float, draws: Draws
 ) -> np.ndarray:
-    """For many samples at once, whether `dropped_fields` has this one."""
+    """For many samples at once, whether this field is dropped."""
     dropped = draws.uniform("dropout") < (prompt_dropout if name == "prompt" else 0)
     left = draws.uniform("dropout case")
     for case in cases:
         dropped |= (left >= 0) & (left - case.p < 0) & (name in case.fields)
         left = left - case.p
-    return dropped
-
-
-def dropped_fields(cases: Sequence[Dropout], prompt_dropout: float, draws: Draws) -> frozenset[str]:
-    drops_prompt = prompt_dropout and draws.uniform("dropout") < prompt_dropout
-    dropped = frozenset(["prompt"] if drops_prompt else [])
-    left = draws.uniform("dropout case") if cases else 0
-    for case in cases:
-        if (left := left - case.p) < 0:
-            return dropped.union(case.fields)
     return dropped

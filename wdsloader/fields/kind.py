@@ -4,27 +4,20 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from wdsloader.errors import Skip
 from wdsloader.fields.dropout import are_dropped
 from wdsloader.fields.field import Field, KindName, Slot
-from wdsloader.fields.recipe import PixelBuffer, Recipe
-from wdsloader.fields.sample_plan import (
-    DecodedSample,
-    OpenSample,
-    PicturePlan,
-    Reading,
-    SamplePlan,
-    Shape,
-)
+from wdsloader.fields.member_bytes import Wanted
+from wdsloader.fields.recipe import Recipe
+from wdsloader.fields.rows import BatchRows
+from wdsloader.fields.table import BatchTable, Reading
 from wdsloader.geometry.draws import Draws
-from wdsloader.lazy import torch
-from wdsloader.limits import MAX_MEMBER_BYTES
-from wdsloader.media.members import Member
+from wdsloader.limits import MAX_BATCH_ROWS, MAX_MEMBER_BYTES
+
+ALL_ROWS = MAX_BATCH_ROWS
 
 
 class Candidates(NamedTuple):
@@ -65,33 +58,13 @@ class PlannedSamples(NamedTuple):
         return are_dropped(name, recipe.dropout, recipe.prompt_dropout, self.draws())
 
 
-@dataclass(frozen=True)
-class Rows:
-    """A batch's decoded samples. A filler's place holds the sample that it repeats."""
-
-    samples: Sequence[DecodedSample]
-    valid: np.ndarray
-    shape: Shape
-    fields: Mapping[str, BatchField]
-    recipe: Recipe
-    buffers: Mapping[str, PixelBuffer]
-    empty: Callable[[Sequence[int], torch.dtype], torch.Tensor]  # from the pool of buffers
-    reserved: Mapping[str, np.ndarray]  # by field, the bytes of `verbatim_parts`, if they were read
-    is_stand_in: bool = False  # No row decoded, so all show another sample.
-
-    def values(self, name: str) -> list[Any]:
-        return [sample.values.get(name) for sample in self.samples]
-
-
-class BadValues(Exception):
-    """From `collate`: these samples, by `id`, can't be used, so the batch is made again."""
-
-    def __init__(self, skips: Mapping[int, Skip]) -> None:
-        self.skips = skips
-
-
 class Kind(ABC):
-    """One way from members to batch keys. It has no state, and needs torch only to decode."""
+    """One way from members to batch keys. It has no state, and needs torch only to decode.
+
+    The least that a kind has is `name`, `member_kinds`, `claims` and `decode`, which gives a list
+    in the batch. With `collate` it gives other keys, and with a `column` of its own it writes whole
+    ranges of rows straight into them.
+    """
 
     name: ClassVar[KindName]
 
@@ -121,6 +94,7 @@ class Kind(ABC):
 
     lead: ClassVar[int] = 0  # The fields of the highest lead give a sample its shape.
     is_aligned: ClassVar[bool] = False  # with the leading pictures: one crop, the same instants
+    has_tokens: ClassVar[bool] = False  # It then has `planned_extents`, and its column `extents`.
 
     def sample_shapes(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
         """Samples' height, width, frames and seconds, from those of their two leading members.
@@ -129,77 +103,129 @@ class Kind(ABC):
         """
         raise NotImplementedError(f"a {self.name} doesn't lead")
 
-    def plan_pictures(self, name: str, sample: SamplePlan) -> Sequence[PicturePlan]:
-        """What is drawn for this field. Raises ValueError if the recipe refuses it."""
-        return ()
-
     def planned_extents(self, name: str, stored: np.ndarray, samples: PlannedSamples) -> np.ndarray:
-        """What `extents` will give, from the (samples, members) of the index's extents.
+        """What its column's `extents` will give, from the (samples, slots) of the index's extents.
 
         Each member gets a count, and an F, H and W. The count is 0 if it is absent, and -1 if the
-        recipe refuses it. This is for arrays, which count as that many tokens of 1 x 1 x 1.
+        recipe refuses it.
         """
-        field, extents = samples.reading.fields[name], np.ones((*stored.shape, 4), np.int64)
-        extents[..., 0] = stored["first_axis"].clip(0 if field.optional else 1)  # a scalar is one
-        if (dropped := samples.with_null(name)) is not None:
-            null = torch.as_tensor(field.null)
-            # It may keep an encoder's batch axis. The index tells only whether members have three
-            # axes or more, so (1, n) is taken for n ids, or for one vector if it holds floats.
-            axes = np.where(stored["frames"] > 0, 3, 2 if null.is_floating_point() else 1)
-            whole, squeezed = ((*one.shape, 1)[0] for one in (null, null.squeeze(0)))
-            extents[dropped, :, 0] = np.where(null.ndim > axes[dropped], squeezed, whole)
-        return extents
+        raise NotImplementedError(f"a {self.name} has no tokens")
 
     def check(self, field: BatchField, fields: Mapping[str, BatchField], recipe: Recipe) -> None:
         """Refuse options that would do the wrong thing to this field."""
         return
 
+    def plan(self, name: str, table: BatchTable) -> None:
+        """Add to one data set's table, and fail the rows that the index shows to be unusable."""
+        return
+
     # How it decodes.
 
-    def buffer(
-        self, field: BatchField, samples: Sequence[SamplePlan], shape: Shape
-    ) -> PixelBuffer | None:
-        """The memory that its pictures are drawn into, if it has any."""
-        return None
+    rows_together: ClassVar[int] = 8  # the most that a thread takes at once; `ALL_ROWS` if cheap
+    follows_clips: ClassVar[bool] = False  # It is decoded when the row's frames are known.
 
-    def batch_bytes(self, field: BatchField, samples: Sequence[SamplePlan]) -> int:
-        """About how much memory `collate` will take."""
-        return 0
+    def column(self, field: BatchField, rows: BatchRows) -> BatchColumn:
+        return BatchColumn(field, rows)
 
-    def verbatim_parts(
-        self, field: BatchField, samples: Sequence[SamplePlan]
-    ) -> Sequence[tuple[int, Member, int]]:
-        """If the batch will likely be just stored bytes: each part's row, member and start."""
-        return ()
+    def batch_bytes(self, field: BatchField, table: BatchTable) -> list[int]:
+        """About how large each large array is that `collate` will take."""
+        return []
 
     @abstractmethod
-    def decode(self, name: str, sample: OpenSample) -> Any:
-        """The field's value; None if it is absent or is drawn. Raises SampleFault."""
+    def decode(self, name: str, rows: BatchRows, row: int) -> Any:
+        """The row's value, from `rows.data.of(name, row)`; None if absent. Raises SampleFault."""
 
-    def read(self, name: str, sample: OpenSample) -> Any:
+    def read(self, name: str, rows: BatchRows, row: int) -> Any:
         """What `wl.read` yields."""
-        return self.editable(self.decode(name, sample))
+        return self.editable(self.decode(name, rows, row))
 
     def editable(self, value: Any) -> Any:
         """The value as user code gets it, which may change it."""
         return value
 
-    def blank(self, field: Field, value: Any) -> Any:
-        """What dropout leaves of the value."""
-        return field.null
+    def blank(self, name: str, rows: BatchRows, row: int) -> Any:
+        """What dropout leaves in place of `decode`."""
+        return rows.field(name, row).null
+
+    def reads_dropped(self, members: np.ndarray) -> bool:
+        """Whether `blank` needs the bytes of these members."""
+        return False
 
     # Which batch keys it gives.
-
-    follows_loaders_dtype: ClassVar[bool] = False  # if its arrays are floats
-    must_be_finite: ClassVar[bool] = False
-
-    def extents(self, name: str, sample: DecodedSample) -> Sequence[Sequence[int]]:
-        """The F, H, W of each thing in the row that is cut into tokens; or (n,) for n tokens."""
-        return ()
 
     def has_mask(self, field: BatchField) -> bool:
         """Whether `<field>_mask` is among them."""
         return False
 
-    def collate(self, field: BatchField, rows: Rows) -> dict[str, Any]:
-        return {field.name: rows.values(field.name)}
+    def collate(self, field: BatchField, values: list[Any], rows: BatchRows) -> dict[str, Any]:
+        """`values` has one for each row. A filler has that of the row that it repeats."""
+        return {field.name: values}
+
+
+class BatchColumn:
+    """One field of one batch. This one holds a value for each row, from its kind's `decode`.
+
+    The runtime calls `wanted` on the planning thread, and `start` when the batch's turn has come.
+    Decode threads then take ranges of rows through `fill`, a transform, and `settle`. At last one
+    of them asks for the `keys`. A kind that writes straight into its output has its own subclass.
+    """
+
+    def __init__(self, field: BatchField, rows: BatchRows) -> None:
+        self.field, self.name, self.rows = field, field.name, rows
+        self.rows_together = field.kind.rows_together
+        self.values: list[Any] = [None] * len(rows)
+
+    def sizes(self) -> list[int]:
+        """The bytes of each large array that it will take."""
+        return self.field.kind.batch_bytes(self.field, self.rows.table)
+
+    def wanted(self) -> Wanted:
+        table = self.rows.table
+        are_read = table.are_read(self.name)
+        members = table.members[self.name]
+        if self.name in table.dropped and not self.field.kind.reads_dropped(members):
+            are_read &= ~table.dropped[self.name][:, None]
+        return Wanted(are_read)
+
+    def start(self, clip_threads: int) -> None:
+        return
+
+    def is_slow(self, row: int) -> bool:
+        """Whether filling this row is worth a thread of its own, beside its other fields."""
+        return False
+
+    def fill(self, some: range) -> None:
+        rows, name, kind = self.rows, self.name, self.field.kind
+        rows.data.wait(name, some)
+        failed = rows.table.rows["failed"].tolist()
+        dropped = rows.table.are_dropped(name).tolist()
+        for row in some:
+            if failed[row] or name not in rows.readings[row].fields:
+                continue
+            try:
+                make = kind.blank if dropped[row] else kind.decode
+                self.values[row] = make(name, rows, row)
+            except Exception as error:
+                rows.blame(row, name, error)
+
+    def show(self, row: int, sample: dict[str, Any]) -> None:
+        """Put the row's value in what a transform gets."""
+        if self.name in self.rows.readings[row].fields:
+            sample[self.name] = self.field.kind.editable(self.values[row])
+
+    def take_back(self, row: int, sample: Mapping[str, Any]) -> None:
+        self.values[row] = sample.get(self.name)
+
+    def settle(self, some: range) -> None:
+        return
+
+    def keys(self) -> dict[str, Any]:
+        values = [self.values[row] for row in self.rows.shown.tolist()]
+        return self.field.kind.collate(self.field, values, self.rows)
+
+    def extents(self) -> tuple[np.ndarray, np.ndarray]:
+        """For a kind with tokens, after `keys`: a count of cells or tokens, and their F, H and W.
+
+        It gives these four numbers as (rows, slots, 4), and then as what every row is padded to.
+        """
+        raise NotImplementedError

@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsloader.errors import DataError
 from wdsloader.fields.kind import BatchField, PlannedSamples
-from wdsloader.fields.sample_plan import Reading
+from wdsloader.fields.table import Reading
 from wdsloader.geometry.draws import Draws, mix
 from wdsloader.plan.costs import cells
 from wdsloader.plan.sizing import planned_sizes

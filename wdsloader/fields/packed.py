@@ -7,14 +7,15 @@ entries of a field are views of one buffer.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from wdsloader.fields.kind import BatchField, Rows
-from wdsloader.fields.sample_plan import SamplePlan, Shape
+from wdsloader.fields.kind import BatchField
+from wdsloader.fields.rows import BatchRows
+from wdsloader.fields.table import Shape
 from wdsloader.fields.tensors import OnDevice, clear_outside, normalised, to_tensor
 from wdsloader.lazy import torch
 from wdsloader.media.output import ARRAY_DTYPES, UINT8, PixelFormat
@@ -25,11 +26,12 @@ class Packed:
     """`pixels` is flat, and holds each picture's (C, F, H, W) after the last."""
 
     pixels: np.ndarray
+    room = (0, 0, 0, 0)
 
     def __init__(
         self,
         field: BatchField,
-        samples: Sequence[SamplePlan],
+        canvases: np.ndarray,
         shape: Shape,
         channels: int,
         format: PixelFormat,
@@ -39,27 +41,28 @@ class Packed:
         self.format = UINT8 if on_device else format
         # For each row's pictures: where each starts, and its shape.
         self._places: list[list[tuple[int, tuple[int, ...]]]] = []
-        self._extents: list[list[Sequence[int]]] = [[] for _ in samples]
+        self._extents: list[list[Sequence[int]]] = [[] for _ in canvases]
         size = 0
-        for sample in samples:
+        for own in canvases.tolist():
             self._places.append([])
-            for extent in sample.extents(field.name):
-                self._places[-1].append((size, (channels, *extent)))
-                size += channels * math.prod(extent)
+            for canvas in filter(any, own):
+                self._places[-1].append((size, (channels, *canvas)))
+                size += channels * math.prod(canvas)
         self.spec = ((size,), ARRAY_DTYPES[self.format.dtype])
 
     def view(self, row: int, slot: int, size: Sequence[int]) -> np.ndarray:
         return cut(self.pixels, *self._places[row][slot])[:, *map(slice, size)]
 
-    def finish_row(self, row: int, sizes: Mapping[int, Sequence[int]]) -> None:
-        self._extents[row] = [sizes.get(slot, (0, 0, 0)) for slot in range(len(self._places[row]))]
-        for place, extent in zip(self._places[row], self._extents[row], strict=True):
-            clear_outside(cut(self.pixels, *place), extent)
+    def finish(self, some: range, sizes: np.ndarray) -> None:
+        for row, own in zip(some, sizes.tolist(), strict=True):
+            self._extents[row] = own[: len(self._places[row])]
+            for place, extent in zip(self._places[row], own, strict=False):
+                clear_outside(cut(self.pixels, *place), extent)
 
     def repeat(self, row: int, donor: int) -> None:
         self._places[row], self._extents[row] = self._places[donor], self._extents[donor]
 
-    def keys(self, name: str, has_mask: bool, rows: Rows) -> dict[str, Any]:
+    def keys(self, name: str, has_mask: bool, rows: BatchRows) -> dict[str, Any]:
         make = partial(_keys, self._field, has_mask, self._places, self._extents, rows.valid)
         if not rows.recipe.on_device:
             return make("uint8", to_tensor(self.pixels))
@@ -68,9 +71,9 @@ class Packed:
         return {name: OnDevice(finish, [torch.from_numpy(array) for array in inputs])}
 
     @staticmethod
-    def content_mask(rows: Rows) -> dict[str, Any]:
-        shapes = [(s.plan.frames, *s.plan.geometry.size) for s in rows.samples]
-        extents = np.array([sample.size for sample in rows.samples]) * rows.valid[:, None]
+    def content_mask(rows: BatchRows, sizes: np.ndarray) -> dict[str, Any]:
+        shapes = rows.table.rows["canvas"][rows.shown].tolist()
+        extents = sizes * rows.valid[:, None]
 
         def finish(like: torch.Tensor) -> dict[str, Any]:
             return {"mask": list(map(partial(_mask, like), shapes, extents.tolist()))}

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from wdsloader.fields.kind import BatchField, Rows
-from wdsloader.fields.sample_plan import SamplePlan, Shape
+from wdsloader.fields.kind import BatchField
+from wdsloader.fields.rows import BatchRows
+from wdsloader.fields.table import Shape
 from wdsloader.fields.tensors import (
     OnDevice,
     clear_outside,
@@ -31,38 +32,38 @@ class Padded:
     def __init__(
         self,
         field: BatchField,
-        samples: Sequence[SamplePlan],
+        canvases: np.ndarray,
         shape: Shape,
         channels: int,
         format: PixelFormat,
         on_device: bool,
     ) -> None:
+        """`canvases` is (rows, slots, 3) of each picture's F, H and W, with zeros where absent."""
         self._many, self._final_format = field.many, format
         self.format = UINT8 if on_device else format
-        slots = 1
+        rows, slots = canvases.shape[:2]
         if not field.kind.is_aligned:
-            own = [p for sample in samples for p in sample.pictures if p.field == field.name]
-            slots = max((picture.slot + 1 for picture in own), default=1)
-            sizes = [(picture.frames, *picture.geometry.size) for picture in own]
-            shape = tuple(np.max([(1, 1, 1), *sizes], axis=0).tolist())
+            shape = tuple(canvases.max(axis=(0, 1)).clip(1).tolist())
         elif field.still:
             shape = (1, shape[1], shape[2])
-        self.spec = ((len(samples), slots, channels, *shape), ARRAY_DTYPES[self.format.dtype])
-        self._extents = np.zeros((len(samples), slots, 3), np.int64)
+        self.room = (slots, *shape)
+        self.spec = ((rows, slots, channels, *shape), ARRAY_DTYPES[self.format.dtype])
+        self._extents = np.zeros((rows, slots, 3), np.int64)
 
     def view(self, row: int, slot: int, size: Sequence[int]) -> np.ndarray:
         return self.pixels[row, slot, :, : size[0], : size[1], : size[2]]
 
-    def finish_row(self, row: int, sizes: Mapping[int, Sequence[int]]) -> None:
-        for slot, place in enumerate(self.pixels[row]):
-            self._extents[row, slot] = size = sizes.get(slot, (0, 0, 0))
-            clear_outside(place, size)
+    def finish(self, some: range, sizes: np.ndarray) -> None:
+        self._extents[some.start : some.stop] = sizes
+        rows, slots = (sizes != self.room[1:]).any(axis=2).nonzero()
+        for row, slot in zip(rows.tolist(), slots.tolist(), strict=True):
+            clear_outside(self.pixels[some.start + row, slot], sizes[row, slot].tolist())
 
     def repeat(self, row: int, donor: int) -> None:
         self.pixels[row] = self.pixels[donor]
         self._extents[row] = self._extents[donor]
 
-    def keys(self, name: str, has_mask: bool, rows: Rows) -> dict[str, Any]:
+    def keys(self, name: str, has_mask: bool, rows: BatchRows) -> dict[str, Any]:
         slots = slice(None) if self._many else 0
         if rows.recipe.on_device:
             affine = np.stack(normalisation(self._final_format))
@@ -76,21 +77,21 @@ class Padded:
         return keys
 
     @staticmethod
-    def content_mask(rows: Rows) -> dict[str, Any]:
-        extents, shape = np.array([s.size for s in rows.samples]) * rows.valid[:, None], rows.shape
+    def content_mask(rows: BatchRows, sizes: np.ndarray) -> dict[str, Any]:
+        extents, shape = sizes * rows.valid[:, None], rows.shape
         if not rows.recipe.on_device:
             return {"mask": _host_mask(extents, shape, rows)}
 
-        def finish(sizes: torch.Tensor) -> dict[str, Any]:
-            return {"mask": extent_mask(sizes, shape).unsqueeze(1)}
+        def finish(sent: torch.Tensor) -> dict[str, Any]:
+            return {"mask": extent_mask(sent, shape).unsqueeze(1)}
 
         return {"mask": OnDevice(finish, [torch.from_numpy(extents)])}
 
 
-def _host_mask(extents: np.ndarray, shape: Sequence[int], rows: Rows) -> torch.Tensor:
-    mask = rows.empty((*extents.shape[:-1], 1, *shape), torch.bool)
-    fill_mask(mask.numpy(), extents)
-    return mask
+def _host_mask(extents: np.ndarray, shape: Sequence[int], rows: BatchRows) -> torch.Tensor:
+    mask = rows.lease((*extents.shape[:-1], 1, *shape), np.dtype(bool))
+    fill_mask(mask, extents)
+    return torch.from_numpy(mask)
 
 
 def _on_device(

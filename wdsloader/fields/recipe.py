@@ -14,7 +14,7 @@ from wdsloader.geometry.policy import ResizePolicy
 from wdsloader.media.formats import ReadSpan
 from wdsloader.media.masks import MaskReader
 from wdsloader.media.members import Member
-from wdsloader.media.output import BoundCall, Output, PixelFormat
+from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainBinder
 
 
 class OpenClip(AbstractContextManager[Any], Protocol):
@@ -32,6 +32,9 @@ class PixelDecoder(Protocol):
         self, data: memoryview, member: Member, outputs: Sequence[Output], mask: MaskReader | None
     ) -> BoundCall: ...
 
+    def plain_binder(self, format: PixelFormat) -> PlainBinder | None:
+        """A quicker `bind_still` for the most ordinary pictures, if it has one."""
+
     def open_clip(
         self, read: ReadSpan, member: Member, threads: int, mask: MaskReader | None
     ) -> OpenClip: ...
@@ -43,19 +46,20 @@ class PixelBuffer(Protocol):
     spec: tuple[tuple[int, ...], np.dtype]
     format: PixelFormat
     pixels: np.ndarray
+    room: Sequence[int]  # the slots, F, H and W that each row is padded to
 
     def view(self, row: int, slot: int, size: Sequence[int]) -> np.ndarray:
         """The (C, F, H, W) that a picture of this F, H, W is drawn into."""
 
-    def finish_row(self, row: int, sizes: Mapping[int, Sequence[int]]) -> None:
-        """Record the F, H, W that were drawn in each slot, and clear the rest."""
+    def finish(self, some: range, sizes: np.ndarray) -> None:
+        """Record the (rows, slots, 3) of F, H, W that were drawn, and clear the rest."""
 
     def repeat(self, row: int, donor: int) -> None: ...
 
     def keys(self, name: str, has_mask: bool, rows: Any) -> dict[str, Any]: ...
 
     @staticmethod
-    def content_mask(rows: Any) -> dict[str, Any]:
+    def content_mask(rows: Any, sizes: np.ndarray) -> dict[str, Any]:
         """The batch's `mask`: true on the content of its leading fields."""
 
 

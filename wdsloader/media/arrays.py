@@ -9,7 +9,7 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,6 @@ _SAFETENSORS_DTYPES = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4",
     "I16": "<i2", "I8": "i1", "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1", "BOOL": "?",
 }  # fmt: skip
-_WHOLE_FILES = (("npy", "", False), ("safetensors", "", False))  # as `_parsed` gives them
 _TENBIN_DTYPES = {"f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"}
 
 
@@ -198,35 +197,11 @@ def view_array(data: Data, suffix: str) -> tuple[np.ndarray, str]:
     else:
         contents = LIST_CONTENTS[extension](bytes(data[:_HEAD_BYTES]), len(data), lambda: data)
         header = contents[_choose(name, contents)]
-    return _viewed(header, data)
-
-
-def likely_start(suffix: str, length: int, shape: Sequence[int]) -> int:
-    """Where the numbers start in a file that holds only an array of this shape; or else 0."""
-    count = math.prod(shape)
-    if count <= _HEAD_BYTES or _parsed(suffix) not in _WHOLE_FILES:
-        return 0
-    itemsize, start = divmod(length, count)
-    return start if itemsize in (1, 2, 4, 8) and 10 <= start <= _HEAD_BYTES else 0
-
-
-def view_numbers(head: Data, numbers: Data, suffix: str) -> tuple[np.ndarray, str] | None:
-    """`view_array` of a member in two parts. None unless the first is exactly its header."""
-    extension, name, _ = _parsed(suffix)
-    if _header_end(head, extension) != len(head):
-        return None
-    header = _known_header(bytes(head), len(head) + len(numbers), extension, name)
-    return _viewed(header, numbers, len(head))
-
-
-def _viewed(
-    header: ArrayHeader | SampleFault, data: Data, skipped: int = 0
-) -> tuple[np.ndarray, str]:
     if isinstance(header, SampleFault):
         raise SampleFault(*header.args)
     shape, dtype, offset, fortran_order, bfloat16 = header
     # Unlike `np.ndarray(buffer=)`, this holds on to `data` itself, which may be a lent buffer.
-    flat = np.frombuffer(data, dtype, math.prod(shape), offset - skipped)
+    flat = np.frombuffer(data, dtype, math.prod(shape), offset)
     array = flat.reshape(shape, order="F" if fortran_order else "C")
     if not dtype.isnative:
         array = array.astype(dtype.newbyteorder("="))

@@ -8,7 +8,7 @@ from typing import Any
 from wdsloader.errors import SampleFault
 from wdsloader.limits import MAX_TEXT_BYTES
 from wdsloader.media.formats import Data
-from wdsloader.media.packing import check_length, gunzipped, type_of
+from wdsloader.media.packing import GZIP_MAGIC, check_length, gunzipped, type_of
 
 BINARY_VALUE_EXTENSIONS = frozenset({"mp", "msgpack", "cbor"})
 _TEXT_EXTENSIONS = frozenset({"txt", "text", "caption", "prompt", "transcript", "cls", "json"})
@@ -28,9 +28,10 @@ def is_text(extension: str, head: bytes, length: int) -> bool:
 
 def decode_text(data: Data, suffix: str = "txt") -> str:
     """UTF-8 with or without a byte-order mark, cleaned."""
-    data = _unpacked(data)
+    if len(data) > MAX_TEXT_BYTES or data[:3] == GZIP_MAGIC:
+        data = _unpacked(data)
     try:
-        text = str(data, "utf-8-sig")
+        text = str(data, "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise _not_utf8(f"{error.reason} at byte {error.start}", suffix) from None
     if "\0" in text:  # ASCII saved as UTF-16 is valid UTF-8, and would pass as a garbled prompt

@@ -7,6 +7,7 @@ import mmap
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -112,3 +113,27 @@ def _give_back(pool_ref: "weakref.ref[BufferPool]", block: Block) -> None:
     if pool := pool_ref():
         pool._returned.append(block)
         pool.on_release()
+
+
+class Leases:
+    """The arrays that one batch has taken from a pool. It keeps none of them alive."""
+
+    def __init__(self, pool: BufferPool) -> None:
+        self._pool = pool
+        self._blocks: list[tuple[weakref.ref[Any], int]] = []
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Uninitialised."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_POOLED:
+            return np.empty(shape, dtype)
+        (array,) = self._pool.lease([(shape, dtype)])
+        self._blocks.append((weakref.ref(array.base), self._pool.cost([size])))
+        return array
+
+    def held(self) -> int:
+        """The memory of those that are still in use."""
+        return sum([size for owner, size in self._blocks if owner() is not None])

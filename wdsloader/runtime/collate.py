@@ -1,19 +1,20 @@
 """A batch's keys: those that its fields give, and those that describe its rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
 
 from wdsloader.fields.field import RESERVED_KEYS
-from wdsloader.fields.kind import Rows
-from wdsloader.fields.sample_plan import SamplePlan
+from wdsloader.fields.kind import BatchColumn
+from wdsloader.fields.picture_column import PictureColumn
+from wdsloader.fields.rows import BatchRows
+from wdsloader.fields.table import BatchTable
 from wdsloader.fields.tensors import common_dtype, pad_into, padded_shape, to_tensor
 from wdsloader.geometry.pad import FitPad
 from wdsloader.geometry.policy import alternatives
 from wdsloader.geometry.template import Template, has_scales
-from wdsloader.runtime.occupancy import row_tokens
 
 
 class Batch(TypedDict):
@@ -70,36 +71,45 @@ class Batch(TypedDict):
     video_grid_row: NotRequired[torch.Tensor]
 
 
-def collate(rows: Rows, plans: Sequence[SamplePlan]) -> dict[str, Any]:
-    """`plans` are the rows' own: a filler shows another sample, but keeps its key."""
+def collate(
+    rows: BatchRows, columns: Mapping[str, BatchColumn], planned: BatchTable
+) -> dict[str, Any]:
+    """`planned` has the rows' own keys, which stay when they show a stand-in."""
     batch: dict[str, Any] = {}
-    for field in rows.fields.values():
-        batch |= field.kind.collate(field, rows)
-    batch |= rows.recipe.layout.content_mask(rows) | _added_by_transform(rows) | _geometry(rows)
-    recipe = rows.recipe
+    for column in columns.values():
+        batch |= column.keys()
+    recipe, shown = rows.recipe, rows.shown
+    sizes = rows.sizes()
+    batch |= recipe.layout.content_mask(rows, sizes)
+    if recipe.transform:
+        batch |= _added_by_transform(rows)
+    batch["size"] = _column(planned.rows["size"] if rows.is_stand_in else sizes, np.int64)
+    batch |= _geometry(rows) | _policys_keys(rows)
     if recipe.prompt_bytes:
         batch |= _prompts_as_bytes(batch["prompt"], recipe.prompt_bytes)
     if recipe.patches:
-        batch |= _patches(rows, "image", "pixel_values")
-        batch |= _patches(rows, "video", "pixel_values_videos")
+        pictures = [column for column in columns.values() if isinstance(column, PictureColumn)]
+        batch |= _patches(rows, pictures, "image", "pixel_values")
+        batch |= _patches(rows, pictures, "video", "pixel_values_videos")
     if recipe.dropout:
         names = dict.fromkeys(name for case in recipe.dropout for name in case.fields)
-        batch["dropped"] = {
-            name: _column([name in sample.plan.dropped for sample in rows.samples], bool)
-            for name in names
-        }
-    if recipe.tokens:
-        batch["tokens"] = _column(tokens := row_tokens(rows), np.int64)
-    if recipe.pack:
-        batch["cu_seqlens"] = _column(np.cumsum([0, *tokens]), np.int32)
-    return batch | identify(plans, rows.valid)
+        batch["dropped"] = {n: torch.from_numpy(rows.table.are_dropped(n)[shown]) for n in names}
+    return batch | identify(planned, rows.valid)
 
 
-def identify(plans: Sequence[SamplePlan], valid: Any) -> dict[str, Any]:
+def token_keys(tokens: np.ndarray, is_packed: bool) -> dict[str, torch.Tensor]:
+    keys = {"tokens": _column(tokens, np.int64)}
+    if is_packed:
+        keys["cu_seqlens"] = _column([0, *tokens.cumsum()], np.int32)
+    return keys
+
+
+def identify(table: BatchTable, valid: np.ndarray) -> dict[str, Any]:
+    rows = table.rows
     return {
-        "key": [plan.key for plan in plans],
-        "shard": [plan.shard for plan in plans],
-        "dataset": [plan.reading.dataset for plan in plans],
+        "key": rows["key"].tolist(),
+        "shard": rows["shard"].tolist(),
+        "dataset": [table.readings[number].dataset for number in rows["dataset"].tolist()],
         "valid": _column(valid, bool),
     }
 
@@ -108,10 +118,10 @@ def _column(values: Any, dtype: type) -> torch.Tensor:
     return torch.from_numpy(np.array(values, dtype))
 
 
-def _added_by_transform(rows: Rows) -> dict[str, Any]:
-    names = (name for sample in rows.samples for name in sample.values if name not in rows.fields)
+def _added_by_transform(rows: BatchRows) -> dict[str, Any]:
+    by_row = [rows.added[row] for row in rows.shown.tolist()]
     added: dict[str, Any] = {}
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(name for own in by_row for name in own):
         owner = rows.fields.get(name.removesuffix("_mask"))
         if (
             name in RESERVED_KEYS
@@ -119,7 +129,8 @@ def _added_by_transform(rows: Rows) -> dict[str, Any]:
             or (owner and owner.kind.has_mask(owner))
         ):
             raise ValueError(f"transform added {name!r}, which is a reserved batch key")
-        added[name] = values = rows.values(name)
+        values: list[Any] = [own.get(name) for own in by_row]
+        added[name] = values
         if not rows.recipe.pack and all(isinstance(value, torch.Tensor) for value in values):
             shape = (len(values), *padded_shape(value.shape for value in values))
             dtype, first = common_dtype(values), values[0]
@@ -129,24 +140,29 @@ def _added_by_transform(rows: Rows) -> dict[str, Any]:
     return added
 
 
-def _geometry(rows: Rows) -> dict[str, Any]:
-    plans = [sample.plan for sample in rows.samples]
-    batch: dict[str, Any] = {
-        "size": _column([sample.size for sample in rows.samples], np.int64),
-        "fps": _column([sample.fps for sample in rows.samples], np.float32),
-        "original_size": _column([plan.original for plan in plans], np.int64),
-        "resized_size": _column([plan.geometry.resized for plan in plans], np.int64),
-        "crop": _column([plan.geometry.offset for plan in plans], np.int64),
-        "flipped": _column([plan.flip for plan in plans], bool),
+def _geometry(rows: BatchRows) -> dict[str, torch.Tensor]:
+    """What was done to each row's pictures."""
+    own, shown = rows.table.rows, rows.shown
+    return {
+        "fps": torch.from_numpy(rows.clips.rates()[shown]),
+        "original_size": torch.from_numpy(own["original"][shown]),
+        "resized_size": torch.from_numpy(own["resized"][shown]),
+        "crop": torch.from_numpy(own["crop"][shown]),
+        "flipped": torch.from_numpy(own["flip"][shown]),
     }
-    policies = alternatives(rows.recipe.policy)
-    if plans[0].geometry.image_info or any(isinstance(policy, FitPad) for policy in policies):
-        batch["image_info"] = _column([p.geometry.image_info or [0] * 7 for p in plans], np.float32)
+
+
+def _policys_keys(rows: BatchRows) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    geometries = rows.table.rows["geometry"][rows.shown]
+    policies = alternatives(rows.readings[rows.shown[0]].recipe.policy)
+    if geometries[0].image_info or any(isinstance(policy, FitPad) for policy in policies):
+        keys["image_info"] = _column([one.image_info or [0] * 7 for one in geometries], np.float32)
     if all(map(has_scales, policies)) and not rows.recipe.pack:
-        size = plans[0].geometry.size
+        size = geometries[0].size
         schedules = (p.scales(*size, rows.shape[0]) for p in policies if isinstance(p, Template))
-        batch["scales"] = next(filter(None, schedules), None)
-    return batch
+        keys["scales"] = next(filter(None, schedules), None)
+    return keys
 
 
 def _prompts_as_bytes(prompts: Sequence[str], length: int) -> dict[str, torch.Tensor]:
@@ -159,12 +175,15 @@ def _prompts_as_bytes(prompts: Sequence[str], length: int) -> dict[str, torch.Te
     }
 
 
-def _patches(rows: Rows, kind: str, key: str) -> dict[str, torch.Tensor]:
+def _patches(
+    rows: BatchRows, columns: Sequence[PictureColumn], kind: str, key: str
+) -> dict[str, torch.Tensor]:
     """As in `transformers`, the keys of a kind are left out when the batch has none of it."""
     found = [
         (to_tensor(patches.values), patches.grid, row)
-        for row, sample in enumerate(rows.samples)
-        for patches in sample.patches
+        for row, shown in enumerate(rows.shown.tolist())
+        for column in columns
+        for patches in column.patches.get(shown, ())
         if patches.is_video == (kind == "video")
     ]
     if not found:

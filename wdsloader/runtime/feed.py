@@ -1,31 +1,28 @@
 """Requests go in and batches come out. The loader and the webdataset stages both run on this."""
 
+import math
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
 from wdsloader import stopwatch
-from wdsloader.fields.sample_plan import DecodedSample
 from wdsloader.media.resample.scaling import book_resizing
-from wdsloader.runtime.batch_job import BatchJob, BatchRequest
+from wdsloader.runtime.batch_job import BatchJob, BatchRequest, Outcome
 from wdsloader.runtime.buffers import Block, BufferPool
 from wdsloader.runtime.device import DeviceStage
 from wdsloader.runtime.pipeline import Pipeline
 from wdsloader.runtime.report import Reporter, Tally
-from wdsloader.runtime.reserving import Reserve
 from wdsloader.runtime.transport import WorkerBlock
 
 # Batches in the making. A DataLoader keeps a queue of its own on top of a worker's.
 _DEPTH, _WORKER_DEPTH = 3, 2
-# The least share of the budget that is reserved at once, which keeps the blocks few. Each of a
-# worker's takes two descriptors, so only about 32 of them may be read ahead.
-_RESERVED_SHARE, _WORKER_RESERVED_SHARE = 1024, 256
+# Each block of a worker's takes two descriptors, so only this many are read ahead.
+_WORKER_BLOCKS = 32
 
 
 class Resources(NamedTuple):
@@ -46,7 +43,7 @@ class Delivery(NamedTuple):
     batch: dict[str, Any] | None  # None if no sample decoded, and none could stand in
     tag: Any
     tally: Tally
-    samples: Sequence[DecodedSample]
+    outcome: Outcome
 
 
 class Feed:
@@ -57,9 +54,9 @@ class Feed:
 
     def __init__(
         self,
-        requests: Callable[[Reserve], Iterable[BatchRequest]],
+        requests: Iterable[BatchRequest],
         resources: Resources,
-        reporter: Reporter,
+        reporter: Reporter | None,
         interrupt: Callable[[], None],
         *,
         crosses: bool = False,
@@ -69,17 +66,13 @@ class Feed:
         stage = DeviceStage(device) if device and device.type != "cpu" else None
         self._reporter, self._pid, self._on_pause = reporter, os.getpid(), on_pause
         pool = BufferPool(budget, stage.block if stage else WorkerBlock if crosses else Block)
-        least = budget // (_WORKER_RESERVED_SHARE if crosses else _RESERVED_SHARE)
-
-        def reserve(size: int) -> np.ndarray | None:
-            return pool.lease([((size,), np.dtype(np.uint8))])[0] if size >= least else None
-
         self._pipeline = Pipeline(
-            map(partial(BatchJob, stage=stage), requests(reserve)),
+            map(partial(BatchJob, pool=pool, stage=stage), requests),
             pool,
             threads=threads,
             budget=budget,
             depth=_WORKER_DEPTH if get_worker_info() else _DEPTH,
+            most_blocks=_WORKER_BLOCKS if crosses else math.inf,
             interrupt=interrupt,
         )
 
@@ -95,12 +88,12 @@ class Feed:
         if job is None:
             return None
         batch = job.take()
-        tally = self._reporter.batch(job.samples, epoch, job.usage)
+        tally = self._reporter.batch(job.outcome, epoch) if self._reporter else Tally()
         tally.bytes_read, tally.wait_seconds = job.bytes_read, time.perf_counter() - began
         stopwatch.lap("python")
         book_resizing()
         tally.seconds = stopwatch.collect()
-        return Delivery(batch, job.request.tag, tally, job.samples)
+        return Delivery(batch, job.request.tag, tally, job.outcome)
 
     def pause(self) -> bool:
         if is_paused := not self.is_inherited and self._pipeline.pause():

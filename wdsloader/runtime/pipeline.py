@@ -32,7 +32,8 @@ _running: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 class Pipeline:
     """Runs jobs, and hands them over in order. Threads run from `take` until `pause` or `close`.
 
-    `interrupt` must wake every thread that waits for bytes.
+    `interrupt` must wake every thread that waits for bytes. Jobs that wait for their turn hold
+    about `most_blocks` of the pool's at most.
     """
 
     def __init__(
@@ -43,10 +44,12 @@ class Pipeline:
         threads: int,
         budget: int,
         depth: int,
+        most_blocks: float,
         interrupt: Callable[[], None],
     ) -> None:
         self._jobs, self._pool, self._interrupt = jobs, pool, interrupt
         self._thread_count, self._budget, self._depth = threads, budget, depth
+        self._most_blocks = most_blocks
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
         self._reading: collections.deque[BatchJob] = collections.deque()
@@ -118,10 +121,13 @@ class Pipeline:
     def _may_plan(self) -> bool:
         if self._gate > self._wanted_epoch:
             return False
-        rows = sum(len(job.plans) for job in self._reading)
+        rows = held = blocks = 0
+        for job in self._reading:
+            rows += job.row_count
+            held += job.held_bytes
+            blocks += job.early_blocks
         wants_more = rows < _ROWS_READ_AHEAD or len(self._reading) < _BATCHES_READ_AHEAD
-        stored = sum(job.stored_bytes for job in self._reading)
-        return wants_more and stored <= self._budget // _READ_SHARE
+        return wants_more and held <= self._budget // _READ_SHARE and blocks <= self._most_blocks
 
     def _work(self, stopping: threading.Event) -> None:
         between_forks(_stay_out_of_openmp)
@@ -139,7 +145,7 @@ class Pipeline:
                 return
             job = self._reading.popleft()
             try:
-                for task in job.start(self._pool, *self._spread(job)):
+                for task in job.start(*self._spread(job)):
                     self._tasks.put(task)
             except BaseException as error:
                 job.fail(error)
@@ -150,7 +156,7 @@ class Pipeline:
 
     def _spread(self, job: BatchJob) -> tuple[int, int]:
         """Threads for each clip, if the budget lets in too few; and tasks for each thread."""
-        batches = max(1, self._budget // max(1, self._pool.cost(job.sizes)) - 1)
+        batches = max(1, self._budget // max(1, job.cost) - 1)
         clip_threads = -(-self._thread_count // (job.task_count * batches))
         return clip_threads, max(1, job.task_count * min(batches, 2) // (2 * self._thread_count))
 
@@ -158,11 +164,10 @@ class Pipeline:
         """The trainer's last two batches count until it drops them. Older ones are its own."""
         if not self._decoding:
             return True
-        cost = self._pool.cost
-        held = cost(size for j in self._handed for owner, size in j.leased if owner() is not None)
-        ahead = sum(cost(other.sizes) + other.stored_bytes for other in self._decoding)
+        held = sum([other.leases.held() for other in self._handed])
+        ahead = sum([other.cost + other.bytes_read for other in self._decoding])
         enough = self._depth + 2 * self._thread_count // job.task_count
-        return len(self._decoding) < enough and held + ahead + cost(job.sizes) <= self._budget
+        return len(self._decoding) < enough and held + ahead + job.cost <= self._budget
 
     def pause(self) -> bool:
         """End the threads and keep the work done so far. False if they took too long to end."""

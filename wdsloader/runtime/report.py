@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from wdsloader.checks import check_choice, check_int
 from wdsloader.errors import DataError, Skip, logger
-from wdsloader.fields.sample_plan import DecodedSample, SamplePlan
-from wdsloader.runtime.occupancy import Usage
+from wdsloader.runtime.batch_job import Outcome
 
 OnError = Literal["skip", "raise"]
 
@@ -21,7 +20,6 @@ _DEFAULT_ERROR_SHARE = 0.1
 class Tally:
     batches: int = 0
     fillers: int = 0
-    cropped: int = 0
     content: int = 0
     padded: int = 0
     tokens: int = 0
@@ -46,7 +44,6 @@ class Tally:
             "mix": {name: count / samples for name, count in self.samples.items()},
             "padding": 1 - self.content / self.padded if self.padded else 0.0,
             "tokens": self.tokens,
-            "cropped": self.cropped,
             "bytes_read": self.bytes_read,
             "wait_seconds": self.wait_seconds,
         }
@@ -61,7 +58,6 @@ class Reporter:
         self.total = Tally()
         self._left_out = self._errors = self._rows = 0
         self._epoch: int | None = None
-        self._doubted: set[tuple[str, str]] = set()
 
     def anew(self) -> "Reporter":
         return Reporter("raise" if self.raises else "skip", self._limit)
@@ -91,33 +87,18 @@ class Reporter:
             raise DataError(str(skip))
         logger.warning("skipped %s", skip)
 
-    def batch(self, samples: Sequence[DecodedSample], epoch: int, usage: Usage) -> Tally:
+    def batch(self, outcome: Outcome, epoch: int) -> Tally:
         """Report a batch's failed rows. Returns its tally, for the caller to add to the total."""
         if epoch != self._epoch:
             self._epoch, self._errors, self._rows = epoch, 0, 0
-        self._rows += len(samples)
-        tally = Tally(batches=1, **usage._asdict())
-        for sample in samples:
-            plan = sample.plan
-            if sample.skip and not plan.filler:
-                self.warn_or_raise(sample.skip)
-                self._errors += 1
-                self._check_limit(sample.skip)
-                tally.skips[_cause(sample.skip)] += 1
-            if not sample.is_valid:
-                tally.fillers += 1
-                continue
-            tally.samples[plan.reading.dataset] += 1
-            tally.cropped += plan.cropped
-            self.warn_of_doubts(plan, sample.doubts)
+        self._rows += outcome.samples.total() + outcome.fillers
+        tally = Tally(1, outcome.fillers, samples=outcome.samples, **outcome.usage._asdict())
+        for _, skip in outcome.skips:
+            self.warn_or_raise(skip)
+            self._errors += 1
+            self._check_limit(skip)
+            tally.skips[_cause(skip)] += 1
         return tally
-
-    def warn_of_doubts(self, plan: SamplePlan, doubts: Sequence[tuple[str, str]]) -> None:
-        """Once for each field and cause, which is the part before a colon."""
-        for name, doubt in doubts:
-            if (cause := (name, doubt.partition(":")[0])) not in self._doubted:
-                self._doubted.add(cause)
-                logger.warning("%s: %s %s. Others may be like it.", plan.place, name, doubt)
 
     def _check_limit(self, last: Skip) -> None:
         if self._limit is None:

@@ -1,20 +1,17 @@
 """Runs the user's transform on a sample, with randomness that is the sample's own."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from wdsloader.errors import printable
-from wdsloader.fields.kind import BatchField
-from wdsloader.fields.recipe import PixelBuffer
-from wdsloader.fields.sample_plan import DecodedSample
-from wdsloader.media.output import PixelFormat
-from wdsloader.media.resample.scaling import resample
+from wdsloader.fields.kind import BatchColumn
+from wdsloader.fields.rows import BatchRows
+from wdsloader.geometry.draws import Draws
 
 _TAKE_A_GENERATOR = frozenset(
     {"rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "poisson"}
@@ -80,71 +77,39 @@ def as_sample_function(transform: Any) -> Any:
     return transform
 
 
-def transform_sample(
-    decoded: DecodedSample,
-    fields: Mapping[str, BatchField],
-    buffers: Mapping[str, PixelBuffer],
-    drawn: Sequence[np.ndarray],
-    places: Sequence[np.ndarray],
-) -> DecodedSample:
-    """Show it the uint8 pictures in `drawn`, and normalise what comes back into their `places`."""
-    plan, transform = decoded.plan, decoded.plan.reading.recipe.transform
-    assert transform and plan.draws
-    own = {"key": plan.key, "shard": plan.shard, "dataset": plan.reading.dataset}
-    facts = {**own, "fps": decoded.fps, "seed": plan.draws.bits("transform") >> 32}
-    sample = _SampleView({n: fields[n].kind.editable(v) for n, v in decoded.values.items()} | facts)
-    sample.aligned = {p.field: p.mask is not None for p in plan.pictures if p.aligned}
-    sample |= {name: [] for name in buffers if fields[name].many}
-    for picture, pixels in zip(plan.pictures, drawn, strict=True):
-        name, clip = picture.field, torch.from_numpy(pixels)
-        sample[name] = [*sample[name], clip] if fields[name].many else clip
+def transform_row(rows: BatchRows, columns: Mapping[str, BatchColumn], row: int) -> None:
+    """Show the transform a row's values and uint8 pictures, and take back what it returns."""
+    reading, own = rows.readings[row], rows.table.rows[row]
+    transform = reading.recipe.transform
+    assert transform
+    facts = {
+        "key": own["key"],
+        "shard": own["shard"],
+        "dataset": reading.dataset,
+        "fps": rows.clips.rate(row),
+        "seed": Draws(int(own["draws"])).bits("transform") >> 32,
+    }
+    sample = _SampleView()
+    for column in columns.values():
+        column.show(row, sample)
+    sample.aligned = {
+        name: column.field.kind.name == "mask"
+        for name, column in columns.items()
+        if column.field.kind.is_aligned and name in sample
+    }
+    sample |= facts
     before = dict(sample)  # Keys that the transform leaves out keep their values.
     try:
-        with _SeededTorch(sample["seed"]):
+        with _SeededTorch(facts["seed"]):
             returned = transform(sample)
         if not isinstance(returned, Mapping):
             raise TypeError(
                 f"transform must return the sample's dict, not {type(returned).__name__}"
             )
         result = before | dict(returned)
-        for picture, out in zip(plan.pictures, places, strict=True):
-            name = picture.field
-            clip = result[name][picture.slot] if fields[name].many else result[name]
-            _store(name, clip, out, buffers[name].format)
-        for name, field in fields.items():
-            if name not in buffers and field.kind.has_mask(field):
-                result[name] = _as_tensors(result.get(name), field.many)
+        for column in columns.values():
+            column.take_back(row, result)
     except Exception as error:
-        error.add_note(printable(f"in the transform of {plan.place}"))
+        error.add_note(printable(f"in the transform of {rows.table.describe(row)}"))
         raise
-    return decoded._replace(
-        values={n: v for n, v in result.items() if n not in facts and n not in buffers}
-    )
-
-
-def _as_tensors(value: Any, many: bool) -> Any:
-    """A transform may return NumPy arrays or lists for a field of arrays."""
-    if value is None or (isinstance(value, torch.Tensor) and not many):
-        return value
-    return [_as_tensors(one, False) for one in value] if many else torch.from_numpy(np.array(value))
-
-
-def _store(name: str, clip: Any, out: np.ndarray, format: PixelFormat) -> None:
-    """Normalise what a transform returned for a picture field into its place in the batch."""
-    found = tuple(clip.shape) if isinstance(clip, torch.Tensor) else type(clip).__name__
-    if found != out.shape:
-        raise ValueError(
-            f"transform must keep {name} a tensor of shape {out.shape}, not {found}: batches are "
-            "planned before decoding, so sizes are set by `resize` and `frames`"
-        )
-    if clip.dtype != torch.uint8:
-        if not clip.is_floating_point() or clip.min() < -1e-3 or clip.max() > 1 + 1e-3:
-            raise ValueError(
-                f"transform must return {name} as uint8, or as floats in [0, 1]; "
-                "the loader's `dtype` and `normalize` do the rest"
-            )
-        clip = (clip.float() * 255).round().to(torch.uint8)
-    levels = clip.detach().contiguous().numpy()
-    for index in range(out.shape[1]):
-        picture = levels[:, index].transpose(1, 2, 0)
-        resample(picture, out[:, index], resized=picture.shape[:2], filter="nearest", format=format)
+    rows.added[row] = {n: v for n, v in result.items() if n not in facts and n not in columns}

@@ -2,9 +2,9 @@
 
 from wdsloader.storage.faults import Absent, FileChanged, Refused
 from wdsloader.storage.local.atomic import atomic_write
-from wdsloader.storage.records import ByteRange, FileInfo, Pending, Scatter
+from wdsloader.storage.records import ByteRange, FileInfo, Pending
 from wdsloader.storage.settings import Transfer, cache_folder, make_private
-from wdsloader.storage.storage import Storage, can_scatter
+from wdsloader.storage.storage import Storage
 from wdsloader.storage.urls import (
     file_name,
     is_remote,
@@ -21,12 +21,10 @@ __all__ = [
     "FileInfo",
     "Pending",
     "Refused",
-    "Scatter",
     "Storage",
     "Transfer",
     "atomic_write",
     "cache_folder",
-    "can_scatter",
     "file_name",
     "is_remote",
     "join",

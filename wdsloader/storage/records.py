@@ -2,7 +2,6 @@
 
 import time
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -17,18 +16,10 @@ class FileInfo(NamedTuple):
     modified: float | None
 
 
-@dataclass(frozen=True, eq=False)
-class Scatter:
-    """Buffers that take a range's bytes, one after another."""
-
-    buffers: Sequence[memoryview]
-
-
 class ByteRange(NamedTuple):
     """A part of a file whose stored size should be `file_size`.
 
-    `packed` says that the file is compressed, and that `offset` is into the unpacked stream. Where
-    `can_scatter` allows it, the bytes may go `into` given memory, and the result is then empty.
+    `packed` says that the file is compressed, and that `offset` is into the unpacked stream.
     """
 
     url: str
@@ -36,7 +27,6 @@ class ByteRange(NamedTuple):
     length: int
     file_size: int
     packed: bool = False
-    into: Scatter | None = None
 
 
 class Pending(Protocol):

@@ -4,13 +4,14 @@ import io
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from wdsloader import stopwatch
 from wdsloader.storage import faults
+from wdsloader.storage.filling import Arrived, Filling, Piece
 from wdsloader.storage.local.files import LocalFiles
 from wdsloader.storage.local.read_ahead import Call
 from wdsloader.storage.local.writing import LocalWriter
@@ -111,6 +112,14 @@ class Storage:
         if remote := [one for one in readable if one not in started]:
             started |= session.remote().fetch(remote)
         return [_Read(self, session, wanted, started.get(wanted)) for wanted in ranges]
+
+    def fill(self, pieces: Sequence[Piece], arrived: Arrived) -> Filling:
+        """Start reading parts of files into the caller's memory, and return at once."""
+        return Filling(self._session(), self.fetch, pieces, arrived, self.transfer.connections)
+
+    def buffer(self, size: int) -> memoryview:
+        """Memory to read into. It is used again once nothing refers to it."""
+        return self._session().files.buffers.take(size)
 
     @contextmanager
     def unpacked(self, url: str) -> Iterator[tuple[BinaryIO, bool]]:
@@ -241,11 +250,6 @@ class Storage:
         return self._sessions.get(process) or self._sessions.setdefault(
             process, Session(self.options, self.transfer, self._seen)
         )
-
-
-def can_scatter(url: str, packed: bool) -> bool:
-    """Whether a range of this file may have an `into`."""
-    return not packed and scheme(url) == "file"
 
 
 def _close(sessions: dict[int, Session]) -> None:

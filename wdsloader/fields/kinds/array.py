@@ -2,35 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from wdsloader.errors import DataError, SampleFault
-from wdsloader.fields.field import Field, KindName
-from wdsloader.fields.kind import BatchField, Candidates, Kind, Rows
-from wdsloader.fields.sample_plan import DecodedSample, OpenSample, SamplePlan
-from wdsloader.fields.stacking import (
+from wdsloader.errors import SampleFault
+from wdsloader.fields.array_columns import (
+    PLAIN_DTYPES,
+    DecodedArrays,
+    DirectArrays,
+    TensorKind,
     as_list,
-    batch_dtype,
-    check_values,
-    pack_with_masks,
-    stack_with_mask,
+    unbatchable,
 )
+from wdsloader.fields.array_layout import ArrayShape
+from wdsloader.fields.array_values import (
+    BFLOAT16,
+    batch_dtype,
+    check_finite,
+    check_fits,
+    torch_dtype,
+)
+from wdsloader.fields.field import KindName
+from wdsloader.fields.kind import ALL_ROWS, BatchColumn, BatchField, Candidates, PlannedSamples
+from wdsloader.fields.rows import BatchRows
+from wdsloader.fields.table import BatchTable, Form, Reading
 from wdsloader.fields.tensors import to_array, to_tensor
 from wdsloader.lazy import torch
-from wdsloader.media.arrays import likely_start, view_array, view_numbers
-from wdsloader.media.members import Member
-
-_SMALLEST_VERBATIM = 2**18  # A smaller array is copied sooner than its place is worked out.
+from wdsloader.media.arrays import view_array
 
 
-class Array(Kind):
+class Array(TensorKind):
     name: ClassVar[KindName] = "array"
     member_kinds = ("array",)
     settings = ("dtype", "null")
-    follows_loaders_dtype = True
+    has_tokens = True
+    rows_together = ALL_ROWS
+    may_be_bias = True
 
     def claims(self, found: Candidates) -> bool:
         is_absent = not found.named and not found.field.columns
@@ -40,110 +48,163 @@ class Array(Kind):
         if field.spec.null is not None and not _is_array(field.spec.null):
             raise TypeError(f"the field {field.name} is an array, so its null must be a tensor")
 
-    def batch_bytes(self, field: BatchField, samples: Sequence[SamplePlan]) -> int:
-        by_row = [sample.members.get(field.name, ()) for sample in samples]
-        longest = max([member.length for own in by_row for member in own], default=0)
-        return 2 * len(samples) * max(map(len, by_row)) * longest  # Halves may be widened.
+    # Shapes.
 
-    def verbatim_parts(
-        self, field: BatchField, samples: Sequence[SamplePlan]
-    ) -> Sequence[tuple[int, Member, int]]:
-        name, recipe, parts = field.name, samples[0].reading.recipe, []
-        for row, sample in enumerate(samples):
-            if sample.skip or name in sample.dropped or recipe.transform:
-                return ()
-            for member in sample.members.get(name, ()):
-                if not (start := _numbers_start(member)):
-                    return ()
-                parts.append((row, member, start))
-        forms = {tuple([member.shape for member in s.members.get(name, ())]) for s in samples}
-        return parts if recipe.pack or len(forms) == 1 else ()
+    def delivered(self, shape: ArrayShape, holds_floats: bool) -> ArrayShape:
+        """Without the batch axis that an encoder or a tokeniser leaves. Raises SampleFault."""
+        has_batch_axis = len(shape) == 3 or (len(shape) == 2 and not holds_floats)
+        return shape[1:] if has_batch_axis and shape[0] == 1 else shape
 
-    def decode(self, name: str, sample: OpenSample) -> Any:
-        members = sample.members(name)
-        return self._load(name, members[0], sample) if members else None
+    def shape_of(self, form: Form) -> ArrayShape:
+        return self.delivered(form.shape, "int" not in form.dtype and form.dtype != "bool")
 
-    def _load(self, name: str, member: Member, sample: OpenSample) -> np.ndarray:
-        """A view of the member's own bytes, which only `collate` copies."""
-        read, found = sample.data.of, None
-        if start := _numbers_start(member):  # They may lie apart from their header, in the batch.
-            found = view_numbers(read(member, 0, start), read(member, start), member.suffix)
-        array, stored = found or view_array(read(member), member.suffix)
+    def features(self, shape: ArrayShape) -> tuple[int, ...]:
+        """What the arrays of one batch must agree in: their axes, and the last of several."""
+        return (len(shape), shape[-1]) if len(shape) > 1 else (len(shape),)
+
+    def describe_features(self, features: tuple[int, ...]) -> str:
+        if len(features) == 1:
+            return f"{features[0]} axes"
+        return f"{features[0]} axes with {features[1]} features"
+
+    def least_shape(
+        self, field: BatchField, shapes: set[ArrayShape], rows: BatchRows
+    ) -> ArrayShape:
+        if len(set(map(self.features, shapes))) > 1:
+            raise unbatchable(field, shapes, rows)
+        return (0,) * max(map(len, shapes), default=1)
+
+    def masked_axes(self, count: int) -> slice:
+        """All but the last, which holds features if there are several."""
+        return slice(-1 if count > 1 else None)
+
+    def marked_when_zeros(self, extent: ArrayShape) -> ArrayShape | None:
+        """One token. Attention over none gives NaN, and more would tell the prompt's length."""
+        return (*extent[:-1], 1) if extent else extent
+
+    def extent(self, shape: ArrayShape) -> tuple[int, ...]:
+        return (*shape, 1)[0], 1, 1, 1  # A scalar is one token.
+
+    def planned_extents(self, name: str, stored: np.ndarray, samples: PlannedSamples) -> np.ndarray:
+        field, extents = samples.reading.fields[name], np.ones((*stored.shape, 4), np.int64)
+        # An index of format 2 has the batch axis of (1, tokens, features) as the first.
+        has_batch_axis = (stored["first_axis"] == 1) & (stored["frames"] == 1)
+        tokens = np.where(has_batch_axis, stored["height"], stored["first_axis"])
+        extents[..., 0] = tokens.clip(0 if field.optional else 1)
+        if (dropped := samples.with_null(name)) is not None:
+            null = torch.as_tensor(field.null)
+            # The index tells only whether a member has three axes or more.
+            is_deep = (stored["frames"] > 0) & (tokens != stored["height"])
+            deep, flat = (self.extent(self._null_shape(to_array(null), n))[0] for n in (3, None))
+            extents[dropped, :, 0] = np.where(is_deep[dropped], deep, flat)
+        return extents
+
+    def plan(self, name: str, table: BatchTable) -> None:
+        forms, usual = table.members[name]["form"], table.readings[0].usual_features.get(name)
+        for form in set(forms.ravel().tolist()):
+            try:
+                if form and (form.shape or form.dtype):  # An index of format 1 has neither.
+                    self._check_features(self.shape_of(form), usual)
+            except SampleFault as fault:
+                for row in np.flatnonzero((forms == form).any(axis=1)).tolist():
+                    table.fail(row, name, fault)
+
+    def _check_features(self, shape: ArrayShape, usual: tuple[int, ...] | None) -> None:
+        if usual is not None and self.features(shape) != usual:
+            own, others = map(self.describe_features, (self.features(shape), usual))
+            raise SampleFault(f"is unlike that of other samples: it has {own}, and they {others}")
+
+    # Values.
+
+    def column(self, field: BatchField, rows: BatchRows) -> BatchColumn:
+        forms = set(rows.table.members[field.name]["form"].ravel().tolist()) - {None}
+        dtypes = {form.dtype if form.start else "" for form in forms}
+        is_plain = len(dtypes) == 1 and dtypes <= PLAIN_DTYPES.keys()
+        if is_plain and not (rows.recipe.transform or rows.is_stand_in):
+            return DirectArrays(field, rows, PLAIN_DTYPES[dtypes.pop()])
+        return DecodedArrays(field, rows)
+
+    def batch_bytes(self, field: BatchField, table: BatchTable) -> list[int]:
+        lengths = table.members[field.name]["length"]
+        return [2 * lengths.size * int(lengths.max())]  # Halves may be widened.
+
+    def decode(self, name: str, rows: BatchRows, row: int) -> Any:
+        arrays = [self._load(name, rows, row, slot) for slot in rows.slots(name, row)]
+        return arrays if rows.fields[name].many else next(iter(arrays), None)
+
+    def _load(self, name: str, rows: BatchRows, row: int, slot: int) -> np.ndarray:
+        """A view of the member's own bytes."""
+        form = rows.table.members[name]["form"][row, slot]
+        array, stored = view_array(rows.data.of(name, row, slot), form.suffix)
         if array.dtype.kind == "u" and array.itemsize > 1 and stored != "bfloat16":
             if array.size and array.max() >= 2**63:
                 raise SampleFault(f"does not fit int64: it holds {array.max()}")
             array = array.astype(np.int64)  # torch can't compute on the wide unsigned types
-        self._check_shape(name, array.shape, sample)
-        return array
+        shape = self.delivered(array.shape, "float" in stored)
+        self._check_features(shape, rows.readings[row].usual_features.get(name))
+        return array.reshape(shape)
 
-    def _check_shape(self, name: str, shape: tuple[int, ...], sample: OpenSample) -> None:
-        plan = sample.plan
-        is_moved = plan.flip or plan.geometry.size != plan.original
-        if is_moved and plan.original in (shape[-2:], shape[:2]):
-            sample.doubt(
-                name,
-                "has its picture's size, but an array is not resized or flipped with it. "
-                'For a region, use wl.Field(..., kind="mask")',
-            )
-
-    def read(self, name: str, sample: OpenSample) -> Any:
-        value, tensors = super().read(name, sample), []
-        for tensor in as_list(value):
-            dtype = batch_dtype(sample.field(name), tensor.dtype, "")
-            check_values(tensor, dtype, self.must_be_finite)
-            tensors.append(tensor.to(dtype))
+    def read(self, name: str, rows: BatchRows, row: int) -> Any:
+        value, tensors = self.decode(name, rows, row), []
+        for array in as_list(value):
+            dtype = batch_dtype(rows.field(name, row), torch_dtype(array.dtype), "")
+            check_finite(array, self.may_be_bias)
+            check_fits(array, dtype)
+            tensors.append(to_tensor(array.copy()).to(dtype))
         return tensors if isinstance(value, list) else next(iter(tensors), None)
 
     def editable(self, value: Any) -> Any:
-        if value is None or isinstance(value, list):
-            return value and [self.editable(one) for one in value]
+        if isinstance(value, list):
+            return [self.editable(one) for one in value]
+        if value is None:
+            return None
         tensor = to_tensor(value.copy())
-        return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+        return tensor.float() if value.dtype == BFLOAT16 else tensor
 
-    def blank(self, field: Field, value: Any) -> Any:
-        if field.null is None:
-            return None if value is None else np.zeros_like(value)
-        null = torch.as_tensor(field.null)
-        if value is not None:  # A batch's shape and dtype must not depend on what is dropped.
-            null = null.squeeze(0) if null.ndim == value.ndim + 1 else null  # an encoder's batch
-            like = null.to(to_tensor(np.empty(0, value.dtype)).dtype)
-            null = like if like.double().equal(null.double()) else null
-        return to_array(null)
+    # Dropout.
 
-    def extents(self, name: str, sample: DecodedSample) -> Sequence[Sequence[int]]:
-        return [array.shape[:1] or (1,) for array in as_list(sample.values.get(name))]
+    def reads_dropped(self, members: np.ndarray) -> bool:
+        return any(form and form.dtype not in PLAIN_DTYPES for form in members["form"].flat)
 
-    def has_mask(self, field: BatchField) -> bool:
-        return True
+    def blank(self, name: str, rows: BatchRows, row: int) -> Any:
+        reading, blanks = rows.readings[row], []
+        field = reading.fields[name]
+        for slot in rows.slots(name, row):
+            form = rows.table.members[name]["form"][row, slot]
+            if form.dtype in PLAIN_DTYPES:
+                blank = np.zeros(self.shape_of(form), PLAIN_DTYPES[form.dtype])
+            else:
+                blank = np.zeros_like(self._load(name, rows, row, slot))
+            if field.null is not None:
+                dtype = batch_dtype(field, torch_dtype(blank.dtype), self.loaders_dtype(reading))
+                blank = self.null(name, reading, blank.ndim, dtype)
+            blanks.append(blank)
+        if rows.fields[name].many:
+            return blanks
+        if not blanks and field.null is not None:
+            return self.null(name, reading, None, None)
+        return next(iter(blanks), None)
 
-    def collate(self, field: BatchField, rows: Rows) -> dict[str, Any]:
-        """The mask covers all axes but the last, which holds features if there are several."""
-        arrays = rows.values(field.name)
-        present = [array for array in arrays if array is not None]
-        check_batchable(field, rows, {(a.ndim, a.shape[-1] if a.ndim > 1 else 0) for a in present})
-        axes = present[0].ndim if present else 1
-        masked = slice(-1 if axes > 1 else None)
-        if rows.recipe.pack:
-            return pack_with_masks(field, rows, lambda array: array.shape[masked])
-        batch, mask = stack_with_mask(field, arrays, rows, (0,) * axes, masked)
-        return {field.name: batch, f"{field.name}_mask": mask}
+    def null(self, name: str, reading: Reading, axes: int | None, dtype: Any) -> np.ndarray:
+        """It takes the member's form, since a batch's must not depend on what is dropped."""
+        if (name, axes, dtype) not in reading.nulls:
+            null = to_array(torch.as_tensor(reading.fields[name].null))
+            try:
+                shape = self._null_shape(null, axes)
+                if dtype is not None:
+                    check_fits(null, dtype)
+                    null = to_array(to_tensor(null).to(dtype))
+            except SampleFault as fault:
+                raise ValueError(f"the null of {name} {fault}") from None
+            reading.nulls[name, axes, dtype] = np.ascontiguousarray(null).reshape(shape)
+        return reading.nulls[name, axes, dtype]
+
+    def _null_shape(self, null: np.ndarray, axes: int | None) -> ArrayShape:
+        if null.ndim == axes:
+            return null.shape
+        shape = self.delivered(null.shape, torch_dtype(null.dtype).is_floating_point)
+        return shape[1:] if len(shape) - 1 == axes and shape[0] == 1 else shape
 
 
-def _numbers_start(member: Member) -> int:
-    is_large = member.length >= _SMALLEST_VERBATIM
-    return likely_start(member.suffix, member.length, member.shape) if is_large else 0
-
-
-def _is_array(null: Any) -> bool:
-    return hasattr(null, "shape") or isinstance(null, list | tuple)
-
-
-def check_batchable(field: BatchField, rows: Rows, forms: set[Any]) -> None:
-    if len(forms) > 1:
-        shapes = [getattr(value, "shape", None) for value in rows.values(field.name)]
-        samples = ", ".join(sample.plan.place for sample in rows.samples)
-        found = [tuple(shape) for shape in shapes if shape is not None] or sorted(forms)
-        null = "" if field.spec.null is None else " with its null"
-        raise DataError(
-            f"{field.name} can't be batched{null}: its shapes are {found}, in {samples}"
-        )
+def _is_array(value: Any) -> bool:
+    return isinstance(value, list | tuple) or hasattr(value, "shape")

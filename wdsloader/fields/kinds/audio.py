@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from wdsloader.errors import SampleFault
-from wdsloader.fields.field import Field, Slot
-from wdsloader.fields.kind import BatchField, Candidates, Kind, Rows
-from wdsloader.fields.sample_plan import OpenSample
-from wdsloader.fields.stacking import stack_with_mask
+from wdsloader.fields.array_columns import TensorKind
+from wdsloader.fields.array_layout import ArrayShape
+from wdsloader.fields.field import Slot
+from wdsloader.fields.kind import BatchField, Candidates
+from wdsloader.fields.rows import BatchRows
 from wdsloader.lazy import torch
 
 _EXTENSIONS = frozenset(
@@ -17,10 +20,13 @@ _EXTENSIONS = frozenset(
 _DEFAULT_RATE = 16_000
 
 
-class Audio(Kind):
+class Audio(TensorKind):
     name = "audio"
     member_kinds = ("binary", "video")
     settings = ("dtype", "sample_rate", "channels")
+    follows_clips = True
+    follows_loaders_dtype = False
+    can_pack = False
 
     def accepts(self, slot: Slot) -> bool:
         return slot.kind in self.member_kinds or _is_audio(slot)
@@ -38,35 +44,47 @@ class Audio(Kind):
         if field.spec.channels not in (None, 1, 2):
             raise ValueError(f"the field {field.name} is audio, so it has 1 or 2 channels")
 
-    def decode(self, name: str, sample: OpenSample) -> torch.Tensor | None:
+    def decode(self, name: str, rows: BatchRows, row: int) -> np.ndarray | None:
         from wdsloader.media.sound import decode_sound  # The shard tools need no FFmpeg.
 
-        field, wave = sample.field(name), None
-        for member in sample.members(name):
-            rate = field.sample_rate or _DEFAULT_RATE
-            wave = decode_sound(sample.data.of(member), rate, sample.seconds, field.channels)
+        field, wave = rows.field(name, row), None
+        if rows.slots(name, row):
+            rate, seconds = field.sample_rate or _DEFAULT_RATE, rows.clips.seconds(row)
+            wave = decode_sound(rows.data.of(name, row), rate, seconds, field.channels)
         if wave is None and not field.optional:
             raise SampleFault("has no audio track: make the field optional to keep such samples")
-        return None if wave is None else torch.from_numpy(wave)
+        return wave
 
-    def read(self, name: str, sample: OpenSample) -> torch.Tensor | None:
-        wave, dtype = self.decode(name, sample), sample.field(name).dtype
+    def editable(self, value: Any) -> torch.Tensor | None:
+        return None if value is None else torch.from_numpy(value)
+
+    def read(self, name: str, rows: BatchRows, row: int) -> torch.Tensor | None:
+        wave, dtype = super().read(name, rows, row), rows.field(name, row).dtype
         return wave if wave is None or dtype is None else wave.to(getattr(torch, dtype))
 
-    def blank(self, field: Field, value: Any) -> Any:
-        return None if value is None else torch.zeros_like(value)
+    def reads_dropped(self, members: np.ndarray) -> bool:
+        return True  # for its length
 
-    def has_mask(self, field: BatchField) -> bool:
-        return True
+    def blank(self, name: str, rows: BatchRows, row: int) -> np.ndarray | None:
+        wave = self.decode(name, rows, row)
+        return None if wave is None else np.zeros_like(wave)
 
-    def collate(self, field: BatchField, rows: Rows) -> dict[str, Any]:
-        waves = rows.values(field.name)
-        channels = max(
-            (len(wave) for wave in waves if wave is not None), default=field.spec.channels or 1
-        )
-        waves = [w.expand(channels, -1) if w is not None and len(w) == 1 else w for w in waves]
-        batch, mask = stack_with_mask(field, waves, rows, (channels, 0), slice(1, None))
-        return {field.name: batch, f"{field.name}_mask": mask.unsqueeze(1)}
+    def fitted(self, field: BatchField, arrays: list[Any], rows: BatchRows) -> list[Any]:
+        """Mono is repeated in each channel of its batch."""
+        channels = max((len(wave) for wave in arrays if wave is not None), default=1)
+        are_mono = [wave is not None and len(wave) == 1 for wave in arrays]
+        return [
+            wave.repeat(channels, axis=0) if is_mono else wave
+            for wave, is_mono in zip(arrays, are_mono, strict=True)
+        ]
+
+    def least_shape(
+        self, field: BatchField, shapes: set[ArrayShape], rows: BatchRows
+    ) -> ArrayShape:
+        return field.spec.channels or 1, 0
+
+    def masked_axes(self, count: int) -> slice:
+        return slice(1, None)
 
 
 def _is_audio(slot: Slot) -> bool:

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
 from wdsloader.errors import SampleFault
+from wdsloader.fields.array_columns import unbatchable
+from wdsloader.fields.array_layout import ArrayShape
 from wdsloader.fields.field import Field, KindName
-from wdsloader.fields.kind import BatchField, Candidates, PlannedSamples, Rows
-from wdsloader.fields.kinds.array import Array, check_batchable
+from wdsloader.fields.kind import BatchField, Candidates, PlannedSamples
+from wdsloader.fields.kinds.array import Array
 from wdsloader.fields.recipe import Recipe
-from wdsloader.fields.sample_plan import DecodedSample, OpenSample
-from wdsloader.fields.stacking import as_list, pack_with_masks, stack_with_mask
+from wdsloader.fields.rows import BatchRows
 from wdsloader.geometry.frames import ALL_FRAMES
 from wdsloader.geometry.policy import StoredSize
-from wdsloader.media.members import PICTURE_KINDS, Member
+from wdsloader.media.members import PICTURE_KINDS
 
 
 class Latent(Array):
     name: ClassVar[KindName] = "latent"
     lead = 1
-    must_be_finite = True
+    may_be_bias = False
 
     def claims(self, found: Candidates) -> bool:
         return found.has("array") and (found.name in ("source", "target") or "latent" in found.name)
@@ -49,10 +50,7 @@ class Latent(Array):
         if recipe.flip or (reshapes and _latents_lead(fields)):
             raise ValueError("latents are delivered as stored: drop resize, frames and flip")
 
-    def _load(self, name: str, member: Member, sample: OpenSample) -> np.ndarray:
-        return _with_frames(super()._load(name, member, sample))
-
-    def _check_shape(self, name: str, shape: tuple[int, ...], sample: OpenSample) -> None:
+    def delivered(self, shape: ArrayShape, holds_floats: bool) -> ArrayShape:
         if len(shape) not in (3, 4) and shape[:-4] != (1,):
             raise SampleFault(f"is not a latent of (C, H, W) or (C, F, H, W): it is {shape}")
         if len(shape) == 4 and shape[0] == 1 < shape[1]:
@@ -60,35 +58,46 @@ class Latent(Array):
                 f"is ambiguous: {shape} may be an image's (1, C, H, W), with a batch axis, or a "
                 "clip of one channel. Save an image as (C, H, W), or such a clip as (1, 1, F, H, W)"
             )
+        return (shape[0], 1, *shape[1:]) if len(shape) == 3 else shape[-4:]
 
-    def blank(self, field: Field, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self.blank(field, one) for one in value]
-        return None if (blank := super().blank(field, value)) is None else _with_frames(blank)
+    def _null_shape(self, null: np.ndarray, axes: int | None) -> ArrayShape:
+        is_image_in_a_batch = null.ndim == 4 and null.shape[0] == 1
+        return self.delivered(null.shape[is_image_in_a_batch:], True)
 
-    def extents(self, name: str, sample: DecodedSample) -> Sequence[Sequence[int]]:
-        return [latent.shape[1:] for latent in as_list(sample.values.get(name))]
+    def features(self, shape: ArrayShape) -> tuple[int, ...]:
+        return shape[:1]
 
-    def collate(self, field: BatchField, rows: Rows) -> dict[str, Any]:
-        if rows.recipe.pack:
-            return pack_with_masks(field, rows, lambda latent: (1, *latent.shape[1:]))
-        by_row = [as_list(value) for value in rows.values(field.name)]
-        slots = max(1, *map(len, by_row))
-        latents = [one for own in by_row for one in (*own, *[None] * (slots - len(own)))]
-        channels = {len(latent) for latent in latents if latent is not None}
-        check_batchable(field, rows, channels)
-        at_least = (1, 1, 1)
-        if self.lead and _latents_lead(rows.fields):
-            # The plan's shape is that of each sample's last leading field.
-            sets_shape = any(_last_leading(sample) == field.name for sample in rows.samples)
-            at_least = rows.shape if sets_shape or rows.recipe.pad_to or not channels else at_least
-            latents = [_cropped(one, rows) for one in latents] if rows.is_stand_in else latents
-        depth = max(channels) if channels else _others_channels(rows)
-        batch, mask = stack_with_mask(field, latents, rows, (depth, *at_least), slice(1, None))
-        mask = mask.unsqueeze(1)
-        if field.many:
-            batch, mask = (tensor.unflatten(0, (-1, slots)) for tensor in (batch, mask))
-        return {field.name: batch, f"{field.name}_mask": mask}
+    def describe_features(self, features: tuple[int, ...]) -> str:
+        return f"{features[0]} channels"
+
+    def least_shape(
+        self, field: BatchField, shapes: set[ArrayShape], rows: BatchRows
+    ) -> ArrayShape:
+        channels = {shape[0] for shape in shapes}
+        if len(channels) > 1:
+            raise unbatchable(field, shapes, rows)
+        sides = (1, 1, 1)
+        if self._leads(rows) and (rows.recipe.pad_to or not shapes or _sets_shape(field, rows)):
+            sides = rows.shape
+        return channels.pop() if channels else _usual_channels(field, rows), *sides
+
+    def _leads(self, rows: BatchRows) -> bool:
+        return self.lead > 0 and _latents_lead(rows.fields)
+
+    def fitted(self, field: BatchField, arrays: list[Any], rows: BatchRows) -> list[Any]:
+        """A stand-in's pictures are resized to fit the batch, which latents can't be."""
+        if not (rows.is_stand_in and self._leads(rows)) or rows.recipe.pack:
+            return arrays
+        return [None if one is None else one[:, *map(slice, rows.shape)] for one in arrays]
+
+    def masked_axes(self, count: int) -> slice:
+        return slice(1, None)
+
+    def marked_when_zeros(self, extent: ArrayShape) -> None:
+        return None
+
+    def extent(self, shape: ArrayShape) -> tuple[int, ...]:
+        return 1, *shape[1:]
 
 
 class LatentReference(Latent):
@@ -109,32 +118,29 @@ class LatentReference(Latent):
     def is_many(self, field: Field) -> bool:
         return field.is_pattern
 
-    def decode(self, name: str, sample: OpenSample) -> Any:
-        if not sample.field(name).is_pattern:
-            return super().decode(name, sample)
-        return [self._load(name, member, sample) for member in sample.members(name)]
-
-
-def _with_frames(latent: np.ndarray) -> np.ndarray:
-    return latent[:, None] if latent.ndim == 3 else latent.reshape(latent.shape[-4:])
-
 
 def _latents_lead(fields: Mapping[str, BatchField]) -> bool:
     return max(field.kind.lead for field in fields.values()) == Latent.lead
 
 
-def _last_leading(sample: Any) -> str | None:
-    present = [n for n in sample.plan.reading.leading if sample.values.get(n) is not None]
-    return present[-1] if present else None
+def _sets_shape(field: BatchField, rows: BatchRows) -> bool:
+    """Whether it is the last leading field that some row has, whose shape the plan took."""
+    members = rows.table.members
+    for reading in set(rows.readings):
+        if field.name == reading.leading[-1]:
+            return True
+        if field.name in reading.leading:
+            is_alone = members[field.name]["present"] & ~members[reading.leading[-1]]["present"]
+            if is_alone.any():
+                return True
+    return False
 
 
-def _cropped(latent: np.ndarray | None, rows: Rows) -> np.ndarray | None:
-    """A stand-in's pictures are resized to fit the batch, which latents can't be."""
-    return None if latent is None else latent[:, *map(slice, rows.shape)]
-
-
-def _others_channels(rows: Rows) -> int:
-    """For a field that no row has."""
-    names = [name for name, field in rows.fields.items() if isinstance(field.kind, Latent)]
-    others = [one for name in names for value in rows.values(name) for one in as_list(value)]
-    return max(map(len, others), default=0)
+def _usual_channels(field: BatchField, rows: BatchRows) -> int:
+    """For a field that no row has: those that it has elsewhere, or those of the other latents."""
+    for reading in rows.table.readings:
+        if field.name in reading.usual_features:
+            return reading.usual_features[field.name][0]
+    names = [name for name, other in rows.fields.items() if isinstance(other.kind, Latent)]
+    forms = {form for name in names for form in rows.table.members[name]["form"].flat if form}
+    return max((form.shape[-4:][0] for form in forms if form.shape), default=0)

@@ -1,27 +1,28 @@
 """The kinds that are drawn: pictures, region masks and references.
 
-The recipe's `decoder` turns their bytes into pixels, and its `layout` places those in the batch.
+Each says how its pictures are sized. `PictureColumn` draws them into the batch.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from wdsloader.fields.field import DEFAULT_FIELDS, Field
-from wdsloader.fields.kind import BatchField, Candidates, Kind, PlannedSamples, Rows
-from wdsloader.fields.patches import patch_geometry
-from wdsloader.fields.recipe import PixelBuffer
-from wdsloader.fields.sample_plan import DecodedSample, OpenSample, PicturePlan, SamplePlan, Shape
+from wdsloader.fields.kind import BatchColumn, BatchField, Candidates, Kind, PlannedSamples
+from wdsloader.fields.patches import Patches, patch_geometry
+from wdsloader.fields.picture_column import PictureColumn, mask_reader
+from wdsloader.fields.rows import BatchRows
+from wdsloader.fields.sizing import size_pictures
+from wdsloader.fields.table import PICTURE, BatchTable, blank_records
 from wdsloader.geometry.draws import Draws
-from wdsloader.geometry.frames import ALL_FRAMES, available_frames
+from wdsloader.geometry.frames import ALL_FRAMES
+from wdsloader.geometry.geometry import WHOLE, Geometry
 from wdsloader.geometry.policy import as_policy
 from wdsloader.lazy import torch
-from wdsloader.media.masks import MaskReader
 from wdsloader.media.members import PICTURE_KINDS
 from wdsloader.media.output import ARRAY_DTYPES, UINT8, PixelFormat
 from wdsloader.plan.sizing import planned_frames, planned_sizes
@@ -44,6 +45,7 @@ class Clip:
 class Pixels(Kind):
     member_kinds: ClassVar[tuple[str, ...]] = PICTURE_KINDS
     settings: ClassVar[tuple[str, ...]] = ("dtype", "patches")
+    has_tokens = True
     channels = 3
 
     def pixel_format(self, field: Field, loaders: PixelFormat) -> PixelFormat:
@@ -67,52 +69,54 @@ class Pixels(Kind):
             extents[stored["frames"] == 1, 1] = 1
         return extents
 
-    def plan_pictures(self, name: str, sample: SamplePlan) -> Sequence[PicturePlan]:
-        assert sample.draws is not None
-        patches, pictures = sample.reading.recipe.patches, []
-        for slot, member in enumerate(sample.members[name]):
-            frames = sample.frames if member.frames > 1 else 1
-            picture = PicturePlan(
-                name, slot, member, True, sample.geometry, sample.original, frames, sample.draws
-            )
-            picture = self._adapt(picture, sample)
-            if patches and name in patches.fields:
-                whole = patch_geometry(patches, member.height, member.width, picture.draws)
-                picture = picture._replace(patches=whole)
-            pictures.append(picture)
-        return pictures
+    def plan(self, name: str, table: BatchTable) -> None:
+        pictures = table.pictures[name] = blank_records(table.members[name].shape, PICTURE)
+        pictures["box"] = WHOLE
+        self._place(name, table, pictures)
+        patches = table.readings[0].recipe.patches
+        if patches and name in patches.fields:
+            _plan_patches(name, table, patches)
 
-    def _adapt(self, picture: PicturePlan, sample: SamplePlan) -> PicturePlan:
-        return picture
+    def _place(self, name: str, table: BatchTable, pictures: np.ndarray) -> None:
+        """An aligned picture takes its sample's geometry. A still stays one frame."""
+        rows = table.rows[:, None]
+        pictures["frame"] = rows["original"]
+        for column in ("geometry", "size", "canvas", "draws"):
+            pictures[column] = rows[column]
+        are_stills = table.members[name]["frames"] <= 1
+        pictures["size"][are_stills, 0] = pictures["canvas"][are_stills, 0] = 1
 
-    def buffer(self, field: BatchField, samples: Sequence[SamplePlan], shape: Shape) -> PixelBuffer:
-        recipe = samples[0].reading.recipe
-        format = self.pixel_format(field.spec, recipe.format)
-        return recipe.layout(field, samples, shape, self.channels, format, recipe.on_device)
+    def column(self, field: BatchField, rows: BatchRows) -> BatchColumn:
+        format = self.pixel_format(field.spec, rows.recipe.format)
+        return PictureColumn(field, rows, self.channels, format)
 
-    def decode(self, name: str, sample: OpenSample) -> None:
-        return None
-
-    def read(self, name: str, sample: OpenSample) -> Any:
+    def decode(self, name: str, rows: BatchRows, row: int) -> Any:
+        """At the stored size. A batch's pictures are drawn by its column instead."""
         from wdsloader.fields.cpu_decoder import decode_whole  # The shard tools need no FFmpeg.
 
-        field, clips = sample.field(name), []
-        for member in sample.members(name):
-            pixels, fps, times = decode_whole(sample.data.of(member), member, self._mask(field))
+        field, clips = rows.field(name, row), []
+        for slot in rows.slots(name, row):
+            data, member = rows.data.of(name, row, slot), rows.table.member(name, row, slot)
+            pixels, fps, times = decode_whole(data, member, mask_reader(field))
             clips.append(Clip(torch.from_numpy(pixels), fps, times))
         return clips if field.is_pattern else next(iter(clips), None)
-
-    def _mask(self, field: Field) -> MaskReader | None:
-        return None
-
-    def extents(self, name: str, sample: DecodedSample) -> Sequence[Sequence[int]]:
-        return sample.plan.extents(name)
 
     def has_mask(self, field: BatchField) -> bool:
         return field.irregular
 
-    def collate(self, field: BatchField, rows: Rows) -> dict[str, Any]:
-        return rows.buffers[field.name].keys(field.name, self.has_mask(field), rows)
+
+def _plan_patches(name: str, table: BatchTable, patches: Patches) -> None:
+    members, pictures = table.members[name], table.pictures[name]
+    by_size: dict[tuple[int, int], Geometry] = {}
+    for row, slot in np.argwhere(table.are_read(name)).tolist():
+        size = members["height"].item(row, slot), members["width"].item(row, slot)
+        try:
+            if size not in by_size:
+                draws = Draws(pictures["draws"].item(row, slot))
+                by_size[size] = patch_geometry(patches, *size, draws)
+            pictures["patches"][row, slot] = by_size[size]
+        except ValueError as error:
+            table.fail(row, name, f"can't be resized: {error}")
 
 
 class Picture(Pixels):
@@ -146,17 +150,18 @@ class Mask(Pixels):
         """A region runs from 0 to 1, whatever the pictures' normalisation."""
         return PixelFormat(super().pixel_format(field, loaders).dtype)
 
-    def _mask(self, field: Field) -> MaskReader:
-        return field.mask_reader
-
-    def _adapt(self, picture: PicturePlan, sample: SamplePlan) -> PicturePlan:
-        member, geometry = picture.member, picture.geometry
-        is_array = member.kind == "array"  # Its size and length show only once it is read.
-        return picture._replace(
-            geometry=replace(geometry, filter="nearest"),  # Its levels are labels.
-            frames=sample.frames if is_array else picture.frames,
-            mask=self._mask(sample.reading.fields[picture.field]),
-        )
+    def _place(self, name: str, table: BatchTable, pictures: np.ndarray) -> None:
+        super()._place(name, table, pictures)
+        rows, forms = table.rows, table.members[name]["form"]
+        pictures["canvas"] = rows["canvas"][:, None]  # A still region is held for the whole clip.
+        nearest: dict[int, Geometry] = {}  # Its levels are labels.
+        for row, slot in np.argwhere(table.are_read(name)).tolist():
+            geometry = rows["geometry"][row]
+            if id(geometry) not in nearest:
+                nearest[id(geometry)] = replace(geometry, filter="nearest")
+            pictures["geometry"][row, slot] = nearest[id(geometry)]
+            if forms[row, slot].kind == "array":  # Its length shows only once it is read.
+                pictures["size"][row, slot] = rows["size"][row]
 
 
 class Reference(Pixels):
@@ -192,15 +197,18 @@ class Reference(Pixels):
             extents[present, slot] = np.column_stack([count, frames, size[:, 1:3]])
         return extents
 
-    def _adapt(self, picture: PicturePlan, sample: SamplePlan) -> PicturePlan:
-        recipe, member = sample.reading.recipe, picture.member
-        own = sample.reading.fields[picture.field].resize
-        draws = picture.draws.child(f"{picture.field} {picture.slot}")
-        frame, frames = (member.height, member.width), 1
-        if member.frames > 1:
-            available = available_frames(recipe.frames, member.frames, member.seconds)
-            frames = recipe.frames.used(int(available))
-        geometry = (as_policy(own) if own else recipe.policy).draw(*frame, draws)
-        return picture._replace(
-            aligned=False, geometry=geometry, frame=frame, frames=frames, draws=draws
-        )
+    def _place(self, name: str, table: BatchTable, pictures: np.ndarray) -> None:
+        reading = table.readings[0]
+        own = reading.fields[name].resize
+        policy = as_policy(own) if own else reading.recipe.policy
+        for slot in range(pictures.shape[1]):
+            present = np.flatnonzero(table.are_read(name)[:, slot])
+            members = table.members[name][present, slot]
+            draws = Draws(table.rows["draws"][present]).child(f"{name} {slot}")
+            sizing = size_pictures(members, policy, reading.recipe.frames, draws, fits_stills=True)
+            for number, cause in sizing.refused.items():
+                table.fail(present[number], name, cause)
+            column = pictures[:, slot]
+            column["geometry"][present], column["frame"][present] = sizing.geometry, sizing.original
+            column["size"][present], column["canvas"][present] = sizing.size, sizing.canvas
+            column["draws"][present] = draws.key

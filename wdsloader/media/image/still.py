@@ -1,12 +1,14 @@
 """Still pictures: bytes to upright sRGB pixels."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from wdsloader.errors import SampleFault
-from wdsloader.geometry.geometry import Size
+from wdsloader.geometry.geometry import Geometry, Size
 from wdsloader.limits import MAX_PIXELS
 from wdsloader.media.formats import CLIP_FORMATS, Data, identify, looks_like_picture
 from wdsloader.media.image import compiled
@@ -17,9 +19,10 @@ from wdsloader.media.image.pillow import decode_with_pillow, read_pillow_header
 from wdsloader.media.image.png import decode_png
 from wdsloader.media.masks import Layers, MaskReader
 from wdsloader.media.orientation import UPRIGHT, turn_upright, upright_size
-from wdsloader.media.output import BoundCall, Output
+from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainBinder
 from wdsloader.media.packing import gunzipped
 from wdsloader.media.resample.render import bind_render, bind_render_file, render
+from wdsloader.media.resample.scaling import whole_file_drawing
 
 DEFAULT_JPEG_MARGIN = 1.5
 
@@ -64,6 +67,35 @@ def bind_image(
         if draw := bind_render_file(decoder, data, size, reduction, outputs, as_ycbcr):
             return lambda: draw() or _bind_any(data, outputs, size, room, mask)()
     return _bind_any(data, outputs, size, room, mask)
+
+
+def plain_jpeg_binder(format: PixelFormat, jpeg_margin: float) -> PlainBinder | None:
+    """`bind_image` for the whole of many ordinary JPEGs, with all that they share settled once."""
+    if not compiled.in_kernel("jpeg"):
+        return None
+    is_bare = compiled.MODULES["jpeg"].is_bare
+    draw, mix, encoding = whole_file_drawing(compiled.MODULES["jpeg"].decoder, format)
+
+    def bind(data: Data, size: Size, out: np.ndarray, geometry: Geometry, flip: bool) -> Any:
+        is_plain = not geometry.rotated and geometry.fill is None and len(out) == 3
+        if not (is_plain and size[0] * size[1] <= MAX_PIXELS and is_bare(data, size)):
+            return None
+        resized, filter = geometry.resized, geometry.filter
+        reduction, as_ycbcr = _jpeg_scale(size, (*resized,), filter, jpeg_margin)
+        own_mix = mix if as_ycbcr else b""
+        window = out[:, 0], resized, geometry.offset, filter, flip, own_mix, encoding
+        return functools.partial(draw, data, size, reduction, (window,))
+
+    return bind
+
+
+@functools.lru_cache(4096)
+def _jpeg_scale(size: Size, resized: Size, filter: str, jpeg_margin: float) -> tuple[int, bool]:
+    """As `bind_image` chooses: the reduction, and whether planes are scaled before they are RGB."""
+    whole = Output(np.empty(0), Geometry(resized, (0, 0), resized, filter), size)
+    shrinkage = _shrinkage(size, [whole])
+    as_ycbcr = shrinkage >= max(jpeg_margin, _MIN_YCBCR_SHRINKAGE)
+    return _reduction(size, UPRIGHT, shrinkage / jpeg_margin), as_ycbcr
 
 
 def _drawn_in_one_call(data: Data, size: Size) -> str | None:

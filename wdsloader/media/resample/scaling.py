@@ -206,6 +206,12 @@ def bind_decoding(
     return functools.partial(_kernel.draw, backend(), decoder, data, size, reduction, (*checked,))
 
 
+def whole_file_drawing(decoder: object, format: PixelFormat) -> tuple[Any, bytes, Any]:
+    """What all calls of `bind_decoding` in one format share: the call, the mix and the encoding."""
+    draw = functools.partial(_kernel.draw, backend(), decoder)
+    return draw, _ycbcr_mix("bt601", True, 3), _encoding(format)
+
+
 def _check_box(box: Box, height: int, width: int) -> None:
     """Pictures are lined up to a fraction of a pixel, so a box may reach a little past an edge."""
     fits_down = -height <= box.top < box.bottom <= 2 * height

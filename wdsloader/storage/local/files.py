@@ -41,7 +41,7 @@ class LocalFiles:
         self.calls = ReadAhead(transfer, closing)
         self._stamps = stamps
         self._closing = closing
-        self._buffers = read_buffers.ReadBuffers()
+        self.buffers = read_buffers.ReadBuffers()
         # Not an OrderedDict, which another thread can corrupt while a value closes its file.
         self._open: dict[str, Descriptor] = {}
 
@@ -93,45 +93,50 @@ class LocalFiles:
         return self.calls.run(self.checking(url, file_size))
 
     def checking(self, url: str, file_size: int) -> Call[FileInfo]:
-        return Call(url, lambda: _info(self._check(url, file_size)))
+        return Call(url, lambda: _info(self.check_now(url, file_size)))
 
     def forget(self, url: str) -> None:
         self._open.pop(url, None)
 
     def close(self) -> None:
         self.calls.close(self._open.clear if self._open else None)
-        self._buffers.clear()
+        self.buffers.clear()
 
-    def _check(self, url: str, file_size: int) -> os.stat_result:
+    def check_now(self, url: str, file_size: int) -> os.stat_result:
+        """`check` on this thread."""
         status = os.stat(local_path(url))
-        faults.check_size(url, status.st_size, file_size)
-        now = _stamp(status)
+        now = status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
+        if status.st_size != file_size:
+            faults.check_size(url, status.st_size, file_size)
         first = self._stamps.setdefault(url, now)
         # chmod changes the ctime alone, and FUSE mounts renumber inodes; a new file changes both.
         if now[:2] != first[:2] or (now[2] != first[2] and now[3] != first[3]):
             raise faults.replaced(url)
         return status
 
-    def _read_range(self, wanted: ByteRange) -> memoryview | bytes:
-        url, offset, length = wanted[:3]
-        read = self._buffers.read_at if length >= read_buffers.LEAST_BYTES else read_at
-        data: memoryview | bytes = b""
+    def read_into(
+        self, url: str, file_size: int, start: int, stop: int, buffers: list[memoryview]
+    ) -> None:
+        """On this thread. Call `check_now` afterwards, to cover the read itself."""
         try:
-            descriptor = self._open.get(url) or self._open_file(url, wanted.file_size)
-            if wanted.into:
-                count = read_buffers.read_into(descriptor.number, offset, wanted.into.buffers)
-            else:
-                count = len(data := read(descriptor.number, offset, length))
+            descriptor = self._open.get(url) or self._open_file(url, file_size)
+            count = read_buffers.read_into(descriptor.number, start, stop, buffers)
         except OSError:
             self.forget(url)  # a stale handle stays stale
             raise
-        self._check(url, wanted.file_size)  # afterwards, to cover the read itself
-        if count != length:
-            raise faults.ends_early(wanted)
-        return data
+        if count != stop - start:
+            self.check_now(url, file_size)
+            raise faults.ends_early(ByteRange(url, start, stop - start, file_size))
+
+    def _read_range(self, wanted: ByteRange) -> memoryview | bytes:
+        url, offset, length, file_size, _ = wanted
+        data = self.buffers.take(length)
+        self.read_into(url, file_size, offset, offset + length, [data])
+        self.check_now(url, file_size)
+        return data.toreadonly()
 
     def _open_file(self, url: str, file_size: int) -> Descriptor:
-        self._check(url, file_size)
+        self.check_now(url, file_size)
         number = os.open(local_path(url), os.O_RDONLY | os.O_NONBLOCK)  # a FIFO would block
         descriptor = self._open.setdefault(url, Descriptor(number))
         kept = 0 if self._closing.is_set() else MAX_OPEN_FILES

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-LEAST_BYTES = 2**17  # malloc reuses smaller blocks by itself
+_LEAST_BYTES = 2**17  # malloc reuses smaller blocks by itself
 _MOST_BUFFERS = 1024  # in one system call
 
 
@@ -18,15 +18,12 @@ class ReadBuffers:
     def __init__(self) -> None:
         self._free: deque[np.ndarray] = deque()
 
-    def read_at(self, descriptor: int, offset: int, length: int) -> memoryview:
-        """Short only at the end of the file."""
-        target = self._take(length)
-        return target[: read_into(descriptor, offset, [target])].toreadonly()
-
     def clear(self) -> None:
         self._free = deque()  # those in use go back to the old one, and end with it
 
-    def _take(self, length: int) -> memoryview:
+    def take(self, length: int) -> memoryview:
+        if length < _LEAST_BYTES:
+            return memoryview(bytearray(length))
         # One that doesn't fit is dropped, so there are never more than were in use at once.
         buffer = np.empty(0, np.uint8)
         with suppress(IndexError):
@@ -39,13 +36,13 @@ class ReadBuffers:
         return used.data
 
 
-def read_into(descriptor: int, offset: int, buffers: Sequence[memoryview]) -> int:
+def read_into(descriptor: int, start: int, stop: int, buffers: Sequence[memoryview]) -> int:
     """Fill them in turn, and count the bytes. Short only at the end of the file."""
-    left, done = list(buffers), 0
-    while left and (count := os.preadv(descriptor, left[:_MOST_BUFFERS], offset + done)):
-        done += count
-        while left and count >= len(left[0]):
+    left, at = list(buffers), start
+    while at < stop and (count := os.preadv(descriptor, left[:_MOST_BUFFERS], at)):
+        at += count
+        while at < stop and count >= len(left[0]):
             count -= len(left.pop(0))
-        if count:
+        if at < stop:
             left[0] = left[0][count:]
-    return done
+    return at - start

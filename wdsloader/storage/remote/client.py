@@ -18,11 +18,11 @@ from wdsloader.storage.cache.folder import Cache, key_of
 from wdsloader.storage.cache.whole_files import Spool
 from wdsloader.storage.faults import Absent
 from wdsloader.storage.local.files import Descriptor
+from wdsloader.storage.merging import extent, requests_for
 from wdsloader.storage.records import ByteRange, FileInfo, Seen
 from wdsloader.storage.remote.attempts import Attempts, Progress
 from wdsloader.storage.remote.backend import FileSystem, on_answer
 from wdsloader.storage.remote.loop import Loop, gather
-from wdsloader.storage.remote.merging import extent, neighbours
 from wdsloader.storage.remote.services import Service, service_for
 from wdsloader.storage.remote.transfers import RangeIgnored, Transfers
 from wdsloader.storage.settings import Transfer
@@ -129,7 +129,7 @@ class Remote:
             if wanted.packed:
                 packed.setdefault(wanted.url, []).append(wanted)
         started: dict[ByteRange, Callable[[], memoryview | bytes]] = {}
-        for group in [*neighbours(one for one in ranges if not one.packed), *packed.values()]:
+        for group in [*requests_for(one for one in ranges if not one.packed), *packed.values()]:
             with suppress(DataError):  # it comes up again, through the result
                 self._service(group[0].url)
             future = self._loop.submit(self._fetch_group, group)
@@ -215,7 +215,7 @@ class Remote:
         # "span" is part of the cache's stored format.
         keys = {wanted: key_of("span", *file, wanted.offset, wanted.length) for wanted in group}
         found = await asyncio.to_thread(self._load, keys)
-        for missing in neighbours(wanted for wanted in group if wanted not in found):
+        for missing in requests_for(wanted for wanted in group if wanted not in found):
             fetched = await self._ranged(missing)
             await asyncio.to_thread(self._store, keys, fetched)
             found |= fetched

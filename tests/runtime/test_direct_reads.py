@@ -1,4 +1,4 @@
-"""Large arrays that are read straight into their batch arrive as copied ones do."""
+"""Arrays that are read straight into their batch arrive as decoded ones do."""
 
 import gzip
 import os
@@ -14,9 +14,9 @@ import shard_tools
 import wdsloader as wl
 from tests.samples import assert_same_batches, npy_bytes, write_tar
 from tests.servers import HttpServer
-from wdsloader.fields import stacking
+from wdsloader.fields.kinds import array
 from wdsloader.media.arrays import view_array
-from wdsloader.storage.local.read_buffers import ReadBuffers
+from wdsloader.storage.local.read_buffers import ReadBuffers, read_into
 
 SHAPE = (4, 3, 96, 128)
 FIELDS = {"source": "src", "target": "tgt"}
@@ -46,8 +46,9 @@ def assert_stored_values(batches, count=4):
 
 @pytest.fixture
 def copies(monkeypatch):
-    made, copy = [], stacking._copy
-    monkeypatch.setattr(stacking, "_copy", lambda *both: made.append(1) or copy(*both))
+    """Gets an entry for each array that is parsed, to be copied."""
+    made = []
+    monkeypatch.setattr(array, "view_array", lambda *both: made.append(1) or view_array(*both))
     return made
 
 
@@ -77,6 +78,52 @@ def test_one_odd_file_among_them(tmp_path, name, data):
         for key, value in pairs().items()
     ]
     assert_stored_values(wl.Loader(write_tar(tmp_path / "a.tar", members), **OPTIONS))
+
+
+def untidy(count=9):
+    members = {}
+    for n in range(count):
+        members[f"{n}.src.npy"] = npy_bytes(latent(n, (4, 1 + n % 2, 6 + n % 3, 8 - n % 4)).numpy())
+        tensors = {"z": latent(n, (4, 2, 6, 8)).bfloat16(), "t5": latent(n, (1, 2 + n, 8))}
+        members[f"{n}.all.safetensors"] = save(tensors)
+        members[f"{n}.ids.npy"] = npy_bytes(np.arange(1 + n % 4))
+        for r in range(n % 3):
+            members[f"{n}.ref{r}.npy"] = npy_bytes(latent(r, (4, 3 + r, 2 + n % 2)).numpy())
+    members["4.src.npy"] = npy_bytes(np.full((4, 2, 3), np.nan, "f2"))
+    return members
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        {},
+        {"dtype": "bfloat16", "pad_to": (3, 9, 9)},
+        {"dropout": [wl.Dropout(0.4, ["emb", "ids"]), wl.Dropout(0.4, ["source", "refs"])]},
+        {"pack": True, "max_tokens": 200, "token_size": (1, 2, 2), "tokens": ["target", "emb"],
+         "dropout": [wl.Dropout(0.5, "emb")], "batch_size": None},
+    ],
+)  # fmt: skip
+def test_padding_dropout_and_packing_need_no_copy(tmp_path, copies, way):
+    fields = {"source": "src", "target": "all.safetensors:z", "ids": "ids", "refs": "ref*"}
+    fields["emb"] = wl.Field("all.safetensors:t5", null=torch.full((1, 3, 8), 0.1))
+    options = {"fields": fields, "batch_size": 4} | way
+    tar = write_tar(tmp_path / "a.tar", untidy())
+    direct = list(wl.Loader(tar, **options))
+    assert not copies
+    decoded = list(wl.Loader(tar, transform=lambda sample: sample, **options))
+    assert copies
+    assert sum(int(batch["valid"].sum()) for batch in direct) >= 8
+    for one, other in zip(direct, decoded, strict=True):
+        words = [name for name in one if name in ("key", "shard", "dataset", "state")]
+        assert [one.pop(name) for name in words] == [other.pop(name) for name in words]
+        torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+def test_a_dropped_member_is_not_read(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", pairs())
+    loader = wl.Loader(tar, dropout=wl.Dropout(1, "source"), **OPTIONS)
+    assert not any(batch["source"].any() for batch in loader)
+    assert loader.stats()["bytes_read"] < 0.51 * tar.stat().st_size
 
 
 def test_two_fields_of_one_member_share_no_memory(tmp_path):
@@ -147,21 +194,22 @@ def test_an_array_keeps_the_buffer_that_it_was_read_into(tmp_path, suffix):
     (tmp_path / "file").write_bytes(b"".join(stored))
     buffers, size = ReadBuffers(), len(stored[0])
     with open(tmp_path / "file", "rb") as file:
-        arrays = [
-            view_array(buffers.read_at(file.fileno(), n * size, size), suffix) for n in (0, 1)
-        ]
-    for n, (array, _) in enumerate(arrays):
-        assert np.array_equal(array, latent(n))
+        arrays = []
+        for start in (0, size):
+            buffer = buffers.take(size)
+            read_into(file.fileno(), start, start + size, [buffer])
+            arrays.append(view_array(buffer, suffix)[0])
+            del buffer
+    for n, found in enumerate(arrays):
+        assert np.array_equal(found, latent(n))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(4, 3, 96, 64), SHAPE])
-def test_rows_that_wait_to_be_copied_are_not_overwritten_by_later_reads(tmp_path, shape):
-    """They are too small to be read into the batch, or too small a share of the budget."""
-    members = {f"{n}.tgt.npy": npy_bytes(latent(n, shape).numpy()) for n in range(200)}
-    options = {"fields": {"target": "tgt"}, "batch_size": 8, "prefetch_bytes": 2**32}
+def test_rows_that_wait_to_be_copied_are_not_overwritten_by_later_reads(tmp_path):
+    members = {f"{n}.tgt.npy": npy_bytes(np.asfortranarray(latent(n))) for n in range(100)}
+    options = {"fields": {"target": "tgt"}, "batch_size": 4}
     for batch in wl.Loader(write_tar(tmp_path / "a.tar", members), **options):
-        assert batch["target"].half().equal(torch.stack([latent(k, shape) for k in batch["key"]]))
+        assert batch["target"].half().equal(torch.stack([latent(key) for key in batch["key"]]))
 
 
 @pytest.mark.slow
