@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from wdsloader.lazy import export_lazily
 
 if TYPE_CHECKING:
+    from shard_tools.audit.auditing import audit
     from shard_tools.build.builder import build
     from shard_tools.edit.annotate import annotate
     from shard_tools.edit.index import index
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `wdsloader --help` is quick.
 _MODULES = {
     "annotate": "edit.annotate",
+    "audit": "audit.auditing",
     "build": "build.builder",
     "export": "inspect.export",
     "index": "edit.index",
@@ -32,6 +34,7 @@ _MODULES = {
 
 __all__ = [
     "annotate",
+    "audit",
     "build",
     "export",
     "index",

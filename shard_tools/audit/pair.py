@@ -27,11 +27,16 @@ class Findings(NamedTuple):
     tint: float | None = None
     mirrored: bool | None = None
 
+    @classmethod
+    def of_each(cls, source: Stored | None, target: Stored | None) -> "Findings":
+        """Without comparing the two."""
+        return cls(_fingerprint_alone(source), _fingerprint_alone(target))
+
 
 def measure_pair(source: Stored | None, target: Stored | None) -> Findings:
     """Raises SampleFault if either doesn't decode."""
     if source is None or target is None:
-        return Findings(_fingerprint_alone(source), _fingerprint_alone(target))
+        return Findings.of_each(source, target)
     # A still beside a clip is its first frame, as in image-to-video.
     instants = INSTANTS if source.is_clip and target.is_clip else (0.0,)
     size = working_size(source.size)

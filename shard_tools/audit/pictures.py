@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsloader.errors import SampleFault
 from wdsloader.geometry.geometry import Geometry, Size
 from wdsloader.media.formats import Data
 from wdsloader.media.image.still import bind_image
@@ -20,6 +21,7 @@ class Stored(NamedTuple):
     data: Data
     size: Size
     is_clip: bool
+    suffix: str  # to name it in a fault
 
 
 class Picture(NamedTuple):
@@ -52,6 +54,13 @@ def working_size(size: Size, longer_side: int = WORKING_SIDE) -> Size:
 
 def decode(stored: Stored, size: Size, instants: Sequence[float] = (0.5,)) -> list[np.ndarray]:
     """Uint8 (3, H, W) for each instant, which is a share of a clip's length. An image gives one."""
+    try:
+        return _decode(stored, size, instants)
+    except SampleFault as fault:
+        raise SampleFault(f"{stored.suffix} {fault}") from None
+
+
+def _decode(stored: Stored, size: Size, instants: Sequence[float]) -> list[np.ndarray]:
     geometry = Geometry(size, (0, 0), size)
     if not stored.is_clip:
         pixels = np.empty((3, 1, *size), np.uint8)

@@ -17,6 +17,7 @@ COMMANDS = [
     "index",
     "verify",
     "stats",
+    "audit",
     "annotate",
     "remove",
     "split",

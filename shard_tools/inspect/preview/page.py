@@ -3,7 +3,7 @@
 import base64
 import html
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from string import Template
 
@@ -22,30 +22,42 @@ _SHORTEST_FRAME_MS = 20  # browsers slow down anything much shorter
 
 def section_html(section: Section) -> str:
     cards = "\n".join(map(_card, section.cards))
-    return f'<section><h2>{_text(section.heading)}</h2><div class="cards">{cards}</div></section>'
+    return f'<section><h2>{escaped(section.heading)}</h2><div class="cards">{cards}</div></section>'
 
 
-def page_html(title: str, sections: Sequence[str]) -> str:
+def page_html(
+    title: str,
+    sections: Sequence[str],
+    heading: str = "What the model will see",
+    legend: str = LEGEND,
+) -> str:
     template = Template(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.substitute(title=_text(title), legend=LEGEND, sections="\n".join(sections))
+    return template.substitute(
+        heading=heading, title=escaped(title), legend=legend, sections="\n".join(sections)
+    )
 
 
 def _card(card: Card) -> str:
-    name = f"{_text(card.key)} in {_text(file_name(card.shard))}"
+    name = f"{escaped(card.key)} in {escaped(file_name(card.shard))}"
     if not card.valid:
         name = f"<b>FILLER</b>, with the key {name}"
-    parts = [f'<p class="faint" title="{_text(card.shard)}">{name}</p>', '<div class="pictures">']
+    parts = [f'<p class="faint" title="{escaped(card.shard)}">{name}</p>', '<div class="pictures">']
     for start in range(0, len(card.tiles), _TILES_IN_A_LINE):
         parts.append(_figure(card.tiles[start : start + _TILES_IN_A_LINE], card.fps))
     parts.append("</div>")
     if card.prompt:
-        lines = "\n".join(map(_text, card.prompt.splitlines()))
+        lines = "\n".join(map(escaped, card.prompt.splitlines()))
         parts.append(f'<p class="prompt" dir="auto">{lines}</p>')
     elif card.prompt is not None:
         parts.append('<p class="faint">(empty prompt)</p>')
-    parts += [f'<p class="faint">{_text(line)}</p>' for line in (*card.values, card.facts)]
+    parts += [f'<p class="faint">{escaped(line)}</p>' for line in (*card.values, card.facts)]
     kind = "sample" if card.valid else "filler"
     return f'<article class="{kind}">{"".join(parts)}</article>'
+
+
+def still_figure(images: Mapping[str, Image.Image]) -> str:
+    """Side by side, each under its label."""
+    return _figure([Tile(label, {0: image}, 1) for label, image in images.items()], 0)
 
 
 def _figure(tiles: Sequence[Tile], fps: float) -> str:
@@ -70,7 +82,7 @@ def _figure(tiles: Sequence[Tile], fps: float) -> str:
         quality=92 if len(frames) == 1 else 80,
         method=2,
     )
-    labels = [_text(tile.label) for tile in tiles]
+    labels = [escaped(tile.label) for tile in tiles]
     caption = "".join(
         f'<span style="width:{width - _GAP}px;margin-right:{_GAP if more else 0}px">{label}</span>'
         for more, width, label in zip(reversed(range(len(tiles))), widths, labels, strict=True)
@@ -82,5 +94,5 @@ def _figure(tiles: Sequence[Tile], fps: float) -> str:
     )
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     return html.escape(printable(text))

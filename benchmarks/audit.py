@@ -1,0 +1,154 @@
+"""How right and how fast `audit` is, and what `fit="measured"` leaves of the drift.
+
+    python benchmarks/audit.py PAIRS [--copies 10000000]
+
+PAIRS is a folder that `harness/drifted.py` has made from photographs, or any with a pairs.csv and
+a truth.json of that form. The drift that is left in batches is measured with OpenCV's SIFT, which
+shares nothing with audit, and is skipped without OpenCV.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow.parquet as pq
+from threadpoolctl import threadpool_limits
+
+import shard_tools
+import wdsloader as wl
+from shard_tools.audit.fingerprints import FINGERPRINT, group_copies
+from shard_tools.audit.transform import Transform
+from wdsloader.dataset.format.columns import DRIFT_COLUMNS
+
+RESIZE = wl.Area(512, 512)
+
+
+def share(name: str, holds: list[bool]) -> None:
+    print(f"{name}: {sum(holds)} of {len(holds)} ({np.mean(holds):.1%})")
+
+
+def report_findings(rows: dict[str, dict], truths: dict[str, dict]) -> None:
+    known = {key: truth for key, truth in truths.items() if "transform" in truth}
+    errors = np.full(len(known), np.inf)
+    for number, (key, truth) in enumerate(known.items()):
+        if (row := rows[key])["drift"] is not None:
+            found = Transform(*(row[name] for name in DRIFT_COLUMNS))
+            errors[number] = found.distance(truth["transform"], (row["height"], row["width"]))
+    share("within 0.5 pixel", list(errors < 0.5))
+    share("within 1 pixel", list(errors < 1))
+    share("answered, but over 2 pixels wrong", list((errors > 2) & (errors < np.inf)))
+
+    def of_kind(*kinds: str) -> list[dict]:
+        return [rows[key] for key, truth in truths.items() if truth.get("kind") in kinds]
+
+    aligned = [rows[key] for key, truth in known.items() if truth["offset"] < 0.5]
+    share("aligned, but called over 2 pixels off", [(row["drift"] or 0) > 2 for row in aligned])
+    if not of_kind("noop"):
+        return
+    strangers = of_kind("unrelated", "mirrored")
+    share("unrelated or mirrored, but answered", [row["drift"] is not None for row in strangers])
+    share("mirrored and found so", [row["mirrored"] for row in of_kind("mirrored")])
+    share("others called mirrored", [rows[key]["mirrored"] for key in known])
+    share("without an edit and found so", [row["edited_share"] == 0 for row in of_kind("noop")])
+    misses = [abs(rows[key]["edited_share"] - truth["edited"]) for key, truth in known.items()]
+    share("edited share within 5 points", [miss < 0.05 for miss in misses])
+
+
+def drift_by_sift(source: np.ndarray, target: np.ndarray) -> float | None:
+    """At a corner, in the pictures' own pixels. None if too few points match all over them."""
+    import cv2
+
+    sift = cv2.SIFT_create(1500, contrastThreshold=0.01)
+    (own, own_marks), (theirs, their_marks) = (
+        sift.detectAndCompute(one, None) for one in (source, target)
+    )
+    if min(len(own), len(theirs)) < 60:
+        return None
+    nearest = cv2.BFMatcher().knnMatch(their_marks, own_marks, 2)
+    matches = [best for best, second in nearest if best.distance < 0.7 * second.distance]
+    if len(matches) < 60:
+        return None
+    starts = np.array([theirs[match.queryIdx].pt for match in matches])
+    ends = np.array([own[match.trainIdx].pt for match in matches])
+    affine, agree = cv2.estimateAffine2D(starts, ends, ransacReprojThreshold=0.7)
+    size = np.array(source.shape[::-1])
+    if agree.sum() < 60 or (starts[agree.ravel() > 0].std(axis=0) < 0.2 * size).any():
+        return None
+    corners = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]) * size
+    return float(np.hypot(*(corners @ affine[:, :2].T + affine[:, 2] - corners).T).max())
+
+
+def loader(data: Path, fit: str, **options: object) -> wl.Loader:
+    fields = {"source": "src", "target": wl.Field("tgt", fit=fit)}
+    answered = wl.Shards(data, where=[("drift", "is null", False)])
+    return wl.Loader(answered, fields=fields, resize=RESIZE, batch_size=1, threads=1, **options)
+
+
+def report_drift_left(data: Path) -> None:
+    batches = loader(data, "measured", dtype="uint8")
+    rows = (row for batch in batches for row in wl.rows(batch, pil=True))
+    left = [
+        drift_by_sift(*(np.asarray(row[name].convert("L")) for name in ("source", "target")))
+        for row in rows
+    ]
+    share("delivered pairs that SIFT can measure", [one is not None for one in left])
+    share("of those, within 0.5 pixel", [one < 0.5 for one in left if one is not None])
+
+
+def report_loading(data: Path, turns: int = 3) -> None:
+    seconds = dict.fromkeys(("stretch", "measured"), 0.0)
+    for fit in [*seconds] * turns:
+        batches, began = loader(data, fit), time.process_time()
+        for _ in batches:
+            pass
+        seconds[fit] += time.process_time() - began
+    print(f'loading with fit="measured": {seconds["stretch"] / seconds["measured"]:.0%} as fast')
+
+
+def report_copies(count: int) -> None:
+    """Random fingerprints. A tenth are copies with up to 4 of the 64 coarse bits changed."""
+    rng, prints, copies = np.random.default_rng(0), np.zeros(count, FINGERPRINT), count // 10
+    prints["bits"] = rng.integers(0, 2**64, (count, 4), np.uint64)
+    prints[-copies:] = prints[:copies]
+    for _ in range(4):
+        prints["bits"][-copies:] ^= np.uint64(1) << rng.integers(0, 64, (copies, 4), np.uint64)
+    began = time.process_time()
+    groups = group_copies(prints)
+    print(
+        f"{count:,} fingerprints: {time.process_time() - began:.0f} s, "
+        f"{np.mean(groups[-copies:] == np.arange(copies)):.3%} of the copies found, "
+        f"{(groups[:-copies] != np.arange(count - copies)).sum()} joined wrongly, "
+        f"{psutil.Process().memory_info().rss / 1e9:.1f} GB held"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("pairs", type=Path)
+    parser.add_argument("--copies", type=int, metavar="N", help="also group this many fingerprints")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
+        data, table = Path(folder, "data"), Path(folder, "table.parquet")
+        shard_tools.build(args.pairs / "pairs.csv", data, key="key", workers=1)
+        began = time.process_time()
+        measured = shard_tools.audit(data, workers=1).measured
+        print(f"CPU time for a pair: {1000 * (time.process_time() - began) / measured:.0f} ms")
+        shard_tools.export(data, table)
+        rows = {row["key"]: row for row in pq.read_table(table).to_pylist()}
+        report_findings(rows, json.loads((args.pairs / "truth.json").read_text()))
+        report_loading(data)
+        if find_spec("cv2"):
+            report_drift_left(data)
+    if args.copies:
+        report_copies(args.copies)
+
+
+if __name__ == "__main__":
+    main()

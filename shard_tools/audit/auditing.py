@@ -1,0 +1,180 @@
+"""`audit`: measures a data set's pairs, and writes what it finds as columns of a new version."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shard_tools.audit import measuring, tasks
+from shard_tools.audit.copies import are_present, overlaps, source_groups
+from shard_tools.audit.fingerprints import FINGERPRINT
+from shard_tools.audit.measuring import Workers, as_fingerprints, pair_fields
+from shard_tools.audit.page import write_page
+from shard_tools.audit.report import AuditResult, summarise
+from shard_tools.audit.tasks import FINGERPRINTS, MEASURES, PairFields
+from shard_tools.cli.console import counted
+from shard_tools.edit.changing import change, set_folder
+from shard_tools.inspect.opening import present_fields
+from shard_tools.workers.engine import Engine, Part
+from wdsloader import DataError
+from wdsloader.dataset.origin import open_set
+from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.draft import Draft
+from wdsloader.fields.field import FieldsOption
+from wdsloader.storage import Storage, file_name, redact
+
+_RECORD = "audit"  # in the manifest's `info`: the members measured, and the sets compared with
+
+
+@dataclass
+class _Others:
+    """The sets that were given to `against`."""
+
+    names: dict[str, str]  # by lineage
+    fingerprints: list[np.ndarray]
+
+
+def audit(
+    data: Place,
+    *,
+    against: Place | Sequence[Place] | None = None,
+    fields: FieldsOption | None = None,
+    page: str | os.PathLike[str] | None = None,
+    part: str | tuple[int, int] | None = None,
+    merge: bool = False,
+    workers: int | None = None,
+    engine: str = "local",
+    storage_options: Mapping[str, Any] | None = None,
+) -> AuditResult:
+    """Measure each pair's drift, edit and tint, and find copies. Nothing is dropped or corrected.
+
+    Only new and changed samples are measured, and a call that was killed goes on where it was.
+    `against` marks the samples that share a picture with other sets, and `page` is an HTML file
+    for the worst pairs. With `part`, the results wait for a call with `merge`.
+    """
+    share, storage = Part.parse(part, merge), Storage(storage_options)
+    if part is not None and (against or page):
+        raise ValueError("--against and --page belong to the call with --merge, not to a --part")
+    with storage, Engine(engine, workers) as pool:
+        folder, crew = set_folder(storage, data), Workers(storage, storage_options, pool)
+        storage.check_changeable(folder)
+        table = open_set(storage, folder)
+        pair = _fields_of(table, redact(folder), fields)
+        others = _read_others(crew, table, against, pair)
+        work = measuring.work_folder(folder, table, pair)
+
+        files = tasks.result_files(storage, work)
+        earlier = measuring.still_valid(storage, table, tasks.read_results(storage, files))
+        places = np.setdiff1d(measuring.unmeasured(storage, table), np.asarray(earlier["place"]))
+        if merge and len(places):
+            raise DataError(
+                f"{redact(folder)}: {counted(len(places), 'sample')} are not measured yet. Run "
+                "the parts that have not finished, or audit without --merge."
+            )
+        places = places[places // measuring.RUN_LENGTH % share.of == share.number]
+        results = pa.concat_tables([earlier, crew.measure(table, places, pair, work)])
+        if part is not None:
+            return AuditResult(samples=table.live, measured=len(places))
+
+        _, version = change(
+            storage, folder, "audit", lambda draft: _write(storage, draft, results, pair, others)
+        )
+        for url in tasks.result_files(storage, work):
+            storage.delete_file(url)
+        table = open_set(storage, folder, version=version)
+        compared_with = table.manifest.info[_RECORD]["against"]
+        result = summarise(storage, table, results, pair.target.member, compared_with)
+        result.measured, result.version = len(places), version
+        if page is not None:
+            write_page(storage, table, pair, redact(folder), result.report, page)
+            result.page = os.fspath(page)
+        return result
+
+
+def _fields_of(table: Table, label: str, fields: FieldsOption | None) -> PairFields:
+    """Later audits keep the members of the first, since one set of columns describes one pair."""
+    if _RECORD not in table.manifest.info:
+        return pair_fields(table, label, fields)
+    recorded = table.manifest.info[_RECORD]["members"]
+    if fields and (given := _members(pair_fields(table, label, fields))) != recorded:
+        raise ValueError(f"{label} was audited with the fields {recorded}, not {given}")
+    return PairFields.of(**recorded)
+
+
+def _members(pair: PairFields) -> dict[str, str]:
+    return {"source": pair.source.member, "target": pair.target.member}
+
+
+def _read_others(
+    crew: Workers, own: Table, against: Place | Sequence[Place] | None, pair: PairFields
+) -> _Others:
+    others = _Others({}, [])
+    for place in [against] if isinstance(against, str | os.PathLike) else against or ():
+        table, label = open_set(crew.storage, place), redact(absolute(place))
+        if table.urls == own.urls:
+            raise ValueError(f"--against names the set itself: {label}")
+        fields = pair
+        if not present_fields(pair._asdict(), table.layouts):
+            fields = _fields_of(table, label, None)
+        others.names[table.lineage] = file_name(label)
+        others.fingerprints.append(crew.fingerprints(table, label, fields))
+    return others
+
+
+def _write(
+    storage: Storage, draft: Draft, results: pa.Table, pair: PairFields, others: _Others
+) -> None:
+    table = draft.base
+    results = measuring.still_valid(storage, table, results.filter(results["fault"].is_null()))
+    measured = np.asarray(results["place"])
+    if len(measured):
+        draft.set_columns(measured, {name: results[name] for name in MEASURES.names})
+    compared = table.manifest.info.get(_RECORD, {}).get("against", {})
+    draft.manifest.info[_RECORD] = {"members": _members(pair), "against": compared | others.names}
+    if not (len(measured) or others.names):
+        return
+    prints = _stored_fingerprints(storage, table)
+    prints[measured] = as_fingerprints(results[FINGERPRINTS])
+    places = np.flatnonzero(are_present(prints).any(axis=1))
+    prints = prints[places]
+    if len(measured):
+        _update(storage, draft, places, "source_group", source_groups(prints))
+    if others.names:
+        found = overlaps(prints, np.concatenate(others.fingerprints))
+        # A mark stays. And a sample is clear only once it was compared with every set so far.
+        before = _column(storage, table, places, "overlap", pa.bool_())
+        marked = found | np.asarray(before.fill_null(False))
+        is_known = marked | np.asarray(before.is_valid()) | (compared.keys() <= others.names.keys())
+        _update(storage, draft, places, "overlap", pa.array(marked, mask=~is_known))
+
+
+def _stored_fingerprints(storage: Storage, table: Table) -> np.ndarray:
+    prints = np.zeros((table.rows, 2), FINGERPRINT)
+    for group in table.groups():
+        places = table.places(group)
+        prints[places] = as_fingerprints(_column(storage, table, places, FINGERPRINTS, pa.binary()))
+    return prints
+
+
+def _column(
+    storage: Storage, table: Table, places: np.ndarray, name: str, type: pa.DataType
+) -> pa.ChunkedArray:
+    absent = pa.chunked_array([pa.nulls(len(places))])
+    return table.read_columns(storage, places, [name]).get(name, absent).cast(type)
+
+
+def _update(
+    storage: Storage, draft: Draft, places: np.ndarray, name: str, values: pa.Array
+) -> None:
+    """Only the values that differ, so that an audit which finds nothing new writes nothing."""
+    before = _column(storage, draft.base, places, name, values.type)
+    differs = np.asarray(pc.not_equal(before, values).fill_null(True)) & np.asarray(
+        values.is_valid()
+    )
+    if differs.any():
+        draft.set_columns(places[differs], {name: values.filter(differs)})

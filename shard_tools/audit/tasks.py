@@ -1,0 +1,124 @@
+"""Measuring as tasks that any worker can run. Each leaves a file, so a killed audit goes on."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from shard_tools.audit.fingerprints import FINGERPRINT
+from shard_tools.audit.pair import Findings, measure_pair
+from shard_tools.audit.pictures import Stored
+from wdsloader import Field
+from wdsloader.dataset.format.columns import DRIFT_COLUMNS
+from wdsloader.dataset.home import Tar
+from wdsloader.dataset.table import Table
+from wdsloader.errors import SampleFault
+from wdsloader.fields.member_matching import find_members
+from wdsloader.limits import MAX_INDEX_BYTES
+from wdsloader.media.members import PICTURE_KINDS, Member
+from wdsloader.storage import ByteRange, Storage, join
+
+FINGERPRINTS = "wds:audit"  # the source's and then the target's, with zeros for one that is absent
+MEASURES = pa.schema(
+    {
+        **dict.fromkeys(("drift", *DRIFT_COLUMNS, "edited_share", "tint"), pa.float64()),
+        "mirrored": pa.bool_(),
+        FINGERPRINTS: pa.binary(),
+    }
+)
+RESULTS = pa.schema(
+    [("place", pa.int64()), ("revision", pa.uint64()), ("fault", pa.string()), *MEASURES]
+)
+_NO_FINGERPRINT = bytes(FINGERPRINT.itemsize)
+
+
+class PairFields(NamedTuple):
+    source: Field
+    target: Field
+
+    @classmethod
+    def of(cls, source: str, target: str) -> "PairFields":
+        return cls(Field(source, kind="picture"), Field(target, kind="picture"))
+
+
+class StoredPair(NamedTuple):
+    place: int
+    revision: int  # changes when the sample's members are replaced
+    tar: Tar
+    source: Member | None
+    target: Member | None
+
+
+class Task(NamedTuple):
+    pairs: list[StoredPair]
+    storage_options: Mapping[str, Any] | None
+    folder: str | None  # for its results. Without one, only fingerprints are taken.
+
+
+def stored_pairs(
+    storage: Storage, table: Table, places: np.ndarray, fields: PairFields
+) -> Iterator[StoredPair]:
+    revisions = table.revisions(storage, places)
+    for positions, tar, index, rows in table.indexed(storage, places):
+        for position, row in zip(positions.tolist(), rows.tolist(), strict=True):
+            members, layout = index.members(row), index.layouts[index.layout_ids[row]]
+            found = [[members[at] for at in find_members(field, layout)] for field in fields]
+            source, target = (next(iter(own), None) for own in found)
+            yield StoredPair(places.item(position), revisions.item(position), tar, source, target)
+
+
+def read_pair(storage: Storage, pair: StoredPair) -> tuple[Stored | None, Stored | None]:
+    return _read(storage, pair.tar, pair.source), _read(storage, pair.tar, pair.target)
+
+
+def _read(storage: Storage, tar: Tar, member: Member | None) -> Stored | None:
+    if member is None:
+        return None
+    if member.fault or member.kind not in PICTURE_KINDS:
+        raise SampleFault(f"{member.suffix} {member.fault or 'is not a picture'}")
+    (pending,) = storage.fetch([ByteRange(tar.file, member.offset, member.length, *tar[1:])])
+    data = pending.result()
+    if member.checksum and xxhash.xxh3_64_intdigest(data) != member.checksum:
+        raise SampleFault(f"{member.suffix} is damaged: it does not match its checksum")
+    return Stored(data, (member.height, member.width), member.kind == "video", member.suffix)
+
+
+def run(task: Task) -> pa.Table:
+    """A table of `RESULTS`."""
+    with Storage(task.storage_options) as storage:
+        rows = [_result(storage, pair, whole=task.folder is not None) for pair in task.pairs]
+        results = pa.Table.from_pylist(rows, RESULTS)
+        if task.folder:
+            pq.write_table(results, file := io.BytesIO())
+            name = xxhash.xxh3_128_hexdigest(file.getvalue())
+            storage.write_file(join(task.folder, f"{name}.parquet"), file.getvalue())
+    return results
+
+
+def _result(storage: Storage, pair: StoredPair, whole: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {"place": pair.place, "revision": pair.revision}
+    try:
+        source, target = read_pair(storage, pair)
+        found = measure_pair(source, target) if whole else Findings.of_each(source, target)
+    except SampleFault as fault:
+        return row | {"fault": str(fault)}
+    if found.transform:
+        row |= dict(zip(DRIFT_COLUMNS, found.transform, strict=True))
+    prints = found.source_fingerprint, found.target_fingerprint
+    row[FINGERPRINTS] = b"".join(one or _NO_FINGERPRINT for one in prints)
+    return row | {n: getattr(found, n) for n in ("drift", "edited_share", "tint", "mirrored")}
+
+
+def result_files(storage: Storage, folder: str) -> list[str]:
+    files = storage.list_folder(folder) if storage.is_folder(folder) else []
+    return [url for url in files if url.endswith(".parquet")]
+
+
+def read_results(storage: Storage, files: Sequence[str]) -> pa.Table:
+    found = storage.read_files(files, MAX_INDEX_BYTES)
+    tables = [pq.read_table(pa.BufferReader(data)) for data in found if data]
+    return pa.concat_tables([RESULTS.empty_table(), *tables])

@@ -1,0 +1,119 @@
+"""What `audit` measures of one pair, and how it finds copies."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image, ImageEnhance, ImageOps
+
+from shard_tools.audit.fingerprints import FINGERPRINT, group_copies
+from shard_tools.audit.pair import measure_pair
+from shard_tools.audit.pictures import Stored
+from shard_tools.audit.transform import Transform
+from tests.paths import ROOT
+from tests.tools.scenes import SIZE, jpeg, labelled, painted, scene, view
+
+REAL = ROOT.parent / "shared/drift/real"
+
+
+def stored(picture, quality=90):
+    data = picture if isinstance(picture, bytes) else jpeg(picture, quality)
+    return Stored(data, Image.open(io.BytesIO(data)).size[::-1], False, "jpg")
+
+
+def measure(source, target):
+    return measure_pair(stored(source), stored(target, 80))
+
+
+@pytest.mark.parametrize(
+    ("transform", "size"),
+    [
+        ((1, 1, 0, 0), None),
+        ((1, 1, 0.003, -0.002), None),
+        ((0.95, 0.95, 0.02, 0.01), (400, 300)),
+        ((1.06, 0.97, -0.03, 0.02), (288, 224)),
+        ((0.75, 1, 0, 0), (256, 256)),
+        ((0.8, 0.8, 0.02, 0), None),
+    ],
+)
+def test_drift_is_found_beside_an_edit(transform, size):
+    whole = scene(1)
+    found = measure(view(whole), painted(view(whole, transform, size)))
+    truth = Transform(*transform)
+    assert found.transform.distance(truth, SIZE[::-1]) < 0.5
+    assert found.drift == pytest.approx(truth.distance(Transform(), SIZE[::-1]), abs=0.5)
+    assert found.edited_share == pytest.approx(0.2, abs=0.05)
+    assert found.mirrored is False
+
+
+def test_the_background_counts_and_not_an_object_that_moved():
+    before, thing = view(scene(2)), view(scene(3)).crop((0, 0, 160, 140))
+    after = before.copy()
+    before.paste(thing, (40, 40))
+    after.paste(thing, (49, 45))
+    assert measure(before, after).drift < 0.5
+
+
+def test_no_answer_is_invented():
+    source, flat = view(scene(4)), Image.new("RGB", SIZE, "grey")
+    thing, moved = flat.copy(), flat.copy()
+    thing.paste(source.crop((0, 0, 90, 90)), (100, 60))
+    moved.paste(source.crop((0, 0, 90, 90)), (108, 66))
+    stripes = Image.fromarray(np.asarray(source)[:1].repeat(SIZE[1], axis=0))
+    pairs = [(source, view(scene(5))), (source, source.rotate(4)), (flat, flat), (thing, moved)]
+    for pair in [*pairs, (stripes, stripes), (source.resize((20, 3)), source.resize((1, 1)))]:
+        found = measure(*pair)
+        assert (found.transform, found.drift, found.mirrored) == (None, None, False)
+
+
+def test_a_mirrored_target_has_no_drift_and_a_symmetric_picture_is_not_mirrored():
+    source = view(scene(6))
+    found = measure(source, painted(ImageOps.mirror(source)))
+    assert (found.mirrored, found.drift) == (True, None)
+    symmetric = Image.blend(source, ImageOps.mirror(source), 0.5)
+    found = measure(symmetric, symmetric)
+    assert found.mirrored is False and found.drift < 0.5
+
+
+def test_drift_and_tint_are_no_edit_but_a_brighter_picture_is():
+    whole = scene(7)
+    target = view(whole, (0.97, 0.97, 0.01, 0))
+    found = measure(view(whole), target.point(lambda level: level + 6))
+    assert found.edited_share == 0 and found.tint == pytest.approx(6, abs=1)
+    assert measure(view(whole), ImageEnhance.Brightness(target).enhance(1.4)).edited_share > 0.9
+
+
+@pytest.mark.parametrize("size", [SIZE, pytest.param((1400, 1000), marks=pytest.mark.slow)])
+def test_one_changed_letter_is_an_edit(size):
+    source = view(scene(8, size))
+    assert measure(labelled(source, "Room 38"), labelled(source, "Room 38")).edited_share == 0
+    assert measure(labelled(source, "Room 38"), labelled(source, "Room 31")).edited_share > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not REAL.exists(), reason="needs ../shared")
+def test_real_pairs_agree_with_two_other_methods():
+    for key, truth in json.loads((REAL / "truth.json").read_text()).items():
+        pair = [stored((REAL / f"{key}.{side}.jpg").read_bytes()) for side in ("src", "tgt")]
+        found = measure_pair(*pair).transform
+        assert found.distance(Transform(*truth["transform"]), pair[0].size) < 1, key
+
+
+def test_copies_are_grouped_and_other_pictures_are_not():
+    pictures = [view(scene(seed)) for seed in range(4)]
+    pictures += [Image.new("RGB", SIZE, colour) for colour in ("white", "black")]
+    copies = [stored(picture.resize((100, 80)), 40) for picture in pictures]
+    found = [
+        measure_pair(one, None).source_fingerprint for one in [*map(stored, pictures), *copies]
+    ]
+    assert group_copies(np.frombuffer(b"".join(found), FINGERPRINT)).tolist() == [*range(6)] * 2
+
+
+def test_copies_are_found_among_many_without_comparing_all():
+    rng, prints = np.random.default_rng(0), np.zeros(20_000, FINGERPRINT)
+    prints["bits"] = rng.integers(0, 2**64, (len(prints), 4), np.uint64)
+    prints[10_000:] = prints[:10_000]
+    for _ in range(3):
+        prints["bits"][10_000:] ^= np.uint64(1) << rng.integers(0, 64, (10_000, 4), np.uint64)
+    assert group_copies(prints).tolist() == [*range(10_000)] * 2
