@@ -300,6 +300,23 @@ def test_a_choice_is_read_as_the_type_of_its_values(recipe):
     assert read_options(Options, recipe("depth: null")) == {"depth": None}
 
 
+def test_all_faults_of_a_recipe_are_listed_at_once(recipe):
+    with pytest.raises(ValueError, match=r"(?s)3 things.*line 1.*batchsize.*line 2.*seed.*line 4"):
+        read_config(recipe("batchsize: 2\nseed: many\nflip: 0.5\nresize: {type: Kover}"))
+
+
+def test_max_errors_is_a_count_or_a_share(recipe):
+    found = [read_config(recipe(f"max_errors: {text}"))["max_errors"] for text in ("1", "1.0")]
+    assert list(map(type, found)) == [int, float]
+
+
+def test_a_keyword_that_every_data_set_overrides_is_refused(recipe, data):
+    path = recipe(f"data: {{data: {data}, batch_size: 2}}")
+    assert wl.Loader.from_config(path, seed=1)
+    with pytest.raises(ValueError, match="every data set of the recipe has its own batch_size"):
+        wl.Loader.from_config(path, batch_size=4)
+
+
 def test_absent_data(recipe):
     with pytest.raises(ValueError, match=r"recipe\.yaml: data is not set"):
         wl.Loader.from_config(recipe(PLAIN))

@@ -16,7 +16,8 @@ from wdsloader.fields.kinds import KINDS
 
 # A package or module imports only itself and those on earlier lines.
 LAYERS = [
-    "errors limits checks lazy stopwatch",
+    "errors",
+    "limits checks lazy stopwatch",
     "geometry storage tokens",
     "plan media",
     "fields",

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from wdsloader.errors import DataError
+
 
 class Problems:
     """Gathers all that is wrong, so that the user mends it in one go and not one run at a time."""
@@ -27,14 +29,19 @@ class Problems:
             self._errors.append(error)
 
     def refuse(self) -> None:
-        """Raise, if anything is wrong. Errors of one type keep it, and others are a ValueError."""
+        """Raise, if anything is wrong."""
         messages = list(dict.fromkeys(map(str, self._errors)))
         if len(messages) == 1:
             raise self._errors[0]
         if messages:
-            types = {type(error) for error in self._errors}
-            error_type = types.pop() if len(types) == 1 else ValueError
-            raise error_type("\n- ".join([f"{len(messages)} things are wrong:", *messages]))
+            raise self._type()("\n- ".join([f"{len(messages)} things are wrong:", *messages]))
+
+    def _type(self) -> type[Exception]:
+        if all(isinstance(error, TypeError) for error in self._errors):
+            return TypeError
+        if any(isinstance(error, DataError) for error in self._errors):
+            return DataError
+        return ValueError
 
 
 def check_int(name: str, value: Any, minimum: int = 1, maximum: float = math.inf) -> int:

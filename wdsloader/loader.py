@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from copy import copy
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from wdsloader.catalog.requests import describe, requests, stamp
 from wdsloader.checks import Problems, check_int
 from wdsloader.config.recipe_file import make_loader
 from wdsloader.dataset.shards import split_data, with_default_fields
-from wdsloader.integrations import accelerate, torchdata
+from wdsloader.integrations import accelerate, dataloader, torchdata
 from wdsloader.integrations.agreement import cluster_shape
 from wdsloader.integrations.launchers import (
     default_threads,
@@ -29,13 +30,9 @@ from wdsloader.integrations.lightning import LightningSupport
 from wdsloader.integrations.peers import Peers
 from wdsloader.options.conflicts import find_conflicts
 from wdsloader.options.loading import (
-    make_recipe,
     make_resources,
-    stage_recipes,
-    warn_of_doubtful_options,
 )
 from wdsloader.options.options import Options, takes_arguments_of
-from wdsloader.options.planning import make_plan_options
 from wdsloader.plan.planner import Planner
 from wdsloader.plan.types import (
     Cluster,
@@ -45,9 +42,10 @@ from wdsloader.plan.types import (
 from wdsloader.runtime.collate import Batch
 from wdsloader.runtime.cursor import Cursor, WorkerTurn
 from wdsloader.runtime.feed import Feed, Resources
-from wdsloader.runtime.report import Reporter, Tally
+from wdsloader.runtime.report import Reporter, Tally, flattened
 from wdsloader.runtime.schedule import gated, to_epoch_end, workers_share
 from wdsloader.runtime.transport import WorkerBatch
+from wdsloader.runtime.waiting import RecentWait
 from wdsloader.storage import Storage
 
 
@@ -106,8 +104,8 @@ class Loader(LightningSupport, IterableDataset[Batch]):
             or for three batches if that is more.
         device: Deliver tensors there. DataLoader workers refuse it.
         on_error: Whether a bad sample is logged and replaced by a filler, or raises `DataError`.
-        max_errors: Raise after this many bad samples in one pass. None allows 1,000, or a tenth
-            of the rows so far if that is more.
+        max_errors: The samples that each data set may lose: a number, or a share such as 0.2.
+            None allows 1% or 5 at the start, and 5% or 100 of the rows in the running job.
         new_mix: Let `load_state_dict` accept a state of other data, weights or options. Set it
             here when a framework does the loading.
         storage_options: Credentials and endpoints, as fsspec takes them.
@@ -118,22 +116,20 @@ class Loader(LightningSupport, IterableDataset[Batch]):
     def __init__(self, given: Options) -> None:
         sets = [with_default_fields(shards, given.fields) for shards in split_data(given.data)]
         Problems(find_conflicts(given, sets)).refuse()
-        self._resources, recipe = make_resources(given), make_recipe(given)
-        options = make_plan_options(given, sets, recipe)
+        self._resources = make_resources(given)
         ranks = find_ranks(given.rank, given.world_size, given.ranks_per_node, given.group)
         self._detects_rank = given.rank is None and given.group is None
         self._ranks_per_node = given.ranks_per_node
         self._knows_group, self._has_delivered = is_distributed(), False
         self._peers = Peers(members_of(given.group), [(s.data, s.where, s.fields) for s in sets])
-        self._reporter = Reporter(given.on_error, given.max_errors)
+        self._reporter, self._wait = Reporter(given.on_error, given.max_errors), RecentWait()
+        given = replace(given, group=None)  # A group can't be pickled for workers.
         with Storage(given.storage_options, given.transfer) as storage:
-            recipes, agree = stage_recipes(given, recipe), self._peers.first_version
-            self._catalog = Catalog(storage, sets, recipes, options, self._reporter, agree)
-        warn_of_doubtful_options(given, self._catalog.fields, recipe)
+            self._catalog = Catalog(storage, given, sets, self._reporter, self._peers.first_version)
         planner = self._catalog.planner(Cluster(*ranks, given.accumulate))
         self._peers.publish(planner)
         self._place = Cursor(planner, given.new_mix)
-        self._place.link.listen(self._count_batch)
+        self._place.link.listen(self._receive)
         self._feed: Feed | None = None
         self._feed_at: Position | None = None
 
@@ -157,7 +153,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
                 ranks = find_ranks(None, None, self._ranks_per_node, None)
                 cluster = Cluster(*ranks, cluster.accumulate)
         if has_new_peers := self._peers.join():
-            catalog = catalog.agreed(self._peers.first_version)
+            catalog = catalog.agreed(self._peers.first_version, self._reporter)
         if cluster != self._place.planner.cluster or catalog is not self._catalog:
             self.close()
             self._catalog = catalog
@@ -169,7 +165,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         cursor, worker = self._cursor, get_worker_info()
         if self._detects_rank and not self._knows_group:
             refuse_unknown_rank()
-        self._reporter.begin_pass()
+        dataloader.refuse_batching_twice()
         if worker is None:
             return torchdata.ResumablePass(self._iterate(cursor, cursor.begin_pass()), cursor)
         if self._resources.device is not None:
@@ -195,6 +191,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
                     return
                 box = [self._stamped(delivery.batch, delivery.tag)]
                 self._feed_at, ended = delivery.tag.after, delivery.tag.ends_epoch
+                self._wait.add(delivery.tally.wait_seconds)
                 self._count_batch(delivery.tally, cursor.handed, box[0]["state"], ended)
                 cursor.advance(delivery.tag.after, box[0]["state"])
                 del delivery
@@ -229,6 +226,11 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         self._has_delivered = True
         self._reporter.total.add(tally)
         self._peers.compare(self._place.planner, number, state, ends_epoch)
+
+    def _receive(self, tally: Tally, number: int, state: str, ends_epoch: bool) -> None:
+        """A worker's batch has arrived. Workers come and go, so the run's losses are kept here."""
+        self._reporter.losses.count_rows(tally.samples, tally.failures)
+        self._count_batch(tally, number, state, ends_epoch)
 
     def take(self, count: int) -> list[Batch]:
         """This rank's first batches of epoch 0, the same every time. The position doesn't move."""
@@ -341,9 +343,14 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         found = self._place.planner.shapes(position.epoch, position)
         return sorted(set(map(self._catalog.measurer.shown, found)))
 
-    def stats(self) -> dict[str, Any]:
-        """Counts of this rank's batches so far. A worker's count when they reach this process."""
-        return self._reporter.total.summary() | {"threads": self._settled_resources().threads}
+    def stats(self, *, flat: bool = False) -> dict[str, Any]:
+        """Counts of this rank's batches so far. A worker's count when they reach this process.
+
+        `flat` gives numbers alone, under names such as `loader/wait_share`, for a logger.
+        """
+        stats = self._reporter.total.summary()
+        stats |= {"wait_share": self._wait.share(), "threads": self._settled_resources().threads}
+        return flattened(stats, "loader") if flat else stats
 
     def close(self) -> None:
         """End the threads and free the buffers. The position stays, and iterating goes on."""
@@ -365,7 +372,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._place.link.listen(self._count_batch)
+        self._place.link.listen(self._receive)
 
 
 def booked_seconds(loader: Loader) -> Counter[str]:

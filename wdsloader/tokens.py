@@ -31,6 +31,7 @@ class Tokens:
         slot: int (tokens,), which of a field's references it is from; otherwise 0.
         position: int (tokens, 3), its (t, h, w) in its own latent, or (n, 0, 0) in an array.
         cu_seqlens: int32 (B + 1,), where each row's tokens start.
+        max_seqlen: The tokens of the longest row, as an int that took no wait for the device.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class Tokens:
         labels = labels.to(self.values.device)
         self.row, self.field, self.slot = labels[:, :3].unbind(1)
         self.position = labels[:, 3:]
+        self.max_seqlen = max(lengths)
         self.cu_seqlens = torch.tensor(lengths).cumsum(0).to(self.values.device, torch.int32)
 
     def _cut(self, name: str, one: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:

@@ -83,6 +83,7 @@ def test_latents_become_a_sequence_and_come_back(latents, size):
     (batch,) = loader
     tokens = wl.Tokens(batch, list(LATENTS), size)
     assert tokens.cu_seqlens.equal(batch["cu_seqlens"])
+    assert (type(tokens.max_seqlen), tokens.max_seqlen) == (int, batch["tokens"].max())
     assert tokens.row.bincount(minlength=8).equal(batch["tokens"])
     assert (loader.stats()["padding"], loader.stats()["tokens"]) == (0, len(tokens.values))
     stored = {sample["key"]: sample for sample in wl.read(latents, fields=LATENTS)}

@@ -1,14 +1,16 @@
 """Each launcher's variables, as its source sets them, on nodes of 96 cores."""
 
 import os
+from types import SimpleNamespace
 from typing import NamedTuple
 
+import psutil
 import pytest
 import torch
 
 import wdsloader as wl
 from tests.samples import valid_keys
-from wdsloader.integrations import cores, launchers
+from wdsloader.integrations import cores
 from wdsloader.integrations.launchers import default_threads, find_ranks
 
 PREFIXES = ("RANK", "WORLD_", "LOCAL_", "GROUP_", "NODE_", "CROSS_", "SLURM_", "OMPI_", "PMI_")
@@ -219,13 +221,9 @@ def test_a_containers_ranks_share_its_limits(enter, files, expected):
         ([["bash", "-c", "python train.py"], ["slurmstepd"]], 8),
     ],
 )
-def test_a_script_in_a_slurm_shell_is_alone(enter, monkeypatch, tmp_path, ancestors, world_size):
-    for pid, command in enumerate(ancestors, 1):
-        stat = f"{pid} ({command[0]}) S {(pid + 1) % (len(ancestors) + 1)} 0"
-        enter({}, files={f"{pid}/stat": stat})
-        (tmp_path / f"{pid}/cmdline").write_text("".join(f"{word}\0" for word in command))
-    monkeypatch.setattr(launchers, "_PROCESSES", tmp_path)
-    monkeypatch.setattr(os, "getppid", lambda: 1)
+def test_a_script_in_a_slurm_shell_is_alone(enter, monkeypatch, ancestors, world_size):
+    parents = [SimpleNamespace(name=words[0].__str__, cmdline=words.copy) for words in ancestors]
+    monkeypatch.setattr(psutil.Process, "parents", lambda _: parents)
     enter(srun(places(8)[0]) | {"SLURM_PTY_PORT": 40000})
     assert find_ranks(None, None, None, None).world_size == world_size
 

@@ -240,6 +240,13 @@ def test_a_dataloader_with_workers_resumes_like_the_loader_itself(data, tmp_path
         assert run(resume=tmp_path / f"step={step}.ckpt") == expected[step:], step
 
 
+def test_a_loader_that_counts_steps_must_accumulate_as_lightning_does(data):
+    options = {"max_steps": 1, "accumulate_grad_batches": 2}
+    fit(Recorder(), make(data[0], accumulate=2), **options)
+    with pytest.raises(ValueError, match="pass accumulate=2 to the loader"):
+        fit(Recorder(), make(data[0], stages=[wl.Stage(4, batch_size=1)]), **options)
+
+
 def test_the_deepspeed_strategy_finds_a_batch_size(data):
     for loader, expected in [(make(data[0]), 6), (make(data[0], batch_size=None, max_tokens=8), 1)]:
         source = SimpleNamespace(is_defined=lambda: True, dataloader=lambda loader=loader: loader)

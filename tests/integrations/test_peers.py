@@ -73,6 +73,13 @@ def test_a_state_that_only_one_rank_loads_is_found_out(job, data):
         list(loaders[1])
 
 
+def test_processes_that_take_their_local_rank_for_their_rank_are_refused(job, data):
+    job.size = 4
+    loaders = [make(data[0], rank=process % 2, world_size=4) for process in job.ranks()]
+    with pytest.raises(RuntimeError, match=r"processes \[1, 3\] all take rank 1 of 4"):
+        list(loaders[3])
+
+
 def test_a_loader_of_one_rank_alone_and_a_look_at_a_batch_trip_nothing(job, data):
     seen = []
     for rank in job.ranks([1, 0]):

@@ -27,7 +27,8 @@ def test_workers_give_the_same_batches_and_follow_the_parent(mixed, workers, met
     assert_same_batches(wrapped, first)
     loader.set_epoch(1)
     assert_same_batches(wrapped, second)
-    assert loader.stats() | {"wait_seconds": 0} == direct.stats() | {"wait_seconds": 0}
+    times = {"wait_seconds": 0, "wait_share": None}
+    assert loader.stats() | times == direct.stats() | times
     loader.load_state_dict({"state": first[2]["state"]})
     assert_same_batches(wrapped, first[3:])
 

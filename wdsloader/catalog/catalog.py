@@ -12,16 +12,21 @@ import numpy as np
 from wdsloader.catalog.arrays import ArraySurvey, check_arrays
 from wdsloader.catalog.doubts import warn_of_doubts
 from wdsloader.catalog.measurer import Measurer
+from wdsloader.catalog.slow_paths import warn_of_slow_paths
+from wdsloader.catalog.suitability import find_unsuitable
+from wdsloader.checks import Problems
 from wdsloader.dataset.open import Dataset, Version
 from wdsloader.dataset.open_shards import OpenShards
 from wdsloader.dataset.shards import Shards
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field, KindName, parse_fields
-from wdsloader.fields.recipe import Recipe
 from wdsloader.fields.settling import (
     batch_fields,
     check_leads,
 )
+from wdsloader.options.loading import make_recipe, stage_recipes
+from wdsloader.options.options import Options
+from wdsloader.options.planning import make_plan_options
 from wdsloader.plan import types as plan
 from wdsloader.plan.planner import Planner
 from wdsloader.runtime.report import Reporter
@@ -36,53 +41,49 @@ Agree = Callable[[str, Version], Version]
 
 
 class Catalog:
+    """A loader's data sets, opened at one version, and the fields that all of its batches have.
+
+    Making one refuses whatever the options and the indexes show to be wrong, as far as it can all
+    at once. After that it never changes.
+    """
+
     def __init__(
         self,
         storage: Storage,
+        given: Options,
         sets: Sequence[Shards],
-        recipes: Sequence[Recipe],
-        options: plan.PlanOptions,
         reporter: Reporter,
         agree: Agree = lambda _, version: version,
     ) -> None:
-        """`recipes` are the loader's, and then those of its stages."""
-        self.storage, self._sets, self._recipes, self.given = storage, sets, recipes, options
-        self.recipe = recipes[0]
-        at_hand = OpenShards(len(sets))
-        opened = [
-            Dataset(storage, shards, at_hand, functools.partial(agree, _name_for_ranks(n, shards)))
-            for n, shards in enumerate(sets)
-        ]
+        self.storage, self._options, self._sets = storage, given, sets
+        self.recipe = make_recipe(given)
+        self.given = options = make_plan_options(given, sets, self.recipe)
+        opened = _open(storage, sets, agree)
         self._versions = [dataset.version for dataset in opened]
-        kinds = {name: d.fields[name].kind for d in opened for name in _present_fields(d)}
-        for number, shards in enumerate(sets):
-            if fields := _with_borrowed_kinds(shards, opened[number], kinds):
-                same = functools.partial(_given, self._versions[number])
-                opened[number] = Dataset(storage, replace(shards, fields=fields), at_hand, same)
-        _name_apart(opened, sets)
+        problems = Problems()
         for dataset in opened:
-            self._report_left_out(dataset, reporter)
-        self.datasets = _with_samples(opened)
-        kept = [shards for shards, one in zip(sets, opened, strict=True) if one in self.datasets]
-        surveys = [
-            ArraySurvey(storage, dataset, shards, self.recipe)
-            for dataset, shards in zip(self.datasets, kept, strict=True)
-        ]
-        for dataset in self.datasets:
-            check_leads(dataset.fields, dataset.label)
-        self.fields = batch_fields([(d.fields, d.layouts) for d in self.datasets], self.recipe)
-        self.measurer = Measurer(storage, self.datasets, kept, self.fields, recipes, options)
-        check_arrays(surveys, self.measurer.readings, are_mixed=not options.apart)
-        warn_of_doubts(self.measurer, storage, self.datasets, self.fields, self.name_sample)
-
-    def _report_left_out(self, dataset: Dataset, reporter: Reporter) -> None:
-        affected = np.flatnonzero(dataset.unusable_counts)[:_SHARDS_REPORTED].tolist()
-        examples = list(
-            itertools.islice(dataset.left_out(self.storage, affected), _SAMPLES_REPORTED)
-        )
-        reporter.left_out(examples, int(dataset.unusable_counts.sum()))
-        if examples and not dataset.counts.any():
-            raise DataError(f"{dataset.label}: no sample can be used. The first: {examples[0]}")
+            with problems.noting():
+                _report_left_out(storage, dataset, reporter)
+        if any(one.unusable_counts.any() and not one.counts.any() for one in opened):
+            problems.refuse()
+        with problems.noting():
+            self.datasets = _with_samples(opened)
+            kept = [own for own, one in zip(sets, opened, strict=True) if one in self.datasets]
+            surveys = [
+                ArraySurvey(storage, dataset, shards, self.recipe)
+                for dataset, shards in zip(self.datasets, kept, strict=True)
+            ]
+            for dataset in self.datasets:
+                check_leads(dataset.fields, dataset.label)
+            self.fields = batch_fields([(d.fields, d.layouts) for d in self.datasets], self.recipe)
+            by_name = {one.name: own for one, own in zip(self.datasets, kept, strict=True)}
+            problems.extend(find_unsuitable(given, by_name, self.fields))
+            recipes = stage_recipes(given, self.recipe)
+            self.measurer = Measurer(storage, self.datasets, kept, self.fields, recipes, options)
+            check_arrays(surveys, self.measurer.readings, are_mixed=not options.apart)
+            warn_of_doubts(self.measurer, storage, self.datasets, self.fields, self.name_sample)
+        problems.refuse()
+        warn_of_slow_paths(self.datasets)
 
     def with_own_storage(self) -> "Catalog":
         """A view whose reads can be cancelled without disturbing this one's."""
@@ -90,17 +91,15 @@ class Catalog:
         view.storage = copy.copy(self.storage)
         return view
 
-    def agreed(self, agree: Agree) -> "Catalog":
+    def agreed(self, agree: Agree, reporter: Reporter) -> "Catalog":
         """This catalog, or another if the ranks turn out to have opened different versions."""
         names = [_name_for_ranks(number, shards) for number, shards in enumerate(self._sets)]
         versions = dict(zip(names, map(agree, names, self._versions), strict=True))
         if list(versions.values()) == self._versions:
             return self
-        reporter = Reporter("skip")  # What is left out has been counted once.
         with self.storage as storage:
-            return Catalog(
-                storage, self._sets, self._recipes, self.given, reporter, lambda n, _: versions[n]
-            )
+            reporter.total.skips.clear()  # What is left out is counted again.
+            return Catalog(storage, self._options, self._sets, reporter, lambda n, _: versions[n])
 
     def planner(self, cluster: plan.Cluster) -> Planner:
         own = self.measurer
@@ -114,6 +113,35 @@ class Catalog:
         place = own.starts[shard] + own.views[view].rows(self.storage, shard)[row : row + 1]
         found = own.gather(self.storage, place)
         return f"{found.shard[0]}: sample {found.key[0] or '(since removed)'}"
+
+
+def _open(storage: Storage, sets: Sequence[Shards], agree: Agree) -> list[Dataset]:
+    at_hand, problems, opened = OpenShards(len(sets)), Problems(), []
+    for number, shards in enumerate(sets):
+        with problems.noting():
+            version = functools.partial(agree, _name_for_ranks(number, shards))
+            opened.append(Dataset(storage, shards, at_hand, version))
+    problems.refuse()
+    kinds = {name: d.fields[name].kind for d in opened for name in _present_fields(d)}
+    for number, shards in enumerate(sets):
+        if fields := _with_borrowed_kinds(shards, opened[number], kinds):
+            same = functools.partial(_given, opened[number].version)
+            opened[number] = Dataset(storage, replace(shards, fields=fields), at_hand, same)
+    _name_apart(opened, sets)
+    return opened
+
+
+def _report_left_out(storage: Storage, dataset: Dataset, reporter: Reporter) -> None:
+    usable, unusable = int(dataset.counts.sum()), int(dataset.unusable_counts.sum())
+    affected = np.flatnonzero(dataset.unusable_counts)[:_SHARDS_REPORTED].tolist()
+    examples = list(itertools.islice(dataset.left_out(storage, affected), _SAMPLES_REPORTED))
+    first = examples[0] if examples else None
+    if unusable and not usable:
+        raise DataError(f"{dataset.label}: no sample can be used. The first: {first}")
+    if first and reporter.raises:
+        raise DataError(str(first))
+    reporter.losses.begin(dataset.name, usable + unusable, unusable, first)
+    reporter.left_out(examples, unusable)
 
 
 def _name_for_ranks(number: int, shards: Shards) -> str:

@@ -104,7 +104,7 @@ class DecodeBatches:
                 yield arrival
             else:
                 outcome = Outcome(Counter(), [arrival], fillers=1)
-                self._reporter.batch(outcome, number)
+                self._reporter.batch(outcome)
                 progress.note(outcome)
         progress.end()
 

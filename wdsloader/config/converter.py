@@ -92,7 +92,11 @@ def parameters(cls: Any) -> dict[str, Any]:
 
 
 class Converter:
-    """`folder` is where relative paths start. A `key` is a place such as `data[1].weight`."""
+    """Reads each node as the type that its key takes, and raises Misfit for one that doesn't fit.
+
+    `folder` is where relative paths start. A `key` is a place such as `data[1].weight`, and `kinds`
+    are the types that may stand there, each with the types of its items.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._count = folder, 0
@@ -129,14 +133,14 @@ class Converter:
     def _mapping(self, node: Node, kinds: Mapping[Any, Any], key: str) -> Any:
         found = entries(node, key)
         if inner := kinds.get(Mapping) or kinds.get(Any):
-            return {n: self.convert(e.value, inner[-1], inside(key, n)) for n, e in found.items()}
-        cls: Any = next(filter(dataclasses.is_dataclass, kinds), None)
+            return {
+                name: self.convert(entry.value, inner[-1], inside(key, name))
+                for name, entry in found.items()
+            }
         if ResizePolicy in kinds:
-            if not (named := found.pop("type", None)):
-                raise Misfit(f"{key} needs a type, one of {', '.join(POLICIES)}", node)
-            name = self.convert(named.value, str, inside(key, "type"))
-            if not (cls := POLICIES.get(name)):
-                raise Misfit(_at(key, unknown("type", name, POLICIES)), named.key)
+            cls: Any = self._policy_class(node, found.pop("type", None), key)
+        else:
+            cls = next(filter(dataclasses.is_dataclass, kinds), None)
         if cls is None:
             raise _mismatch(node, kinds, key)
         arguments = self.arguments(cls, found, key)
@@ -144,9 +148,18 @@ class Converter:
             if parameter.default is parameter.empty and name not in arguments:
                 raise Misfit(f"{inside(key, name)} is missing: {cls.__name__} needs it", node)
         try:
-            return cls(**arguments).read() if cls is _ArrayFile else cls(**arguments)
+            made = cls(**arguments)
+            return made.read() if isinstance(made, _ArrayFile) else made
         except (TypeError, ValueError) as error:
             raise Misfit(_at(key, str(error)), node) from None
+
+    def _policy_class(self, node: Node, named: Entry | None, key: str) -> type:
+        if named is None:
+            raise Misfit(f"{key} needs a type, one of {', '.join(POLICIES)}", node)
+        name = self.convert(named.value, str, inside(key, "type"))
+        if name not in POLICIES:
+            raise Misfit(_at(key, unknown("type", name, POLICIES)), named.key)
+        return POLICIES[name]
 
     def _scalar(self, node: Node, kinds: Mapping[Any, Any], key: str) -> Any:
         text, word = node.value, node.value.lower()
@@ -159,15 +172,12 @@ class Converter:
                 raise _mismatch(node, kinds, key)
             if bool in kinds and word in _SWITCHES:
                 return _SWITCHES[word]
-            number = _number(text)
-            is_count = int in kinds and isinstance(number, int) and "." not in text
-            if float in kinds and number is not None and not is_count:
-                return float(number)
-            if int in kinds and isinstance(number, int):
+            if (number := _number_among(kinds, text)) is not None:
                 return number
-        if os.PathLike in kinds and text:
-            return self._place(node, key)
-        if (str in kinds and os.PathLike not in kinds) or Any in kinds:
+        if os.PathLike in kinds:
+            if text:
+                return self._place(node, key)
+        elif str in kinds or Any in kinds:
             return text
         raise _mismatch(node, kinds, key)
 
@@ -176,7 +186,9 @@ class Converter:
         if text.startswith("pipe:"):
             fix = "Pass it as data=... to from_config"
             raise Misfit(f"{key} is a shell command, which a recipe can't run. {fix}", node)
-        return text if is_remote(text) else absolute(self._folder / os.path.expanduser(text))
+        if is_remote(text):
+            return text
+        return absolute(self._folder / os.path.expanduser(text))
 
 
 def _kinds(hint: Any) -> dict[Any, tuple[Any, ...]]:
@@ -186,14 +198,28 @@ def _kinds(hint: Any) -> dict[Any, tuple[Any, ...]]:
         return {kind: items for option in inner for kind, items in _kinds(option).items()}
     if origin is typing.Literal:  # Whatever takes the choice checks it, and lists the others.
         return {type(choice): (Any,) for choice in inner}
-    return {Sequence if origin is Collection else origin or hint: inner or (Any,)}
+    if origin is Collection:
+        origin = Sequence
+    return {origin or hint: inner or (Any,)}
 
 
 def _number(text: str) -> int | float | None:
     if not _NUMBER.fullmatch(text):
         return None
     number = Decimal(text.lower().replace(".inf", "inf"))
-    return int(number) if abs(number) < 2**64 and number == int(number) else float(number)
+    if abs(number) < 2**64 and number == int(number):
+        return int(number)
+    return float(number)
+
+
+def _number_among(kinds: Collection[Any], text: str) -> int | float | None:
+    """Where both kinds may stand, as for `max_errors`, 1 is a count and 1.0 a share."""
+    number = _number(text)
+    if number is None:
+        return None
+    if int in kinds and isinstance(number, int) and not (float in kinds and "." in text):
+        return number
+    return float(number) if float in kinds else None
 
 
 def _untyped(text: str) -> Any:
@@ -204,8 +230,10 @@ def _untyped(text: str) -> Any:
     if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
         with suppress(ValueError):
             return datetime.date.fromisoformat(text)
-    number = None if re.match(r"0[\d_]", text) else _number(text)
-    return text if number is None else float(number) if "." in text else number
+    has_leading_zero = re.match(r"0[\d_]", text)
+    if has_leading_zero or (number := _number_among((int, float), text)) is None:
+        return text
+    return number
 
 
 def _mismatch(node: Node, kinds: Collection[Any], key: str) -> Misfit:
@@ -215,8 +243,9 @@ def _mismatch(node: Node, kinds: Collection[Any], key: str) -> Misfit:
 
 
 def _in_words(kind: Any) -> str | None:
-    names = parameters(kind) if hasattr(kind, "__dataclass_fields__") else None
-    return f"a mapping of {{{', '.join(names)}}}" if names else _WORDS.get(kind)
+    if hasattr(kind, "__dataclass_fields__"):
+        return f"a mapping of {{{', '.join(parameters(kind))}}}"
+    return _WORDS.get(kind)
 
 
 def _at(key: str, message: str) -> str:

@@ -2,13 +2,15 @@
 
 import errno
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from wdsloader.checks import check_keywords
+from wdsloader.checks import Problems, check_keywords
 from wdsloader.config.converter import Converter, parameters
-from wdsloader.config.document import Misfit, entries, parse
+from wdsloader.config.document import Entry, Misfit, entries, parse
+from wdsloader.dataset.shards import Shards, split_data
 from wdsloader.errors import DataError
 
 VERSION = 1
@@ -24,22 +26,38 @@ def read_options(loader: type, path: str | os.PathLike[str]) -> dict[str, Any]:
     source, folder = _find(os.fspath(path))
     with open(source, "rb") as file:
         text = file.read(_MAX_BYTES + 1)
-    try:
+    converter = Converter(folder)
+    with _naming(path):
         if len(text) > _MAX_BYTES:
             raise Misfit(f"is over {_MAX_BYTES:,} bytes, the limit for a recipe")
         found = entries(parse(text), "")
-        converter = Converter(folder)
         # First, since a newer format's keys would otherwise be reported as misspelt.
         if stated := found.pop("version", None):
-            version = converter.convert(stated.value, int, "version")
-            if version != VERSION:
-                fix = ". Upgrade wdsloader" if version > VERSION else ""
-                raise Misfit(f"version must be {VERSION}, not {version}{fix}", stated.key)
-        return converter.arguments(loader, found, "")
+            _check_version(converter.convert(stated.value, int, "version"), stated)
+    options: dict[str, Any] = {}
+    problems = Problems()
+    for name, entry in found.items():
+        with problems.noting(), _naming(path):
+            options |= converter.arguments(loader, {name: entry}, "")
+    problems.refuse()
+    return options
+
+
+@contextmanager
+def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
     except Misfit as misfit:
         raise ValueError(misfit.in_file(path)) from None
     except RecursionError:
         raise ValueError(f"{path}: is nested too deeply, or an alias holds itself") from None
+
+
+def _check_version(version: int, stated: Entry) -> None:
+    if version > VERSION:
+        raise Misfit(f"version must be {VERSION}, not {version}. Upgrade wdsloader", stated.key)
+    if version < VERSION:
+        raise Misfit(f"version must be {VERSION}, not {version}", stated.key)
 
 
 def make_loader(
@@ -55,12 +73,27 @@ def make_loader(
     if options.get("data") is None:
         raise ValueError(f"{path}: data is not set. Add it, or pass data=... to from_config")
     try:
+        if "data" not in overrides:
+            _check_overrides(split_data(options["data"]), overrides)
         return cls(**options)
     except DataError:
         raise
     except (TypeError, ValueError) as error:
         changed = f", with {', '.join(overrides)} overridden" if overrides else ""
         raise ValueError(f"{path}{changed}: {error}") from error
+
+
+def _check_overrides(sets: Sequence[Shards], overrides: Mapping[str, Any]) -> None:
+    idle = [
+        name
+        for name in ("fields", "resize", "frames", "batch_size")
+        if overrides.get(name) is not None and all(getattr(one, name) for one in sets)
+    ]
+    if idle:
+        raise ValueError(
+            f"every data set of the recipe has its own {' and '.join(idle)}, so the keyword would "
+            "do nothing. Change a copy of the recipe, or pass data= too"
+        )
 
 
 def _find(path: str) -> tuple[Path, Path]:

@@ -2,9 +2,10 @@
 
 import math
 import os
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -12,7 +13,6 @@ from wdsloader.integrations.cores import machine_cores, own_cores
 
 _MOST_THREADS = 32  # past this, threads only queue for the interpreter's lock
 _USUAL_RANKS_PER_NODE = 8
-_PROCESSES = Path("/proc")
 _SHELLS = {"bash", "sh", "dash", "zsh", "fish", "csh", "tcsh", "ksh"}
 
 
@@ -165,19 +165,14 @@ def _is_slurm_task() -> bool:
 
 def _started_by_srun() -> bool:
     """Whether Slurm's daemon is an ancestor of this process, with no interactive shell between."""
-    pid = os.getppid()
-    while pid > 0:
-        try:
-            name, _, status = (_PROCESSES / f"{pid}/stat").read_text().rpartition(")")
-            arguments = (_PROCESSES / f"{pid}/cmdline").read_bytes().split(b"\0")[1:-1]
-        except OSError:
-            break
-        program = name.partition("(")[2]
-        if program == "slurmstepd":
-            return True
-        if program in _SHELLS and all(argument.startswith(b"-") for argument in arguments):
-            break
-        pid = int(status.split()[1])
+    with suppress(psutil.Error):
+        for ancestor in psutil.Process().parents():
+            if ancestor.name() == "slurmstepd":
+                return True
+            if ancestor.name() in _SHELLS:
+                runs_a_script = any(not word.startswith("-") for word in ancestor.cmdline()[1:])
+                if not runs_a_script:
+                    return False
     return False
 
 

@@ -60,6 +60,8 @@ class LightningSupport:
                 self._validation_epoch = cursor.position.epoch
             cursor.start_epoch(self._validation_epoch)
             return
+        if loop is not None:
+            _check_accumulation(cursor, loop.trainer)
         self._follow(cursor, check_int("epoch", announced, 0))
         if loop is not None and not _is_endless(cursor):
             self._correct_length(loop, self if wrapper is None else wrapper)
@@ -164,6 +166,17 @@ def _running_loop() -> Any:
 def _is_endless(cursor: Cursor) -> bool:
     options = cursor.planner.options
     return options.resampled and not options.batches_per_epoch
+
+
+def _check_accumulation(cursor: Cursor, trainer: Any) -> None:
+    options, own = cursor.planner.options, cursor.planner.cluster.accumulate
+    theirs = trainer.accumulate_grad_batches
+    counts_steps = own > 1 or options.stages or options.mix == "step"
+    if counts_steps and own != theirs and trainer.lightning_module.automatic_optimization:
+        raise ValueError(
+            f"an optimiser step takes {theirs} batches in Lightning and {own} in the loader, so "
+            f"stages, mix and loss_weight would be wrong: pass accumulate={theirs} to the loader"
+        )
 
 
 def _set_length(loop: Any, iterable: Any, length: int) -> None:

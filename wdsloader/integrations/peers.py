@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from wdsloader.errors import logger
@@ -45,7 +44,7 @@ class Peers:
         self._has_failed = False
         self._plan: _Plan | None = None
         self._plans_match = self._starts_match = False
-        self._passes, self._start = 0, ""
+        self._passes = 0
         self.join()
 
     def join(self) -> bool:
@@ -91,7 +90,7 @@ class Peers:
         self._plan = _Plan(self._board.process, self._subject, cluster_shape(planner), start)
         self._plans_match = False
         with self._using_the_store():
-            self._board.add_line(self._key(planner, "plan"), json.dumps(self._plan))
+            self._write(planner, "plan", self._plan)
             # One line may make several loaders, in another order on each rank. Those that are
             # still to come would be missed, so other data is compared only at the first batch.
             self._compare_plans(planner, self._subject)
@@ -108,64 +107,83 @@ class Peers:
             if not self._plans_match:
                 self._compare_plans(planner)
             if number == 1:  # not 0, since one rank may only be having a look at a batch
-                self._start = _digest(state)
-                note = json.dumps([self._board.process, self._start])
-                self._board.add_line(self._key(planner, "start"), note)
-            if self._plans_match and number > 0 and (number >= _BATCHES_OF_GRACE or ends_epoch):
-                self._compare_starts(planner)
+                self._write(planner, "start", [self._plan.process, _digest(state)])
+            if number > 0 and (number >= _BATCHES_OF_GRACE or ends_epoch):
+                self._check_rank(planner)
+                if self._plans_match:
+                    self._compare_starts(planner)
 
     def _compare_plans(self, planner: Planner, subject: str | None = None) -> None:
+        """A peer differs if it lacks this plan, and has one that this process lacks."""
         assert self._plan is not None
-        own = {_Plan(*note).identity for note in self._notes(planner, "plan", is_own=True)}
-        matches = []
+        own = {_Plan(*note).identity for note in self._own_notes(planner, "plan")}
+        all_match = True
         for rank, notes in self._neighbours(planner, "plan"):
             plans = [_Plan(*note) for note in notes]
-            matches.append(any(plan.identity == self._plan.identity for plan in plans))
-            others = [plan for plan in plans if plan.identity not in own]
-            for other in others if not matches[-1] else ():
-                if subject in (None, other.subject):
-                    raise RanksDiffer.by(
-                        rank, name_differences(planner, other.cluster, other.state)
-                    )
-        self._plans_match = all(matches)
+            if any(plan.identity == self._plan.identity for plan in plans):
+                continue
+            all_match = False
+            for plan in plans:
+                if plan.identity not in own and subject in (None, plan.subject):
+                    raise RanksDiffer.by(rank, name_differences(planner, plan.cluster, plan.state))
+        self._plans_match = all_match
 
     def _compare_starts(self, planner: Planner) -> None:
-        own = {start for _, start in self._notes(planner, "start", is_own=True)}
-        matches = []
+        own = {start for _, start in self._own_notes(planner, "start")}
+        all_match = True
         for rank, notes in self._neighbours(planner, "start"):
-            starts = {start for _, start in notes}
-            if starts and not starts & own:
+            if not notes:
+                all_match = False
+            elif own.isdisjoint(start for _, start in notes):
                 raise RanksDiffer.by(rank, [])
-            matches.append(bool(starts))
-        self._starts_match = all(matches)
+        self._starts_match = all_match
+
+    def _check_rank(self, planner: Planner) -> None:
+        """If too many processes take one rank, as by `rank=local_rank`, another has none."""
+        cluster = planner.cluster
+        takers = sorted({note[0] for note in self._notes(planner, "plan", cluster.rank)})
+        if len(takers) > self._copies(planner) >= 1:
+            raise RanksDiffer(
+                f"processes {takers} all take rank {cluster.rank} of {cluster.world_size}, so some "
+                "rank's samples would be lost. Drop rank and world_size, which the loader finds "
+                "by itself, or give each process its rank in the whole job."
+            )
+
+    def _copies(self, planner: Planner) -> float:
+        """How many processes have each rank: several, if the user gave a smaller `world_size`."""
+        assert self._board is not None
+        processes = len(self._members) if self._members else self._board.processes
+        return processes / planner.cluster.world_size
 
     def _neighbours(self, planner: Planner, topic: str) -> Iterator[tuple[int, list[Any]]]:
         """The notes of the ranks on either side, each empty until all its processes have written.
 
-        With a `rank` and `world_size` of the user's own, several processes have one rank. They may
-        be of groups that are meant to differ, so a match with any of them counts.
+        Those may be of groups that are meant to differ, so a match with any of them counts.
         """
-        assert self._board is not None
+        assert self._plan is not None
         cluster = planner.cluster
-        processes = len(self._members) if self._members else self._board.processes
-        copies = processes / cluster.world_size
         for rank in {(cluster.rank + side) % cluster.world_size for side in (-1, 1)}:
-            notes = self._notes(planner, topic, rank=rank)
-            writers = {note[0] for note in notes} - {self._board.process}
-            yield rank, notes if len(writers) >= copies >= 1 else []
+            notes = self._notes(planner, topic, rank)
+            writers = {note[0] for note in notes} - {self._plan.process}
+            yield rank, notes if len(writers) >= self._copies(planner) >= 1 else []
 
-    def _notes(
-        self, planner: Planner, topic: str, rank: int | None = None, is_own: bool = False
-    ) -> list[Any]:
+    def _own_notes(self, planner: Planner, topic: str) -> list[Any]:
+        assert self._plan is not None
+        notes = self._notes(planner, topic, planner.cluster.rank)
+        return [note for note in notes if note[0] == self._plan.process]
+
+    def _notes(self, planner: Planner, topic: str, rank: int) -> list[Any]:
+        """Each is a list that begins with its writer's process."""
         assert self._board is not None
-        notes = list(map(json.loads, self._board.lines(self._key(planner, topic, rank))))
-        return [note for note in notes if note[0] == self._board.process or not is_own]
+        return list(map(json.loads, self._board.lines(self._key(planner, topic, rank))))
 
-    def _key(self, planner: Planner, topic: str, rank: int | None = None) -> str:
-        cluster = planner.cluster if rank is None else replace(planner.cluster, rank=rank)
-        return (
-            f"{self._site}/{_digest(self._members)}/{topic}/{cluster.rank} of {cluster.world_size}"
-        )
+    def _write(self, planner: Planner, topic: str, note: Sequence[Any]) -> None:
+        assert self._board is not None
+        self._board.add_line(self._key(planner, topic, planner.cluster.rank), json.dumps(note))
+
+    def _key(self, planner: Planner, topic: str, rank: int) -> str:
+        group, world_size = _digest(self._members), planner.cluster.world_size
+        return f"{self._site}/{group}/{topic}/{rank} of {world_size}"
 
 
 def _digest(value: object) -> str:

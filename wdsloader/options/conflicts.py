@@ -7,6 +7,7 @@ from wdsloader.fields.field import dtype_name
 from wdsloader.geometry.policy import alternatives, as_policy
 from wdsloader.geometry.template import has_scales
 from wdsloader.options.options import Options
+from wdsloader.plan.stages import Stage
 
 
 def find_conflicts(options: Options, sets: Sequence[Shards]) -> Iterator[str]:
@@ -14,6 +15,8 @@ def find_conflicts(options: Options, sets: Sequence[Shards]) -> Iterator[str]:
     yield from _of_batches(options, sets)
     yield from _of_weights(options, sets)
     yield from _of_templates(options, sets)
+    if options.on_error == "raise" and options.max_errors:
+        yield 'on_error="raise" stops at the first bad sample: drop it, or drop max_errors'
     if dtype_name(options.dtype) == "uint8" and options.normalize is not None:
         yield "uint8 batches are not normalised: drop normalize, or take a float dtype"
 
@@ -46,8 +49,9 @@ def _of_weights(options: Options, sets: Sequence[Shards]) -> Iterator[str]:
 def _of_templates(options: Options, sets: Sequence[Shards]) -> Iterator[str]:
     if options.bucket or options.pack or options.leftovers == "short":
         return
-    for owner in (options, *(options.stages or ()), *sets):
-        policies = alternatives(as_policy(owner.resize))  # type: ignore[attr-defined]
+    owners: list[Options | Stage | Shards] = [options, *(options.stages or ()), *sets]
+    for owner in owners:
+        policies = alternatives(as_policy(owner.resize))
         is_pinned = len(policies) == 1 and getattr(policies[0], "aspect", None) is not None
         if all(map(has_scales, policies)) and not is_pinned:
             yield (

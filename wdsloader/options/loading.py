@@ -1,15 +1,12 @@
 """Turns the options into what the runtime needs: a `Recipe` for samples, and `Resources`."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from wdsloader.errors import logger
 from wdsloader.fields.cpu_decoder import CpuDecoder
 from wdsloader.fields.dropout import as_dropouts
 from wdsloader.fields.field import dtype_name
-from wdsloader.fields.kind import BatchField
 from wdsloader.fields.packed import Packed
 from wdsloader.fields.padded import Padded
 from wdsloader.fields.patches import as_patches
@@ -76,26 +73,3 @@ def _pixel_format(given: Options) -> PixelFormat:
         return UINT8
     mean_and_std: Any = given.normalize or _TO_PLUS_MINUS_ONE
     return PixelFormat(name, *mean_and_std)
-
-
-def warn_of_doubtful_options(
-    given: Options, fields: Mapping[str, BatchField], recipe: Recipe
-) -> None:
-    are_latents = not any(field.kind.is_aligned and field.kind.lead for field in fields.values())
-    if are_latents and given.max_tokens and recipe.token_size == (4, 16, 16):
-        logger.warning(
-            "max_tokens counts latents by token_size=(4, 16, 16), which is meant for pixels, so "
-            "batches get far too many rows. Give your model's patch size, in cells of the latent: "
-            "token_size=(1, 2, 2) for Flux, Qwen-Image and Wan."
-        )
-    dropped = {"prompt", *(name for case in recipe.dropout for name in case.fields)}
-    arrays = [name for name, field in fields.items() if field.kind.name == "array"]
-    kept = [name for name in arrays if name not in dropped]
-    share = sum(case.p for case in recipe.dropout if "prompt" in case.fields and kept == arrays)
-    if kept and (recipe.prompt_dropout or share):
-        logger.warning(
-            "%s blanks `prompt`, but leaves %s untouched. If that is the prompt's embedding, "
-            "guidance is never trained: use dropout=[wl.Dropout(%g, %r)] instead.",
-            "prompt_dropout" if recipe.prompt_dropout else "dropout", " and ".join(kept),
-            recipe.prompt_dropout or share, ["prompt", *kept],
-        )  # fmt: skip

@@ -88,7 +88,7 @@ class Feed:
         if job is None:
             return None
         batch = job.take()
-        tally = self._reporter.batch(job.outcome, epoch) if self._reporter else Tally()
+        tally = self._reporter.batch(job.outcome) if self._reporter else Tally()
         tally.bytes_read, tally.wait_seconds = job.bytes_read, time.perf_counter() - began
         stopwatch.lap("python")
         book_resizing()

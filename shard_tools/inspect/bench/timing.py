@@ -38,7 +38,9 @@ def bench(
     began = time.perf_counter()
     # An endless stream, so that a small set is timed loading and not starting its epochs.
     endless: dict[str, Any] = {"resampled": True, "batches_per_epoch": None}
-    options: dict[str, Any] = {"max_errors": sys.maxsize} | make_options() | endless
+    options: dict[str, Any] = make_options() | endless
+    if options.get("on_error") != "raise":
+        options.setdefault("max_errors", sys.maxsize)
     with Loader(**options) as loader:
         opened, left_out = time.perf_counter() - began, loader.stats()["skipped"]
         stream = _batches(loader, workers)
