@@ -1,9 +1,11 @@
 """`wdsloader build`.
 
-    recognition -> drafts -> finder -> spools -> accounting -> cuts -> shards -> edition
+    input -> streams of rows -> one mapping -> drafts -> spools -> shards
 
-Tables, folders and tars all become drafts, and the finder says where the files that they name lie,
-in archives too. Each piece of the input is checked once and written to a spool: a record for each
-good row, with its bytes unless they lie in a file already. The shuffle and the cuts are made from
-the records' sizes, so a shard is a plain copy that any worker, job or later run makes the same.
+`inputs/` turns tables, folders, tars and Python's dicts into rows, and finds the files that they
+name. `roles` chooses the mapping from the options and the `presets`, and `mapping` applies it.
+Whatever is in doubt is raised as `Unclear`, which `suggest` turns into a command to copy.
+
+`write/` checks each draft once and keeps it in a spool. The shuffle and the cuts are made from the
+spools' records, so a shard is a plain copy that any worker, job or later run makes the same.
 """

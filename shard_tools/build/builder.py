@@ -1,46 +1,41 @@
 """From an input to shards, their indexes and the manifests."""
 
 import hashlib
-import json
+import inspect
 import os
-import re
+import tempfile
 import uuid
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from shard_tools.build.draft import Choices
-from shard_tools.build.inputs.accounting import check_nothing_lacks, find_unused, unused_columns
-from shard_tools.build.inputs.pieces import Input, Places, Samples
-from shard_tools.build.mapping import check_field_names
+from shard_tools.build.inputs.jobs import Places
+from shard_tools.build.inputs.samples import Samples
+from shard_tools.build.options import BuildOptions, listed, paths_in
+from shard_tools.build.reading import notes_on, open_input, read_input
+from shard_tools.build.signatures import unsigned
+from shard_tools.build.suggest import Advice, Call, Unclear, suggest
 from shard_tools.build.write import editions
-from shard_tools.build.write.cuts import DEFAULT_SHARD_SIZE, cut_bounds, parse_size, shuffled
+from shard_tools.build.write.cuts import cut_bounds, shuffled
 from shard_tools.build.write.editions import Edition, Overtaken
 from shard_tools.build.write.out_folder import BUILD_VERSION, REJECTS_NAME, BuildRecord, Output
 from shard_tools.build.write.shard import Cut, finished_index, write_shard
 from shard_tools.build.write.survey import (
-    RejectLimit,
-    Rejects,
     Survey,
-    reject_incomplete,
-    survey_input,
 )
-from shard_tools.cli.conditions import WhereOption, parse_conditions
+from shard_tools.cli.conditions import WhereOption
 from shard_tools.cli.console import counted, track
 from shard_tools.workers.engine import Engine, Part
-from wdsloader import DataError, limits
-from wdsloader.checks import check_int, check_positive
+from wdsloader import DataError
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.shards import Place, absolute
 from wdsloader.dataset.versions.history import read_newest
-from wdsloader.storage import Storage, file_name, is_remote, redact
-
-_UNUSED_NOTED = 100
+from wdsloader.storage import Storage, file_name, redact
 
 
 @dataclass
@@ -83,6 +78,9 @@ def build(
     start: str | None = None,
     end: str | None = None,
     fps: float | None = None,
+    conversations: bool = False,
+    split: str | None = None,
+    decimal: str | None = None,
     where: WhereOption = None,
     name: str = "data",
     varedit: bool = False,
@@ -106,43 +104,80 @@ def build(
     `input` is a table, a folder, an archive, tars, a pattern, a Hugging Face `Dataset`, or an
     iterable of dicts, which is read once. The options are those of `wdsloader build`. Bad rows
     are left out and listed in `out/rejects.jsonl`. `DataError` is raised if there are too many of
-    them, or if `out` holds another set.
+    them, if `out` holds another set, or if the input leaves a doubt; it then has a command to copy.
     """
-    optional = sorted([optional] if isinstance(optional, str) else optional)
-    choices = Choices(
-        source, target, prompt, key, dict(fields or {}), max_side, decode, varedit,
-        dict(rename) if rename else None, start, end, fps, parse_conditions(where),
-    )  # fmt: skip
-    _check_options(choices, name, optional, shard_samples, seed)
-    if append and overwrite:
-        raise ValueError("--append keeps the set's samples and --overwrite replaces them: give one")
-    if shard_size is not None or shard_samples is None:
-        shard_size = parse_size(DEFAULT_SHARD_SIZE if shard_size is None else shard_size)
-    options = asdict(choices) | {
-        "name": name, "optional": optional, "shard_size": shard_size,
-        "shard_samples": shard_samples, "seed": seed if shuffle else None,
-    }  # fmt: skip
-    options = json.loads(json.dumps(options, default=str))  # as they will be read back
-    share, limit, data = Part.parse(part, merge), RejectLimit.parse(max_rejects), _data(input)
-    allow = [allow] if isinstance(allow, str | os.PathLike) else allow
-    home, others = _folder(root) if root else None, [_folder(folder) for folder in allow]
-    run = repr((data, options)) if isinstance(data, Places) else uuid.uuid4().hex
+    given = {option: value for option, value in locals().items() if option in _DEFAULTS}
+    try:
+        return _build(input, out, BuildOptions(given))
+    except Unclear as doubt:
+        raise Advice(_advice(input, out, given, doubt)) from None
+
+
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(build).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY
+}
+
+
+def _advice(input: Any, out: Place, given: Mapping[str, Any], doubt: Unclear) -> str:
+    changed = {name: value for name, value in given.items() if value != _DEFAULTS[name]}
+    for name in {"optional", "allow"} & changed.keys():
+        changed[name] = listed(changed[name])
+    named = paths_in(input)
+    call = Call(named and list(map(os.fspath, named)), os.fspath(out), changed)
+    return suggest(call, doubt, _try_out)
+
+
+def _try_out(call: Call) -> None:
+    """Opens the input, and writes nothing but work files, in a folder of their own."""
+    options = BuildOptions(_DEFAULTS | dict(call.options))
+    if call.inputs is None:
+        return
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Engine(workers=1) as pool,
+        Storage(options.given["storage_options"]) as storage,
+    ):
+        output = _TrialOutput(absolute(call.out), storage, scratch)
+        open_input(options.request(call.inputs), output, pool, trial=True)
+
+
+class _TrialOutput(Output):
+    """Its `job` is the folder for its work files."""
+
+    @property
+    def work(self) -> str:
+        return self.job
+
+
+def advice_on(place: str, out: str) -> str | None:
+    """What `build` would say of this input, if it needs options. It is for the loader's error."""
+    call = Call([place], out, {})
+    try:
+        _try_out(call)
+    except Unclear as doubt:
+        return suggest(call, doubt, _try_out)
+    except (ValueError, OSError):  # `build` itself will name the cause.
+        pass
+    return None
+
+
+def _build(input: Any, out: Place, asked: BuildOptions) -> BuildResult:
+    given, options, share, request = asked.given, asked.stored, asked.share, asked.request(input)
+    append, overwrite, part, merge = (given[n] for n in ("append", "overwrite", "part", "merge"))
+    run = repr((request.data, options)) if isinstance(request.data, Places) else uuid.uuid4().hex
     job = hashlib.sha256(run.encode()).hexdigest()[:12] if append or overwrite else ""
 
     with ExitStack() as exits:
-        pool = exits.enter_context(Engine(engine, workers))
-        output = Output(absolute(out), exits.enter_context(Storage(storage_options)), job)
+        pool = exits.enter_context(Engine(given["engine"], given["workers"]))
+        output = Output(absolute(out), exits.enter_context(Storage(given["storage_options"])), job)
         if not (job and output.has_set()):
             _check_new_set(output, options, overwrite and not merge, merge)
         if part is None and not merge:
             output.remove_partial_files()
         try:
-            reader = Input(data, choices, home, others, output, pool, exits)
-            survey, rejects = _survey(reader, output, choices, pool, share, optional)
-            unused = find_unused(reader, output.storage, output.folder)
-            left = [f"not used: {item}" for item in unused[:_UNUSED_NOTED]]
-            rejects.check(len(survey.entries), limit, [*reader.notes, *left])
-            check_nothing_lacks(reader, survey, unused, choices)
+            reader, unused, survey, rejects = read_input(request, output, pool, asked)
             record = BuildRecord(BUILD_VERSION, options, survey.digest())
             edition = _edition(output, record, survey, append, overwrite)
         except DataError:
@@ -167,12 +202,10 @@ def build(
     if part is None:
         output.remove_work_files()
 
-    notes = [*reader.notes, *survey.tally.notes(len(survey.entries)), *edition.notes]
+    notes = list(edition.notes)
     if repeats := int(edition.entries["repeat"].sum()):
         notes.append(f"the row's number was added to {counted(repeats, 'repeated key')}")
-    notes += [*unused_columns(survey), *left]
-    if len(unused) > _UNUSED_NOTED:
-        notes.append(f"not used: {len(unused) - _UNUSED_NOTED:,} more, which --json lists")
+    notes = [*notes_on(reader, survey, unused), *notes]
     return BuildResult(
         samples=manifest.samples if manifest else len(survey.entries),
         shards=len(manifest.shards if manifest else urls),
@@ -181,7 +214,7 @@ def build(
         causes=dict(rejects.causes.most_common()),
         examples=rejects.examples,
         rejects_file=redact(output.file(edition.rejects_name)) if rejects.causes else None,
-        roles=reader.roles,
+        roles={role: unsigned(selector) for role, selector in reader.selectors.items()},
         columns={n: str(c.type) for n, c in edition.columns.items() if n in survey.tally.kinds},
         notes=notes,
         manifest=redact(output.file(MANIFEST_NAME)) if manifest else None,
@@ -190,62 +223,12 @@ def build(
     )
 
 
-def _check_options(
-    choices: Choices, name: str, optional: list[str], shard_samples: int | None, seed: int
-) -> None:
-    check_field_names(choices.fields)
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,79}", name):
-        raise ValueError(f"--name is up to 80 letters, digits, - and _, not {name!r}")
-    if unknown := set(optional) - {"source", "prompt"}:
-        raise ValueError(f"--optional is source or prompt, not {min(unknown)!r}")
-    if shard_samples is not None:
-        check_int("--shard-samples", shard_samples)
-    side = choices.max_side
-    if side is not None and check_int("--max-side", side, 2) > limits.MAX_SIDE:
-        raise ValueError(f"--max-side must be at most {limits.MAX_SIDE:,} pixels, not {side}")
-    if choices.fps is not None and not 0.01 <= check_positive("--fps", choices.fps) <= 1000:
-        raise ValueError(f"--fps must be from 0.01 to 1,000, not {choices.fps}")
-    check_int("seed", seed, -(2**63))
-
-
-def _data(input: Any) -> Places | Samples:
-    named = list(input) if isinstance(input, list | tuple) else [input]
-    if named and all(isinstance(item, str | os.PathLike) for item in named):
-        return Places(url.rstrip("/") if is_remote(url) else url for url in map(absolute, named))
-    if isinstance(input, Mapping | bytes) or not isinstance(input, Iterable):
-        hint = '. Give one split, such as data["train"]' * hasattr(input, "with_format")
-        raise TypeError(
-            f"the input is a path or an iterable of dicts, not {type(input).__name__}{hint}"
-        )
-    return input
-
-
-def _folder(place: Place) -> str:
-    if is_remote(folder := absolute(place)):
-        return folder.rstrip("/")
-    if not os.path.isdir(folder):
-        raise ValueError(f"--root and --allow take folders, and {folder} is not one")
-    return folder
-
-
 def _check_new_set(output: Output, options: dict[str, Any], discard: bool, merge: bool) -> None:
     """A folder with another set is refused before the input is read."""
     if discard and (started := output.read_record()) and started.difference(options):
         output.discard_unfinished(started)
     if not output.check_ours(options) and merge:
         raise DataError(f"{output.label}: there is nothing to merge: no --part has run here")
-
-
-def _survey(
-    reader: Input, output: Output, choices: Choices, pool: Engine, part: Part, optional: list[str]
-) -> tuple[Survey, Rejects]:
-    path = output.work_file(f"{uuid.uuid4().hex}.rejects")
-    with output.replacing(path, durable=False) as file:
-        rejects = Rejects(output, path, file)
-        survey = survey_input(reader, output, choices, pool, part, rejects)
-        if reader.kind != "tars":
-            reject_incomplete(survey, optional, rejects)
-    return survey, rejects
 
 
 def _edition(

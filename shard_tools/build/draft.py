@@ -1,4 +1,4 @@
-"""What every kind of input is turned into."""
+"""What passes between the halves of `build`: the options, and a draft of each row."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 @dataclass(frozen=True)
 class Choices:
-    """The options that decide what is made of each row. An empty name means that there is none."""
+    """The options that decide what is made of each row. An empty selector means "there is none"."""
 
     source: str | None = None
     target: str | None = None
@@ -22,6 +22,9 @@ class Choices:
     end: str | None = None
     fps: float | None = None
     where: list[Any] | None = None
+    split: str | None = None
+    decimal: str | None = None
+    conversations: bool | None = None
 
     @property
     def decodes(self) -> bool:
@@ -46,7 +49,6 @@ class FileName(NamedTuple):
     text: str
     copies: tuple[str | FilePart, ...] = ()
     frames: tuple["FileName", ...] = ()
-    fault: str | None = None
 
     @property
     def places(self) -> tuple[str | FilePart, ...]:
@@ -58,10 +60,10 @@ Window = tuple[float, float]  # seconds
 
 
 class RowDraft(NamedTuple):
-    """One row. A member named `src.*` gets the extension of its content; others keep their name.
+    """One sample to be. A member named like `src.*` gets the extension of its content.
 
-    `paths` has the original names of the members that are not given by a `FileName`. `spare` says
-    what each column with no role looks like: "file", "prose" or "nested".
+    `paths` has the original names of the members that are not given by a `FileName`. A row with a
+    `fault` is rejected.
     """
 
     place: str
@@ -71,7 +73,10 @@ class RowDraft(NamedTuple):
     fault: str | None = None
     paths: Mapping[str, str] = {}
     window: Window | None = None
-    spare: Mapping[str, str] = {}
+
+
+# The fault of a preference pair with no winner. It is left out, and is not counted as lost.
+TIE = "neither picture is preferred"
 
 
 class Piece(Protocol):

@@ -1,62 +1,29 @@
-"""Which column, or subfolder, is the source, the target, the prompt and so on."""
+"""The one mapping from rows to samples: which selector fills which member."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-from shard_tools.build import presets as layouts
-from shard_tools.build.draft import Choices
-from shard_tools.build.inputs.expressions import columns_in
-from shard_tools.build.presets import LAYOUTS, NAMES, KnownLayout
-from shard_tools.tables.formats import plain_name
-from wdsloader import DataError
-from wdsloader.media.members import PICTURE_EXTENSIONS
+from shard_tools.build import cells
+from shard_tools.build.cells import File
+from shard_tools.build.draft import TIE, FileName, RowDraft, Window
+from shard_tools.build.names import split_of
+from shard_tools.build.selectors import is_blank, select, unpack
+from shard_tools.build.signatures import unsigned
+from shard_tools.tables.column_kinds import is_scalar
+from shard_tools.tables.formats import Row
+from wdsloader.dataset.format.index import OWN_COLUMNS
+from wdsloader.errors import SampleFault
 
-FILE_EXTENSIONS = PICTURE_EXTENSIONS | {"npy", "safetensors"}
-MEMBER_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}(\.(txt|json))?")
+ROLES = ("source", "target", "prompt", "key", "start", "end", "split")
+BY_PATH = "path"  # `--split path`
+MEMBER_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}(\.(txt|json)|\*)?")
+_REFERENCE = re.compile(r"ref(\d*)")
 
-_REFERENCE = re.compile(
-    r"(?:ref|reference)(?:_?(?:img|image|path|video))?s?_?(\d*)|control_path_0*([1-9]\d*)"
-)
-_ROLES = (*NAMES, "start", "end")
-
-
-class Roles(NamedTuple):
-    """The column, selector or template in each role. `fields` maps further members to theirs."""
-
-    single: dict[str, str]
-    references: list[str]
-    fields: dict[str, str]
-    others: list[str]
-    selected: frozenset[str] = frozenset()  # the other columns that a selector or a template reads
-    layout: KnownLayout | None = None
-
-    def describe(self) -> dict[str, str]:
-        references = {"references": ", ".join(self.references)} if self.references else {}
-        return self.single | references | self.fields
-
-    def spare(self) -> list[str]:
-        """The other columns, without those that stand in for one in a role."""
-        used = {name for column in self.single.values() for name in stand_ins(column)}
-        return [name for name in self.others if name not in used]
-
-
-def role_name(column: str) -> str:
-    """A WebDataset sample's `src.jpg` is the column `src`."""
-    stem, _, extension = plain_name(column).rpartition(".")
-    return stem if stem and extension in FILE_EXTENSIONS else plain_name(column)
-
-
-def words(name: str) -> set[str]:
-    return set(re.findall("[a-z]+", name.lower()))
-
-
-def _alias(column: str) -> str:
-    """`source_video_path` is `source_video`, and an imagefolder's `input_file_name` an image."""
-    if found := re.fullmatch(r"(?:(.+)_)?file_names?", name := role_name(column)):
-        stem = found[1] or "image"
-        return stem if stem.endswith(("image", "images", "img", "video")) else f"{stem}_image"
-    return re.sub(r"(image|img|video)s?_(path|file)s?$", r"\1", name)
+Cells = dict[str, Any]  # by role or field
 
 
 def check_field_names(fields: Iterable[str]) -> None:
@@ -70,152 +37,178 @@ def check_field_names(fields: Iterable[str]) -> None:
             raise ValueError(f"the member {name} is chosen with {option}, not with --field")
 
 
-def header_names(choices: Choices) -> set[str]:
-    """Names of which a header line has at least one."""
-    if not choices.target:
-        return {*NAMES["target"], "file_name"}
-    return {plain_name(name) for name in (choices.target, *columns_in(choices.target))}
+def edits_in(values: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    """The turns of a row that is nothing but a list of edits, as in ImgEdit and MagicBrush."""
+    edits = values.get("data")
+    if not isinstance(edits, list) or values.keys() - {"data", "key"}:
+        return None
+    return edits if edits and all(isinstance(edit, dict) for edit in edits) else None
 
 
-def assign_roles(columns: Iterable[str], choices: Choices, usual: Roles | None = None) -> Roles:
-    """`usual` are the roles in the table's first rows, which no other column takes over."""
-    columns = list(columns)
-    by_name = {role_name(column): column for column in columns}
-    by_alias = {_alias(column): column for column in columns} | by_name
-    selected: set[str] = set()
+@dataclass(frozen=True)
+class RowMapping:
+    """`roles` has a selector for some of `ROLES`, and `fields` one for each further member.
 
-    def find(name: str) -> str | None:
-        if column := name if name in columns else by_name.get(role_name(name)):
-            return column
-        read = [by_name.get(role_name(column)) for column in columns_in(name)]
-        selected.update(filter(None, read))
-        return name if all(read) else None
-
-    fields = {name: found for name, column in choices.fields.items() if (found := find(column))}
-    asked = {role: name for role in _ROLES if (name := getattr(choices, role, None)) is not None}
-    single = {role: found for role, name in asked.items() if name and (found := find(name))}
-    # The times of a window stay columns as well.
-    taken = {*fields.values(), *(single.get(role) for role in NAMES)}
-    open_roles = [role for role in NAMES if role not in asked and role not in choices.fields]
-    layout = next((x for x in LAYOUTS if all(name in by_alias for name in x.columns)), None)
-    from_layout = {r: name for r, name in layout.roles.items() if r in open_roles} if layout else {}
-    # A layout that takes a column apart knows better than that column's name.
-    closed = taken | selected | {columns_in(n)[0] for n in from_layout.values() if "[" in n}
-    for role in open_roles:
-        names = NAMES[role]
-        if usual and usual.single.get(role) and role not in from_layout:
-            name = role_name(usual.single[role])
-            names = (name, *stand_ins(name))
-        named = [table.get(name) for table in (by_name, by_alias) for name in names]
-        found = next((column for column in named if column and column not in closed), None)
-        if found is None and (name := from_layout.get(role, "")):
-            found = by_alias.get(name) or find(name)
-        if found is not None and found not in taken:
-            single[role] = found
-            taken.add(found)
-    numbered, others = [], []
-    for column in (column for column in columns if column not in taken):
-        name = role_name(column)
-        if column in selected:
-            others.append(column)
-        elif (number := _reference_number(column)) is not None:
-            numbered.append((number, column))
-        elif layout and name in layout.references:
-            numbered.append((0, column))
-        elif MEMBER_NAME.fullmatch(name) and ("." in column or name == "json"):
-            fields.setdefault(name, column)
-        else:
-            others.append(column)
-    single = {role: single[role] for role in _ROLES if role in single}
-    # A row of JSON may leave a reference out, and the later ones keep their numbers.
-    own = {role_name(column) for _, column in numbered}
-    absent = [c for c in usual.references if role_name(c) not in own] if usual else []
-    numbered += [(_reference_number(column) or 0, column) for column in absent]
-    references = [column for _, column in sorted(numbered)]
-    return Roles(single, references, fields, others, frozenset(selected), layout)
-
-
-def _reference_number(column: str) -> int | None:
-    found = _REFERENCE.fullmatch(role_name(column)) or _REFERENCE.fullmatch(_alias(column))
-    return int(found[1] or found[2] or 0) if found else None
-
-
-def stand_ins(column: str) -> list[str]:
-    return [n for group in layouts.STAND_INS if column in group for n in group if n != column]
-
-
-def _listing(found: Iterable[str], noun: str) -> str:
-    return f"The {noun}s found are: {', '.join(list(found)[:60]) or 'none'}."
-
-
-def check_asked(
-    roles: Roles, choices: Choices, found: Iterable[str], label: str, noun: str
-) -> None:
-    """Raise unless there is a target, and everything that an option names."""
-    listing = _listing(found, noun)
-    for role in _ROLES:
-        if (name := getattr(choices, role, None)) and role not in roles.single:
-            raise DataError(f"{label}: --{role} names {name!r}, which is no {noun}. {listing}")
-    for member, name in choices.fields.items():
-        if member not in roles.fields:
-            raise DataError(f"{label}: --field names {name!r}, which is no {noun}. {listing}")
-    if "target" not in roles.single:
-        raise DataError(
-            f"{label}: no {noun} is known as the target. {listing} "
-            "Name them with --source, --target and --prompt."
-        )
-
-
-def check_spare(
-    lacking: Iterable[str], spare: Mapping[str, str], target: str, found: Iterable[str],
-    label: str, noun: str,
-) -> None:  # fmt: skip
-    """Raise if one of the `lacking` roles could be played by something that has no role.
-
-    `spare` is as in a `RowDraft`. The hint never names something that would reverse the edit.
+    A row's other scalars become columns of the index, and its other members, if it is from a tar,
+    keep their names. `turns`, `markup` and `label` are as in a `Preset`. With `conversations`, a
+    row of several turns is one sample. `split` is what the name of the rows' file says.
     """
-    for role in lacking:
-        looks = "file" if role == "source" else "prose"
-        good = layouts.BEFORE_WORDS if role == "source" else layouts.INSTRUCTION_WORDS
-        names = [n for n in spare if spare[n] == looks and not words(n) & layouts.UNDOING_WORDS]
-        if not names:
-            continue
-        best = max(names, key=lambda n: _merit(words(n), good))
-        start = f"{label}: no {noun} is known as the {role}"
-        none = f'or give --{role} "" if there is none.'
-        is_after = bool(words(best) & layouts.AFTER_WORDS)
-        is_neutral = _alias(target) in (*layouts.NEUTRAL_TARGETS, "images", "videos")
-        if role == "source" and not words(best) & good and (is_after or is_neutral):
-            order = f" --source {target} --target {best}" if is_after and is_neutral else ""
-            raise DataError(
-                f"{start}, but both {target!r} and {best!r} hold pictures. {_listing(found, noun)} "
-                f"Say which is which with{order or ' --source and --target'}, {none}"
-            )
-        # The source's own caption would ask for the edit to be undone.
-        is_caption = role == "prompt" and words(best) & layouts.BEFORE_WORDS
-        hint = "some have text" if is_caption else f"{best!r} could be it"
-        raise DataError(
-            f"{start}, but {hint}. {_listing(found, noun)} Name it with --{role}, {none}"
+
+    roles: Mapping[str, str]
+    fields: Mapping[str, str] = field(default_factory=dict)
+    turns: bool = False
+    markup: str | None = None
+    label: str | None = None
+    conversations: bool = False
+    split: str | None = None
+
+    @cached_property
+    def selectors(self) -> dict[str, str]:
+        return {**self.roles, **self.fields}
+
+    @cached_property
+    def consumed(self) -> frozenset[str]:
+        """The columns that became members or the key. A window's times stay columns as well."""
+        taken = [s for role, s in self.selectors.items() if role not in ("start", "end", "split")]
+        return frozenset([*taken, *(part for selector in taken for part in selector.split("|"))])
+
+    def drafts(self, rows: Iterable[Row]) -> Iterator[RowDraft]:
+        for row in rows:
+            if row.fault:
+                yield RowDraft(row.place, fault=f"the row {row.fault}")
+                continue
+            for place, values, chosen in self._samples(row):
+                try:
+                    yield self._draft(place, values, chosen)
+                except SampleFault as fault:
+                    yield RowDraft(place, fault=str(fault))
+
+    def _cells(self, values: Mapping[str, Any]) -> Cells:
+        return {name: select(values, selector) for name, selector in self.selectors.items()}
+
+    def _samples(self, row: Row) -> list[tuple[str, Mapping[str, Any], Cells]]:
+        """A row is one sample, unless it has turns and each is to be one."""
+        if edits := edits_in(row.values):
+            turns = [(edit, self._cells(edit)) for edit in edits]
+        elif self.turns or self.conversations:
+            turns = [(row.values, turn) for turn in _chained(self._cells(row.values))]
+        else:
+            return [(row.place, row.values, self._cells(row.values))]
+        if not self.conversations:
+            return [(f"{row.place}, turn {n}", *turn) for n, turn in enumerate(turns, 1)]
+        values, first = turns[0]
+        whole = {
+            "step": [turn.get("target") for _, turn in turns],
+            "turn": [turn.get("prompt") for _, turn in turns],
+        }
+        rest = {name: cell for name, cell in first.items() if name not in ("target", "prompt")}
+        return [(row.place, values, rest | whole)]
+
+    def _draft(self, place: str, values: Mapping[str, Any], chosen: Cells) -> RowDraft:
+        if self.label:
+            _order_by_label(chosen, select(values, self.label))
+        files, columns = {}, {}
+        for name, value in values.items():
+            if name in self.consumed:
+                continue
+            if isinstance(value, File):
+                files[name] = value
+            elif is_scalar(value := cells.plain(value)):
+                own = f"{name}_" if name in OWN_COLUMNS else name
+                columns[own] = unsigned(value) if type(value) is str else value
+        if "prompt" in chosen:
+            files.pop("txt", None)
+        files |= self._files(chosen)
+        members = {name: file.content for name, file in files.items()}
+        members |= cells.prompt_members(chosen.get("prompt"), members.get("json"), self.markup)
+        if not members:
+            raise SampleFault("the row is empty")
+        if split := self._split(chosen, members):
+            columns["split"] = split
+        key = cells.plain(chosen.get("key"))
+        return RowDraft(
+            place,
+            None if is_blank(key) else unsigned(str(key).strip()),
+            members,
+            columns,
+            paths={name: file.path for name, file in files.items() if file.path},
+            window=_window(chosen.get("start"), chosen.get("end")),
         )
 
+    def _files(self, chosen: Cells) -> dict[str, File]:
+        files: dict[str, File] = {}
+        source, *references = cells.leading_places(chosen.get("source"), "source") or [None]
+        if source:
+            files["src.*"] = source
+        for role, name in (("target", "tgt.*"), ("mask", "mask.*")):
+            found = cells.files(chosen.get(role), role)
+            if len(found) > 1:
+                raise SampleFault(f"the row has several {role}s: {len(found)}")
+            if found:
+                files[name] = found[0]
+        if "target" in chosen and "tgt.*" not in files:
+            raise SampleFault(_no_target(chosen))
+        for name, cell in chosen.items():
+            if reference := _REFERENCE.fullmatch(name):
+                # An empty cell leaves its number out, so that no picture moves up into its place.
+                references += [None] * (int(reference[1] or 0) - len(references))
+                references += cells.places(cell, name)
+            elif name not in ROLES and name != "mask":
+                files |= _field(name, cell)
+        return files | {f"ref{number}.*": file for number, file in enumerate(references) if file}
 
-def check_rivals(
-    roles: Roles, spare: Mapping[str, str], choices: Choices, label: str, noun: str
-) -> None:
-    """Raise if a vague name got a role, such as `image`, for which another name speaks more."""
-    for role, looks, vague, clear in (
-        ("target", "file", (*layouts.NEUTRAL_TARGETS, "images", "videos"), layouts.AFTER_WORDS),
-        ("prompt", "prose", ("caption", "text"), {"instruction", "instructions"}),
-    ):
-        if getattr(choices, role) is None and _alias(taken := roles.single.get(role, "")) in vague:
-            for name, found in ((n, words(n)) for n in spare if spare[n] == looks):
-                if found & clear and not found & {*layouts.UNDOING_WORDS, "id", "type", "mask"}:
-                    raise DataError(
-                        f"{label}: the {noun}s {taken!r} and {name!r} could both be the {role}. "
-                        f"Say which with --{role}."
-                    )
+    def _split(self, chosen: Cells, members: Mapping[str, Any]) -> Any:
+        if self.roles.get("split") != BY_PATH:
+            return chosen.get("split")
+        return split_of_files(members) or self.split or "train"
 
 
-def _merit(name: set[str], good: frozenset[str]) -> tuple[bool, ...]:
-    describes_a_side = name & (layouts.BEFORE_WORDS | layouts.AFTER_WORDS) - good
-    return "url" not in name, bool(name & good), not describes_a_side
+def split_of_files(members: Mapping[str, Any]) -> str | None:
+    """What the folders of the sample's target say, or those of its first file."""
+    names = (members.get("tgt.*"), *members.values())
+    path = next((name.text for name in names if isinstance(name, FileName)), "")
+    return split_of(path.replace("\\", "/"))
+
+
+def _no_target(chosen: Cells) -> str:
+    is_of_folder = isinstance(chosen.get("source") or chosen.get("prompt"), File)
+    detail = f": {chosen['key']} has no target file" if is_of_folder else ""
+    return f"the row has no target{detail}"
+
+
+def _field(name: str, cell: Any) -> dict[str, File]:
+    """A pair, and a conversation, must be whole."""
+    if name in ("chosen", "rejected") and is_blank(cell):
+        raise SampleFault(f"the row has no {name} picture")
+    if name in ("step", "turn") and isinstance(cell, list) and any(map(is_blank, cell)):
+        raise SampleFault(f"the row's conversation lacks a {name}")
+    return cells.field_members(name, cell)
+
+
+def _chained(chosen: Cells) -> list[Cells]:
+    """The edits of a row in which each result is edited again; else the row itself."""
+    targets, prompts = unpack(chosen.get("target")), unpack(chosen.get("prompt"))
+    if not (isinstance(targets, list) and isinstance(prompts, list)):
+        return [chosen]
+    if not 0 < len(targets) == len(prompts):
+        return [chosen]
+    turns = zip([chosen.get("source"), *targets], targets, prompts, strict=False)
+    return [chosen | dict(zip(ROLES, turn, strict=False)) for turn in turns]
+
+
+def _order_by_label(chosen: Cells, label: Any) -> None:
+    try:
+        share = float(str(label).replace(",", "."))
+    except ValueError:
+        raise SampleFault(f"the row's label is not a number: {label!r}") from None
+    if share < 0.5:
+        chosen["chosen"], chosen["rejected"] = chosen["rejected"], chosen["chosen"]
+    elif not share > 0.5:
+        raise SampleFault(TIE)
+
+
+def _window(start: Any, end: Any) -> Window | None:
+    if is_blank(start) and is_blank(end):
+        return None
+    first = 0.0 if is_blank(start) else cells.seconds(start, "start")
+    return first, math.inf if is_blank(end) else cells.seconds(end, "end")

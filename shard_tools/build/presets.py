@@ -1,77 +1,75 @@
-"""What published data sets call their columns and folders. Only data: a new set is a new entry."""
+"""What data sets and trainers call their columns, folders and endings. Only data.
+
+A name is compared without its number, its plural and the `FILLER_WORDS`. So `source` also stands
+for `source_img`, `Source Images`, `source_video_path`, `sources/` and `x_source.png`.
+"""
 
 from typing import NamedTuple
 
-# In order of preference. A bare `source` or `image` often means something else, so it comes late.
-NAMES = {
-    "target": (
-        "tgt", "target_img", "target_image", "edited_image", "edited_img", "output_images",
-        "output_image", "edited_path", "target_path", "target_video", "edited_video", "tgt_img",
-        "tgt_image", "tgt_video", "tgt_path", "target", "output_video", "after_image",
-        "edited_file", "image_path", "video_path", "video", "image", "jpg", "png", "webp", "mp4",
-    ),
+MEDIUM_WORDS = frozenset(
+    {"image", "img", "picture", "pic", "photo", "video", "vid", "clip", "frame", "media"}
+    | {"file", "filename", "filepath", "path", "jpg", "jpeg", "png", "webp", "mp4"}
+)
+FILLER_WORDS = MEDIUM_WORDS | {"name", "url", "dir", "local", "train", "training", "bytes"}
+
+PICTURE_NAMES = {
     "source": (
-        "src", "source_img", "source_image", "original_image", "src_img", "input_images",
-        "input_image", "source_path", "original_video", "source_video", "src_image", "src_video",
-        "src_path", "control_path", "control_path_0", "control_path_0000", "source",
-        "local_input_image", "input_video", "before_image", "conditioning_image", "control_image",
-        "control_video", "vace_video",
-    ),
-    "prompt": (
-        "prompt", "instruction", "edit_prompt", "edited_prompt_list", "edit_instruction",
-        "prompts", "txt", "caption", "text", "instruct",
-    ),
-    "mask": ("mask", "mask_img", "mask_image", "mask_path", "mask_video", "vace_video_mask"),
-    "key": ("__key__", "key"),
-}  # fmt: skip
-# These say that a column holds pictures, and not whether they come before the edit or after it.
-NEUTRAL_TARGETS = NAMES["target"][NAMES["target"].index("image_path") :]
-# In musubi's tables each row has one name of each group.
-STAND_INS = (("image_path", "video_path"), ("control_path", "control_path_0", "control_path_0000"))
-# Names that folders have, and columns don't.
-FOLDER_NAMES = {
-    "source": (
-        "sources", "source_images", "source_videos", "input", "inputs", "before", "original",
-        "originals", "control", "controls", "conditioning_images",
+        "src", "source", "input", "in", "before", "original", "origin", "orig", "org", "ori",
+        "control", "ctrl", "controlnet", "cond", "condition", "conditioning", "condlabel", "hint",
+        "kontext", "vace", "lq", "degraded",
     ),
     "target": (
-        "targets", "target_images", "target_videos", "output", "outputs", "after", "edited",
-        "edited_images", "edited_videos", "images", "videos",
+        "tgt", "target", "output", "out", "after", "edited", "edit", "result", "gt",
+        "ground truth", "groundtruth", "hq",
     ),
-    "prompt": ("instructions", "captions"),
-    "mask": ("masks",),
+    "mask": ("mask", "masklabel", "vace mask", "edit mask", "inpaint mask"),
+    "ref": ("ref", "reference", "vace reference"),
+    "chosen": ("chosen", "winner", "win", "preferred"),
+    "rejected": ("rejected", "loser", "lose", "dispreferred"),
+    "step": ("step",),
 }  # fmt: skip
-# Words that tell, as a part of any name, on which side of the edit it is.
-BEFORE_WORDS = frozenset({
-    "src", "source", "input", "in", "before", "original", "orig", "org", "old", "control", "cond",
-    "condition", "conditioning",
-})  # fmt: skip
-# Those that seldom mean anything else.
-SOURCE_WORDS = frozenset(
-    {"src", "source", "sources", "input", "inputs", "before", "original", "control"}
+# An instruction says what to change, and a caption what a picture shows. A prompt may be either.
+TEXT_NAMES = {
+    "instruction": (
+        "instruction", "instruct", "edit instruction", "editing instruction", "edit prompt",
+        "editing prompt", "edited prompt list", "edit",
+    ),
+    "prompt": ("prompt", "txt"),
+    "caption": ("caption", "cap", "text", "description"),
+    "turn": ("turn",),
+}  # fmt: skip
+KEY_NAMES = ("__key__", "key")
+SPLIT_NAMES = ("split", "subset", "partition", "set", "data_split", "split_name", "phase")
+WINDOW_NAMES = (
+    ("start", "end"), ("start_time", "end_time"), ("start_sec", "end_sec"), ("start_s", "end_s"),
+    ("start_seconds", "end_seconds"), ("span_start", "span_end"), ("begin", "end"),
+    ("time_start", "time_end"), ("start_timestamp", "end_timestamp"), ("clip_start", "clip_end"),
+)  # fmt: skip
+# Windows that `--start` and `--end` can't read.
+OTHER_WINDOW_NAMES = (
+    ("start_frame", "end_frame"), ("frame_start", "frame_end"), ("start_ms", "end_ms"),
+    ("start", "duration"), ("start_time", "duration"),
+)  # fmt: skip
+# A text with one of these in its name would ask for the edit to be undone.
+UNDOING_WORDS = frozenset(
+    {"inverse", "inverted", "inv", "reverse", "reversed", "undo", "backward", "negative", "neg"}
 )
-AFTER_WORDS = frozenset(
-    {"tgt", "target", "output", "out", "after", "edited", "result", "new", "gt", "generated"}
-)
-INSTRUCTION_WORDS = frozenset(
-    {"edit", "editing", "instruction", "instructions", "instruct", "prompt"}
-)
-UNDOING_WORDS = frozenset({"inverse", "inverted", "inv", "reverse", "reversed", "undo", "backward"})
 
 
-class KnownLayout(NamedTuple):
-    """The roles in a table that has all of `columns`, where `NAMES` alone would not find them.
+class Preset(NamedTuple):
+    """The selectors for an input that has all of `columns`, where names alone would not do.
 
-    A role is a column or a selector. With `turns`, the target and the prompt are lists, and each
-    target is the source of the next. `markup` is a pattern to take out of the prompt.
+    `roles` has `source`, `target`, `prompt` and fields. With `turns`, the target and the prompt
+    are lists, and each target is the next one's source. `markup` is taken out of the prompt. The
+    column `label` is 1 if `chosen` and `rejected` are as given, 0 if they swap, and else a tie.
     """
 
     name: str
     columns: tuple[str, ...]
     roles: dict[str, str]
-    references: tuple[str, ...] = ()
     turns: bool = False
     markup: str | None = None
+    label: str | None = None
 
 
 _PICO_TURNS = {
@@ -79,16 +77,31 @@ _PICO_TURNS = {
     "prompt": "metadata_edit_turn_prompts",
 }
 # The first that fits is taken.
-LAYOUTS = (
-    KnownLayout(
-        "AnyEdit", ("image_file", "edited_file"), {"source": "image_file"}, ("visual_input",)
+PRESETS = (
+    Preset("AnyEdit", ("image_file", "edited_file", "visual_input"), {"ref0": "visual_input"}),
+    Preset("DiffSynth-Studio", ("image", "edit_image"), {"source": "edit_image"}),
+    Preset("LTX-Video", ("media_path", "reference_path"), {"source": "reference_path"}),
+    Preset("CogVideoX", ("videos", "images"), {"source": "images", "target": "videos"}),
+    Preset("start and end", ("start", "end"), {"source": "start", "target": "end"}),
+    Preset("ShareGPT-4o-Image", ("input_prompt", "output_image"), {"prompt": "input_prompt"}),
+    Preset(
+        "InstructPix2Pix",
+        ("image_0", "image_1", "edit"),
+        {"source": "image_0", "target": "image_1", "prompt": "edit"},
     ),
-    KnownLayout("DiffSynth-Studio", ("image", "edit_image"), {"source": "edit_image"}),
-    KnownLayout("DiffSynth-Studio", ("image", "kontext_images"), {"source": "kontext_images"}),
-    KnownLayout("DiffSynth-Studio", ("video", "vace_video"), {}, ("vace_reference_image",)),
-    KnownLayout("HQ-Edit", ("input_image", "output_image", "edit"), {"prompt": "edit"}),
-    KnownLayout("ShareGPT-4o-Image", ("input_prompt", "output_image"), {"prompt": "input_prompt"}),
-    KnownLayout(
+    Preset(
+        "Pick-a-Pic",
+        ("jpg_0", "jpg_1", "label_0"),
+        {"chosen": "jpg_0", "rejected": "jpg_1"},
+        label="label_0",
+    ),
+    Preset(
+        "Pick-a-Pic",
+        ("image_0", "image_1", "label_0"),
+        {"chosen": "image_0", "rejected": "image_1"},
+        label="label_0",
+    ),
+    Preset(
         "GPT-Image-Edit",
         ("image", "conversations"),
         {
@@ -98,23 +111,22 @@ LAYOUTS = (
         },
         markup="<image>",
     ),
-    KnownLayout(
+    Preset(
         "Pico-Banana",
         ("files", "metadata_edit_turn_prompts", "local_input_image"),
         _PICO_TURNS,
         turns=True,
     ),
-    KnownLayout(
+    Preset(
         "Pico-Banana",
         ("files", "metadata_edit_turn_prompts"),
         _PICO_TURNS | {"source": "files[id=original_input_image].url"},
         turns=True,
     ),
-    KnownLayout("plain", ("image", "edited_image"), {"source": "image"}),
 )
-# The same for the members of tars.
-TAR_LAYOUTS = (
-    KnownLayout(
+# The same for the members of tars, which otherwise keep their names.
+TAR_PRESETS = (
+    Preset(
         "X2Edit",
         ("1.0.jpg", "2.jpg", "json"),
         {"source": "1.0.jpg", "target": "2.jpg", "prompt": "json:instruction"},

@@ -9,18 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shard_tools.build.mapping import NAMES
+from shard_tools.build.presets import KEY_NAMES
 from shard_tools.cli.console import counted, track
 from shard_tools.edit.changing import change
 from shard_tools.edit.matching import Matches, find_samples, is_identity, proof_columns
 from shard_tools.inspect.opening import shape_fields, stored_indexes
 from shard_tools.inspect.reading import column_names
 from shard_tools.tables.column_kinds import (
-    doubt_about,
+    TwoReadings,
+    column_types,
     is_scalar,
     kind_of,
-    settle_type,
-    thousands_columns,
     to_array,
 )
 from shard_tools.tables.formats import plain_name, python_values
@@ -134,11 +133,14 @@ class _Annotation:
         self._kinds = {
             name: self._kinds_of(name)
             for name in table.columns
-            if plain_name(name) in self._asked or not (self._asked or name in NAMES["key"])
+            if plain_name(name) in self._asked or not (self._asked or name in KEY_NAMES)
         }
         if not self._kinds:
             raise DataError(f"{table.label}: it has no column besides the key")
-        self._thousands = thousands_columns(self._kinds)
+        try:
+            self._types = column_types(self._kinds)
+        except TwoReadings as error:
+            raise DataError(f"{table.label}: {error}. Write them as 1250 or 1.25.") from None
 
     def _kinds_of(self, name: str) -> set[str]:
         values = [value for value in self.table.columns[name] if value is not ABSENT]
@@ -158,7 +160,7 @@ class _Annotation:
         if not result.matched:
             return result
         new = {}  # by name: the table's values, where it has any, and whether none stay
-        for name, kinds in self._kinds.items():
+        for name in self._kinds:
             is_shape = name in SHAPE_COLUMNS and name not in known
             if name in checks or (is_shape and self._only_repeats(data, matches, name)):
                 continue
@@ -167,7 +169,6 @@ class _Annotation:
             old = self._stored_type(data, name) if lacking and name in known else None
             values = self._array(name, self._type_of(name, old))
             new[name], result.columns[name] = (values, given, old is None), str(values.type)
-            result.notes += filter(None, [doubt_about(name, kinds, name in self._thousands)])
             if is_shape:
                 result.notes.append(
                     f"a filter tests the table's {name} as 'column:{name}', and the picture's own "
@@ -217,7 +218,7 @@ class _Annotation:
 
     def _only_repeats(self, data: Table, matches: Matches, name: str) -> bool:
         """Whether the table's height, say, only repeats what the set knows."""
-        type = settle_type(self._kinds[name], name in self._thousands)
+        type = self._types[name].type
         if name in self._asked or not _is_number(type):
             return False
         given = self._array(name, type).to_numpy(zero_copy_only=False)
@@ -242,7 +243,7 @@ class _Annotation:
 
     def _type_of(self, name: str, old: pa.DataType | None) -> pa.DataType:
         """Values that stay must fit the column too."""
-        new = settle_type(self._kinds[name], name in self._thousands)
+        new = self._types[name].type
         if old is None:
             return new
         if self._kinds[name] <= {"blank"} or old in (new, pa.string()):
@@ -258,7 +259,7 @@ class _Annotation:
 
     def _array(self, name: str, type: pa.DataType) -> pa.Array:
         values = [None if value is ABSENT else value for value in self.table.columns[name]]
-        return to_array(values, type, name in self._thousands)
+        return to_array(values, type, self._types[name].decimal)
 
     def _blanks(self, name: str, matches: Matches, lacking: int) -> list[str]:
         values = self.table.columns[name]
@@ -297,7 +298,10 @@ def _merged(
 
 
 def _is_prose(name: str) -> bool:
-    return any(word in plain_name(name).split("_")[-1] for word in NAMES["prompt"])
+    return any(
+        word in plain_name(name).split("_")[-1]
+        for word in ("prompt", "instruct", "txt", "caption", "text")
+    )
 
 
 def _is_number(type: pa.DataType) -> bool:

@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Mapping, Sequence, Set
 from datetime import date, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+
+from wdsloader import DataError
 
 _BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-"})
 _CLOCK = r"\d{4}-\d\d-\d\d[t ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?"
@@ -22,14 +24,13 @@ _CELL = re.compile(
     r"|(?P<bool>true|false)"
     r"|(?P<date>\d{4}-\d\d-\d\d)"
     rf"|(?P<time>{_CLOCK})"
-    rf"|(?P<zoned>{_CLOCK}(?:z|[+-]\d\d(?::?\d\d)?))"
-    r"|(?P<local_date>(?:\d\d?[./ -](?:\d\d?|[a-z]{3})[./ -]\d{4}|\d{4}/\d\d?/\d\d?)(?: .*)?)",
+    rf"|(?P<zoned>{_CLOCK}(?:z|[+-]\d\d(?::?\d\d)?))",
     re.ASCII,
 )
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as Japanese keyboards type
-_POINTS = frozenset({"int", "float", "dotted"})
-_COMMAS = frozenset({"int", "comma", "grouped"})
-_DOTS = frozenset({"dotted", "dots"})
+# The cells that are numbers under a decimal point, and under a decimal comma.
+_POINTS = frozenset({"int", "float", "dotted", "grouped", "thousands"})
+_COMMAS = frozenset({"int", "comma", "grouped", "dotted", "dots"})
 _MOMENTS = frozenset({"date", "time", "zoned"})
 
 
@@ -74,57 +75,67 @@ def kind_of(value: Any, from_text: bool) -> str:
         return "text"
 
 
-def thousands_columns(kinds: Mapping[str, Set[str]]) -> set[str]:
-    """The columns in which 12.000 is twelve thousand, since the table has decimal commas."""
-    if not any(
-        "comma" in found and found <= {"blank", *_COMMAS, *_DOTS} for found in kinds.values()
-    ):
-        return set()
-    return {name for name, found in kinds.items() if found & _DOTS and "float" not in found}
+class ColumnType(NamedTuple):
+    """`decimal` is the mark before a number's fraction. The other mark groups its thousands."""
+
+    type: pa.DataType
+    decimal: str = "."
 
 
-def settle_type(kinds: Set[str], thousands: bool = False) -> pa.DataType:
-    kinds = {"int" if thousands and kind in _DOTS else kind for kind in kinds} - {"blank"}
+class TwoReadings(DataError):
+    """A column has numbers such as 1,234, and nothing tells a fraction from thousands."""
+
+
+def column_types(
+    kinds: Mapping[str, Set[str]], decimal: str | None = None
+) -> dict[str, ColumnType]:
+    """From the `kind_of` each column's cells. `decimal` settles the columns that their own cells
+    don't, and "" keeps those as text."""
+    has_commas = any("comma" in found and found <= {"blank", *_COMMAS} for found in kinds.values())
+    types: dict[str, ColumnType] = {}
+    for name, found in kinds.items():
+        found = found - {"blank"}
+        marks = [mark for mark, fitting in ((".", _POINTS), (",", _COMMAS)) if found <= fitting]
+        # Addresses like 192.168.100.200, and boxes like 100,200,300, stay text.
+        if not (marks and found - {"int"}) or found in ({"dots"}, {"thousands"}):
+            types[name] = ColumnType(_plain_type(found))
+            continue
+        if len(marks) == 2 and decimal is not None:
+            marks = list(decimal)
+        elif len(marks) == 2 and ("grouped" in found or has_commas):
+            example = "1,250" if "grouped" in found else "1.250"
+            raise TwoReadings(
+                f"the column {name!r} is ambiguous: in numbers like {example}, the mark may stand "
+                "before decimals or between thousands"
+            )
+        if not marks:
+            types[name] = ColumnType(pa.string())
+        else:
+            is_whole = marks[0] == "," and found <= {"int", "dotted", "dots"}
+            is_whole |= marks[0] == "." and found <= {"int", "grouped"}
+            types[name] = ColumnType(pa.int64() if is_whole else pa.float64(), marks[0])
+    return types
+
+
+def _plain_type(kinds: Set[str]) -> pa.DataType:
     if kinds == {"bool"}:
         return pa.bool_()
     if kinds == {"int"}:
         return pa.int64()
     if kinds == {"date"}:
         return pa.date32()
-    if kinds == {"zoned"} or kinds - {"date"} == {"time"}:
-        return pa.timestamp("us", "UTC" if "zoned" in kinds else None)
-    is_number = kinds <= _POINTS or (kinds <= _COMMAS and "comma" in kinds)
-    return pa.float64() if kinds and is_number else pa.string()
+    if kinds == {"zoned"}:
+        return pa.timestamp("us", "UTC")
+    return pa.timestamp("us") if kinds - {"date"} == {"time"} else pa.string()
 
 
-def doubt_about(name: str, kinds: Set[str], thousands: bool = False) -> str | None:
-    """Why a column that has numbers or dates in it is stored as text, or how it was read."""
-    if settle_type(kinds, thousands) != pa.string():
-        if thousands:
-            return f"the table has decimal commas, so 12.000 in {name!r} is read as 12000"
-        if kinds & _POINTS and "date" in re.findall("[a-z]+", name.lower()):
-            return f"the column {name!r} is stored as numbers; write dates as 2024-03-01"
-        return None
-    if "digits" in kinds:
-        return None
-    if "text" not in kinds and kinds & {"comma", "grouped", "thousands"}:
-        cause = "has commas that may mark thousands or decimals; write them as 1234 or 1.234"
-    elif kinds & (_POINTS | _COMMAS):
-        cause = "has cells that are not numbers"
-    elif kinds & {"local_date", *_MOMENTS}:
-        cause = "has dates that are not all in one ISO form, such as 2024-03-01"
-    else:
-        return None
-    return f"the column {name!r} is stored as text, as it {cause}"
-
-
-def to_array(values: Sequence[Any], type: pa.DataType, thousands: bool = False) -> pa.Array:
+def to_array(values: Sequence[Any], type: pa.DataType, decimal: str = ".") -> pa.Array:
     if type == pa.string():
         return pa.array([None if kind_of(v, False) == "blank" else str(v) for v in values], type)
-    return pa.array([_convert(value, type, thousands) for value in values], type)
+    return pa.array([_convert(value, type, decimal) for value in values], type)
 
 
-def _convert(value: Any, type: pa.DataType, thousands: bool) -> Any:
+def _convert(value: Any, type: pa.DataType, decimal: str) -> Any:
     if kind_of(value, True) == "blank":
         return None
     value = _narrow(value) if isinstance(value, str) else value
@@ -133,8 +144,8 @@ def _convert(value: Any, type: pa.DataType, thousands: bool) -> Any:
     if pa.types.is_temporal(type):
         moment = _to_moment(str(value))
         return moment.date() if pa.types.is_date(type) else moment
-    if isinstance(value, str) and (thousands or "," in value):
-        value = value.replace(".", "").replace(",", ".")
+    if isinstance(value, str):
+        value = value.replace("." if decimal == "," else ",", "").replace(",", ".")
     return int(value) if type == pa.int64() else float(value)
 
 

@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TextIO
@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from shard_tools.tables.column_kinds import Duration, Moment
 from wdsloader import DataError
+from wdsloader.media.members import PICTURE_EXTENSIONS
 from wdsloader.storage import Storage, file_name, is_remote, redact
 
 DELIMITED_ENDINGS = (".csv", ".tsv", ".tab", ".txt")
@@ -25,7 +26,10 @@ TABLE_ENDINGS = (*TYPED_ENDINGS, ".json", *JSON_LINES_ENDINGS, *DELIMITED_ENDING
 MAX_JSON_BYTES = 4 * 2**30
 _MAX_LINE = 64 * 2**20
 _LINES_ABOVE_HEADER = 50
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t,;|"
+_OPENING = re.compile(r'(^|\t) *"')
+_QUOTED_CELL = re.compile(r' *"([^"]|"")*"')
+_SPLIT_KEYS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
 class Row(NamedTuple):
@@ -51,7 +55,7 @@ def is_text_table(url: str) -> bool:
 
 
 def read_rows(
-    url: str, header_names: Collection[str], storage: Storage | None = None
+    url: str, header_names: Container[str], storage: Storage | None = None
 ) -> Iterator[Row]:
     """In a delimited file, the header is the first line that has one of `header_names`."""
     storage, name, path = storage or Storage(), file_name(url).lower(), redact(url)
@@ -90,28 +94,35 @@ def _lines(file: TextIO, path: str) -> Iterator[str]:
         yield line
 
 
-def _delimited_rows(file: TextIO, path: str, header_names: Collection[str]) -> Iterator[Row]:
+def _delimited_rows(file: TextIO, path: str, header_names: Container[str]) -> Iterator[Row]:
     lines, label = _lines(file, path), file_name(path)
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE))  # a cell may hold a picture
     top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
-    above, delimiter, names = _find_header(top, header_names)
+    first, delimiter, names = _find_header(top, header_names)
     while names and not names[-1]:
         names.pop()
     if twice := sorted({name for name in names if name and names.count(name) > 1}):
         raise DataError(f"{path}: the header has the column {twice[0]!r} twice")
-    body = itertools.chain(top[above + 1 :], lines)
+    body = itertools.chain(top[first:], lines)
+    if delimiter == "\t":
+        body = _stray_quotes_escaped(body, len(names))
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = 0
     while True:
-        line, fault = above + reader.line_num + 2, None
+        line, fault = first + reader.line_num + 1, None
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            if above + reader.line_num + 1 > line:  # Later rows went into this one.
+            if first + reader.line_num > line:  # Later rows went into this one.
                 raise DataError(f"{path}: line {line}: a quote is never closed ({error})") from None
             cells, fault = ["?"], f"is not valid CSV: {error}. A quote in a cell is written twice"
+        if first + reader.line_num > line and _holds_rows(cells, delimiter):
+            raise DataError(
+                f"{path}: line {line}: a quote is never closed, so later rows went into its cell. "
+                "Put quotes round that cell, and write the quote in it twice."
+            )
         cells = [cell.strip() for cell in cells]
         if not any(cells):
             continue
@@ -122,20 +133,64 @@ def _delimited_rows(file: TextIO, path: str, header_names: Collection[str]) -> I
         yield Row(f"{label}, data row {number} (line {line})", values, fault)
 
 
-def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
-    """Its line, delimiter and names. Failing `wanted`, the widest line, for the error to show."""
-    candidates = []
+def _stray_quotes_escaped(lines: Iterable[str], width: int) -> Iterator[str]:
+    """Most TSV is written without quoting. That shows where whole rows have unmatched quotes."""
+    is_in_cell = False
+    for line, following in itertools.pairwise(itertools.chain(lines, [""])):
+        is_whole = line.count("\t") >= width - 1 and not is_in_cell
+        if '"' not in line:
+            yield line
+        elif is_whole and (following.count("\t") >= width - 1 or not following):
+            cells = line.rstrip("\r\n").split("\t")
+            yield "\t".join(map(_escaped, cells)) + "\n"
+        else:
+            is_in_cell ^= bool(line.count('"') % 2) and (is_in_cell or bool(_OPENING.search(line)))
+            yield line
+
+
+def _escaped(cell: str) -> str:
+    if not cell.lstrip().startswith('"') or _QUOTED_CELL.fullmatch(cell):
+        return cell
+    return '"' + cell.replace('"', '""') + '"'
+
+
+def _holds_rows(cells: list[str], delimiter: str) -> bool:
+    inner = (line for cell in cells for line in cell.splitlines()[1:] if delimiter in line)
+    return any(names_a_picture(part) for line in inner for part in line.split(delimiter))
+
+
+def names_a_picture(cell: str) -> bool:
+    start, _, extension = cell.strip(" \r\n'\"]").rpartition(".")
+    return bool(start) and extension.lower() in PICTURE_EXTENSIONS
+
+
+def _find_header(lines: list[str], wanted: Container[str]) -> tuple[int, str, list[str]]:
+    """The first line of data, the delimiter and the names.
+
+    A table that starts with a picture's path has no header, and gets `column1`, `column2`...
+    """
+    candidates: list[tuple[tuple[int, ...], int, str, list[str]]] = []
     for number, line in enumerate(lines):
+        own = []
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
-            candidates.append((number, delimiter, [plain_name(cell) for cell in cells]))
+            names = [plain_name(cell) for cell in cells]
+            width, known = sum(map(bool, names)), sum(name in wanted for name in names)
+            is_whole = len(cells) > 1 or not any(mark in line for mark in _DELIMITERS)
+            if is_whole and any(names_a_picture(name) and name not in wanted for name in names):
+                columns = [f"column{n}" for n in range(1, len(names) + 1)]
+                return _best(candidates) or (number, delimiter, columns)
+            merit = min(known, 2), width > 1, width if known else 0, -number, width
+            if width:
+                own.append((merit, number + 1, delimiter, names))
+        candidates += own
+    return _best(candidates) or (1, ",", [])
 
-    def merit(candidate: tuple[int, str, list[str]]) -> tuple[bool, bool, int, int]:
-        number, _, names = candidate
-        width = sum(map(bool, names))
-        return any(name in wanted for name in names), width > 1, -number, width
 
-    return max(candidates, key=merit, default=(0, ",", []))
+def _best(candidates: list[Any]) -> tuple[int, str, list[str]] | None:
+    """Of equals, the comma is the likeliest delimiter."""
+    best = max(candidates, key=lambda one: (one[0], one[2] == ","), default=None)
+    return best and best[1:]
 
 
 def _has_an_object_a_line(file: TextIO) -> bool:
@@ -159,11 +214,12 @@ def _json_lines(file: TextIO, path: str) -> Iterator[Row]:
 
 
 def _json_row(place: str, value: Any) -> Row:
+    if isinstance(value, str):  # a list of prompts, or of files
+        return Row(place, {"file_name" if names_a_picture(value) else "prompt": value})
     return Row(place, value) if isinstance(value, dict) else Row(place, {}, "is not a JSON object")
 
 
 def _json_rows(file: TextIO, path: str) -> Iterator[Row]:
-    """A list of objects, alone or as the only list in an object; or objects by their keys."""
     label = file_name(path)
     if file.seek(0, io.SEEK_END) > MAX_JSON_BYTES:
         raise DataError(f"{path}: JSON is read whole, up to {MAX_JSON_BYTES:,} bytes. Use JSONL.")
@@ -175,16 +231,37 @@ def _json_rows(file: TextIO, path: str) -> Iterator[Row]:
             f"{path}: not valid JSON: {error}. If it has one object a line, name it .jsonl."
         ) from None
     if isinstance(stored, dict):
-        if all(isinstance(value, dict) for value in stored.values()):
-            for key, value in stored.items():
-                yield Row(f"{label}, entry {key}", {"key": key, **value})
-            return
-        lists = [v for v in stored.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        stored = lists[0] if len(lists) == 1 else [stored]
-    if not isinstance(stored, list):
+        yield from _object_rows(stored, label)
+    elif isinstance(stored, list):
+        for number, value in enumerate(stored, 1):
+            yield _json_row(f"{label}, entry {number}", value)
+    else:
         raise DataError(f"{path}: expected a JSON list of objects")
-    for number, value in enumerate(stored, 1):
-        yield _json_row(f"{label}, entry {number}", value)
+
+
+def _object_rows(stored: dict[str, Any], label: str) -> Iterator[Row]:
+    """Objects, captions or conversations by their keys; lists by their splits; or just one row."""
+    lists = {
+        k: v for k, v in stored.items() if isinstance(v, list) and v and isinstance(v[0], dict)
+    }
+    if all(isinstance(value, dict) for value in stored.values()):
+        for key, value in stored.items():
+            yield Row(f"{label}, entry {key}", {"key": key, **value})
+    elif all(map(names_a_picture, stored)) and not lists:
+        for key, value in stored.items():
+            yield Row(f"{label}, entry {key}", {"file_name": key, "caption": value})
+    elif len(lists) == len(stored) and all(re.search(r"\d", key) for key in stored):
+        for key, value in stored.items():
+            yield Row(f"{label}, entry {key}", {"key": key, "data": value})
+    elif len(lists) == 1 or (lists and lists.keys() <= _SPLIT_KEYS):
+        for key, rows in lists.items():
+            for number, value in enumerate(rows, 1):
+                row = _json_row(f"{label}, {key} entry {number}", value)
+                if len(lists) > 1:
+                    row.values.setdefault("split", key)
+                yield row
+    else:
+        yield Row(f"{label}, entry 1", stored)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from shard_tools.build.mapping import NAMES
+from shard_tools.build.presets import KEY_NAMES
 from shard_tools.tables.formats import (
     TABLE_ENDINGS,
     Row,
@@ -49,7 +49,7 @@ class Listing:
         self.columns: dict[str, list[Any]] = {}
         self.modified: float | None = None  # of its oldest file
         self.label, self.from_text = "the table", False
-        self._keys = [plain_name(key)] if key else [*map(plain_name, on), *NAMES["key"]]
+        self._keys = [plain_name(key)] if key else [*map(plain_name, on), *KEY_NAMES]
         rows: Iterator[Row]
         if isinstance(source, str | os.PathLike):
             self.label, urls = redact(absolute(source)), _files(storage, absolute(source))

@@ -15,6 +15,7 @@ from shard_tools import build, verify
 from shard_tools.build import builder
 from shard_tools.build.inputs import archives
 from tests.servers import bucket, s3_server  # noqa: F401
+from tests.tools.advice import follow_advice
 from tests.tools.making import (
     pairs,
     picture,
@@ -165,17 +166,14 @@ def test_a_unique_prefix_is_found_and_said(old, new, kind, run, tmp_path):
     files = {new + name: data for name, data in FILES.items()}
     files = {f"files.{kind}": packed(kind, files)} if kind else files
     files["t.csv"] = TABLE.replace("src/", f"{old}src/").replace("tgt/", f"{old}tgt/")
-    if old and new and not kind:
-        with pytest.raises(wl.DataError, match="--rename a/=b/c/ would take it"):
-            run(files)
+    if old and new:
+        write_files(tmp_path / "in", files)
+        (renamed,) = follow_advice(tmp_path / "in/t.csv", tmp_path / "out", "--rename a/=b/c/")
+        assert stored(renamed) == EXPECTED
         return
     outcome = run(files)
     assert stored(tmp_path / "out") == EXPECTED
-    (note,) = outcome.notes
-    assert (
-        f"8 of the input's paths were found only with their prefix {old!r} changed to {new!r}"
-        in note
-    )
+    assert f"source {old}src/0.jpg was found as {new}src/0.jpg" in outcome.notes[0]
 
 
 @pytest.mark.parametrize("kind", ["tar.gz", None])
@@ -194,7 +192,7 @@ def test_two_possible_prefixes_need_a_rename(run, tmp_path):
         for top in "ab"
         for name, data in FILES.items()
     }
-    with pytest.raises(wl.DataError, match=r"could be a/src/0.jpg or b/src/0.jpg.*--rename"):
+    with pytest.raises(wl.DataError, match=r"(?s)could be a/src/0.jpg or b/src/0.jpg.*--rename"):
         run({"files.zip": packed("zip", files)})
     run({}, rename={"": "a/"})
     assert stored(tmp_path / "out") == EXPECTED

@@ -1,6 +1,7 @@
-"""Inputs that could be built into the wrong samples are read rightly, or refused."""
+"""Untidy inputs that could be built into the wrong samples are read rightly."""
 
 import gzip
+import io
 import json
 from fractions import Fraction
 
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import wdsloader as wl
 from shard_tools import build
@@ -15,6 +17,7 @@ from tests.media.faults import read_all
 from tests.media.made import clip, frame_numbers, numbered_frames, save
 from tests.tools.making import columns, picture, stored, write_files, write_tar
 from wdsloader import DataError
+from wdsloader.media.video.clip import Video
 
 
 def content(name):
@@ -39,38 +42,6 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        (files("src_{}.jpg", "tgt_{}.jpg"), "named like one"),
-        (files("{}_input_image.jpg", "{}_output_image.jpg"), "named like one"),
-        (files("a{}_0.jpg", "a{}_1.jpg", "a{}.txt"), "none of the 2 prompts"),
-        (files("src/a{}.jpg", "tgt/b{}.jpg"), "none of the 2 sources"),
-        (files("A/{}.jpg", "B/{}.jpg", "B/{}.txt"), "files of the same names"),
-        (files("input/{}.jpg", "images/{}.jpg", "result/{}.jpg"), "both be the target"),
-        (table(caption="a dog", editing_instruction="add a hat"), "both be the prompt"),
-        (table(meta={"source": "s/0.jpg"}), "'meta.source' could be it"),
-        (table(messages=[{"role": "user", "content": "add"}]), r"'messages\[0\].content' could"),
-        (table(before="clips/0", prompt="add"), "'before' could be it"),
-        (table(tgt="s") | files("s/{}_mask.jpg"), "not one series"),
-    ],
-)
-def test_a_doubtful_input_is_refused(run, given, message):
-    with pytest.raises(DataError, match=message):
-        run(given, "t.jsonl" if "t.jsonl" in given else "")
-
-
-def test_pictures_named_like_sources_can_be_targets(run):
-    assert run(files("src_{}.jpg", "tgt_{}.jpg"), source="").samples == 4
-
-
-def test_a_tar_that_only_starts_like_a_shard_is_refused(run, tmp_path):
-    captioned = files("images/{}.jpg", "images/{}.txt", count=9)
-    write_tar(tmp_path / "in/a.tar", captioned | files("source/{}.jpg", count=9))
-    with pytest.raises(DataError, match="named like one"):
-        run({}, "a.tar")
-
-
 @pytest.mark.parametrize("ending", ["tar", "tar.gz"])
 def test_whole_tars_that_are_named_as_parts_are_refused(run, tmp_path, ending):
     tars = [files(f"src/{n}{{}}.jpg", f"tgt/{n}{{}}.jpg") for n in "ab"]
@@ -85,11 +56,6 @@ def test_endings_that_name_the_role_are_passed_over(run, tmp_path):
     assert stored(tmp_path / "out")["1"] == {m: content(n.format(1)) for m, n in names.items()}
 
 
-def test_the_clearer_folder_gets_the_role(run):
-    roles = run(files("control/{}.jpg", "input/{}.jpg", "images/{}.jpg", "output/{}.jpg")).roles
-    assert roles == {"source": "input", "target": "output"}
-
-
 @pytest.mark.parametrize("held_out", ["testing", "val_images", "evaluation"])
 def test_other_names_of_a_held_out_folder(run, held_out):
     result = run(files("tgt/training/{}.jpg", f"tgt/{held_out}/{{}}.jpg"))
@@ -99,7 +65,7 @@ def test_other_names_of_a_held_out_folder(run, held_out):
 def test_other_names_of_a_held_out_table_and_column(run):
     rows = "tgt,prompt,subset\nt/0.jpg,a,train\nt/1.jpg,b,testing\n"
     result = run(files("t/{}.jpg") | {"training.csv": rows, "valset.csv": rows})
-    assert result.samples == 2 and any("'subset' holds out 1" in note for note in result.notes)
+    assert result.samples == 2 and result.roles["split"] == "subset"
 
 
 def test_a_prompt_is_read_from_the_file_that_the_table_names(run, tmp_path):
@@ -109,9 +75,8 @@ def test_a_prompt_is_read_from_the_file_that_the_table_names(run, tmp_path):
 
 def test_wide_templates_full_width_digits_and_serial_dates(run, tmp_path):
     given = files("0000000007.jpg") | {"t.csv": "id,score,date\n7,\uff11\uff0e\uff15,45352\n"}
-    result = run(given, "t.csv", target="{id:010d}.jpg")
+    run(given, "t.csv", target="{id:010d}.jpg")
     assert list(columns(tmp_path / "out").values()) == [{"id": 7, "score": 1.5, "date": 45352}]
-    assert any("'date' is stored as numbers" in note for note in result.notes)
 
 
 def test_the_versions_of_a_deleted_set_are_not_published_again(run, tmp_path):
@@ -120,10 +85,6 @@ def test_the_versions_of_a_deleted_set_are_not_published_again(run, tmp_path):
         path.unlink()
     with pytest.raises(DataError, match="versions of an earlier data set"):
         run(files("tgt/{}.jpg", count=3))
-
-
-def test_the_times_of_a_window_are_not_taken_for_a_prompt(run):
-    assert run(table(begin="0:00:01.5"), "t.jsonl", start="begin").samples == 2
 
 
 @pytest.mark.parametrize(
@@ -141,12 +102,6 @@ def test_a_reference_keeps_its_number_after_an_empty_one(run, tmp_path, rows):
     whole, holed = (sample for _, sample in sorted(stored(tmp_path / "out").items()))
     assert whole.pop("ref0.jpg") == content("s/0.jpg") and whole == holed
     assert holed["ref1.jpg"] == content("s/1.jpg")
-
-
-@pytest.mark.parametrize(("numbers", "has_gap"), [((8, 9, 11), True), ((0, 5, 10), False)])
-def test_a_gap_among_frames_is_mentioned(run, numbers, has_gap):
-    result = run({f"tgt/a/v2_{n}.jpg": picture(n) for n in numbers}, fps=8)
-    assert any("gaps in 1 folder, such as tgt/a;" in note for note in result.notes) == has_gap
 
 
 @pytest.mark.parametrize("input", ["a.tar.gz", "t.jsonl"])
@@ -210,3 +165,43 @@ def test_a_gzipped_picture_can_be_scaled(run, tmp_path):
     write_tar(tmp_path / "in/a.tar", {"0.tgt.jpg.gz": gzip.compress(picture()), "0.txt": b"a"})
     run({}, "a.tar", max_side=16)
     assert read_all(tmp_path / "out", target="tgt")[0]["target"].pixels.shape == (3, 1, 12, 16)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "ticks"), [((8, 9, 10, 12), [0, 1, 2, 4]), ((0, 5, 10), [0, 1, 2])]
+)
+def test_frames_after_a_gap_keep_their_times(run, tmp_path, numbers, ticks):
+    run({f"tgt/a/v2_{n}.jpg": picture(n) for n in numbers}, fps=8)
+    (sample,) = read_all(tmp_path / "out", target="tgt")
+    assert np.allclose(sample["target"].times, np.array(ticks) / 8)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (table(tgt="s") | files("s/{}_mask.jpg"), "not one series"),
+        (table(src="s", tgt="t") | files("s/{}.jpg", count=3), "only one has frame 2"),
+    ],
+)
+def test_frames_that_do_not_belong_together_are_rejected(run, given, message):
+    with pytest.raises(DataError, match=message):
+        run(given, "t.jsonl")
+
+
+def test_a_tar_that_only_starts_like_a_shard_is_refused(run, tmp_path):
+    captioned = files("images/{}.jpg", "images/{}.txt", count=9)
+    write_tar(tmp_path / "in/a.tar", captioned | files("source/{}.jpg", count=9))
+    with pytest.raises(DataError, match="a folder of sources"):
+        run({}, "a.tar")
+
+
+def test_windows_and_scaling_keep_alpha(run, tmp_path):
+    frames = [Image.new("RGBA", (32, 32), (200, 0, 0, alpha)) for alpha in (255, 255, 99, 0)]
+    given = {f"t/{n}.png": save(np.array(frame), "PNG") for n, frame in enumerate(frames)}
+    given["t.csv"] = "src,tgt,a,b\nt/2.png,t,0.1,0.4"
+    run(given, "t.csv", fps=10, start="a", end="b", max_side=16)
+    (sample,) = stored(tmp_path / "out").values()
+    still = np.array(Image.open(io.BytesIO(sample["src.png"])))
+    pixels = Video(sample["tgt.mov"]).read(alpha=True)
+    assert (still.shape, still[8, 8, 3], pixels.shape) == ((16, 16, 4), 99, (4, 3, 16, 16))
+    assert pixels[3, :, 8, 8].tolist() == [255, 99, 0]

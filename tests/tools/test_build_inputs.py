@@ -161,15 +161,12 @@ def test_musubi_rows_differ_in_their_columns(home, out, zeros):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("t.csv", "one,two,words\na.jpg,b.jpg,p", "target.*one, two, words"),
-        ("t.csv", "before,tgt,prompt\na.jpg,b.jpg,p", "source, but 'before'"),
-        ("t.csv", "src,tgt,words\na.jpg,b.jpg,do it", "prompt, but 'words'"),
         ("t.csv", "src,tgt,tgt\na.jpg,b.jpg,c.png", "'tgt' twice"),
         ("t.csv", 'src,tgt,prompt\na.jpg,b.jpg,"open\na.jpg,b.jpg,p\n', "line 2.*never closed"),
         ("t.csv", "src,tgt,prompt\na.jpg,b.jpg,café".encode("cp1252"), "not UTF-8"),
         ("t.csv", "src,tgt,prompt\na.jpg,b.jpg,p".encode("utf-16-le"), "not UTF-8"),
         ("t.csv", "src,tgt,prompt\n", "no rows"),
-        ("t.csv", "src,tgt,prompt\nx.jpg,b.jpg,p", "every row was rejected.*x.jpg does not exist"),
+        ("t.csv", "src,tgt,prompt\nx.jpg,b.jpg,p", "source is missing: x.jpg does not exist"),
         ("t.json", "{}\n{}", "name it .jsonl"),
         ("t.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS"),
         ("t.xlsx", "PK", "Save it as"),
@@ -207,7 +204,7 @@ def test_bad_rows_are_reported_and_the_rest_is_built(home, out):
         "a.jpg,b.jpg": "no prompt",
     }
     write_files(home, {"t.csv": "\n".join(["src,tgt,prompt", "a.jpg,b.jpg,good", *causes])})
-    assert build(home / "t.csv", out).rejected == len(causes)
+    assert build(home / "t.csv", out, max_rejects=9).rejected == len(causes)
     assert only(out)["txt"] == b"good"
     for number, (reject, cause) in enumerate(zip(rejects(out), causes.values(), strict=True), 2):
         assert f"data row {number} " in reject["place"]
@@ -231,7 +228,7 @@ def test_paths_stay_inside_the_root(home, out, tmp_path):
     (home / "folder").symlink_to(secret.parent)
     names = [home / "a.jpg", "../in-secret/s.jpg", secret, "link.jpg", "folder/s.jpg"]
     write_files(home, {"t.csv": "tgt,prompt\n" + "".join(f"{name},p\n" for name in names)})
-    assert build(home / "t.csv", out).samples == 1
+    assert build(home / "t.csv", out, max_rejects=4).samples == 1
     assert ["--root" in reject["cause"] for reject in rejects(out)] == [True] * 4
     assert build(home / "t.csv", tmp_path / "allowed", allow=[secret.parent]).samples == 5
 
@@ -250,12 +247,11 @@ def test_every_shard_has_the_same_typed_columns(home, out):
     header = "tgt;prompt;Score;count;id;ok;task;unsure;rare"
     lines = ["a.jpg;007;1;3;007;TRUE;NA;1,234;", "a.jpg;NA;0,5;NA;12;false;add ;2;x"]
     write_files(home, {"t.csv": "\n".join([header, *lines])})
-    result = build(home / "t.csv", out, shard_samples=1, shuffle=False)
+    build(home / "t.csv", out, shard_samples=1, shuffle=False, decimal="")
     assert [list(row.values()) for row in columns(out).values()] == [
         [1.0, 3, "007", True, "NA", "1,234", ""],
         [0.5, None, "12", False, "add", "2", "x"],
     ]
-    assert "'unsure' is stored as text" in result.notes[0]
 
 
 def test_where_filters_on_a_csvs_scores(tmp_path, out):
@@ -291,7 +287,7 @@ def test_folder_layouts(files, tmp_path, out):
 
 def test_unknown_subfolders_are_listed(tmp_path, out):
     write_files(tmp_path / "set", {"one/x.jpg": A, "two/x.jpg": B, "words/x.txt": "p"})
-    with pytest.raises(wl.DataError, match="one, two, words"):
+    with pytest.raises(wl.DataError, match=r"(?s)one/.*two/.*words/"):
         build(tmp_path / "set", out)
     build(tmp_path / "set", out, source="one", target="two", prompt="words")
     assert only(out) == {"src.jpg": A, "tgt.jpg": B, "txt": b"p"}

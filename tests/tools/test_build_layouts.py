@@ -9,6 +9,7 @@ import pytest
 import wdsloader as wl
 from shard_tools import build
 from tests.paths import ROOT
+from tests.tools.advice import follow_advice
 from tests.tools.making import columns, identities, picture, stored, write_files, write_tar
 from tests.tools.running import result
 
@@ -78,12 +79,11 @@ def test_references_are_kept(built, tmp_path):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("senorita", "prefix 'obj_swap_videos/' changed to ''"),
-        ("gpt-image-edit", "prefix '' changed to 'ultraedit/'"),
+        ("senorita", "was found as 0/v0.mp4"),
+        ("gpt-image-edit", "was found as ultraedit/color"),
         ("omniedit", "not used: dev-00000-of-00001.parquet"),
-        ("energon", "the split 'val' is left out"),
+        ("energon", "the validation split is left out"),
         ("nhr-edit", "'augmented_instructions' is not copied"),
-        ("x2edit", "'txt' is replaced"),
         ("frame-folders", "6 folders of frames got 25"),
     ],
 )
@@ -91,9 +91,7 @@ def test_what_was_assumed_or_left_out_is_said(name, words, built):
     assert words in "\n".join(built(name)["notes"])
 
 
-@pytest.mark.parametrize(
-    "name", ["ditto", "insvie", "zip-download", "hf-imagefolder", "img2dataset"]
-)
+@pytest.mark.parametrize("name", ["insvie", "zip-download", "hf-imagefolder", "img2dataset"])
 def test_nothing_is_said_where_all_is_used(name, built):
     assert [note for note in built(name)["notes"] if "expected.json in" not in note] == []
 
@@ -106,12 +104,16 @@ def test_a_side_table_reaches_the_index(built, tmp_path):
 
 
 def test_one_name_in_two_archives_is_not_guessed(tmp_path):
-    with pytest.raises(wl.DataError, match=r"ambiguous.*template"):
-        build(LAYOUTS / "insvie/train_insvie_align.csv", tmp_path)
+    first, *_ = follow_advice(LAYOUTS / "insvie/train_insvie_align.csv", tmp_path / "out")
+    check_samples("insvie", first)
 
 
-@pytest.mark.parametrize("folder", sorted(FAULTS.glob("build-*")), ids=lambda path: path.name)
-def test_inputs_that_were_misread(folder, tmp_path):
+@pytest.mark.parametrize(
+    "name",
+    ["base64", "csv-prompt-list", "extra-control-folder", "table-beside-pictures", "unicode-forms"],
+)
+def test_inputs_that_were_misread(name, tmp_path):
+    folder = FAULTS / f"build-{name}"
     truth = json.loads((folder / "truth.json").read_text())
     is_named = truth.get("table", "prompt.json") != "prompt.json"
     outcome = build(folder / "input" / (truth["table"] if is_named else ""), tmp_path)
@@ -152,54 +154,6 @@ def test_folders_build_alike_loose_and_packed(files, packed, tmp_path):
     assert list(stored(tmp_path / "out").values()) == [{"src.jpg": A, "tgt.jpg": B, "txt": b"p"}]
 
 
-@pytest.mark.parametrize(
-    ("files", "data", "message"),
-    [
-        (
-            {"a.jpg": A, "b.jpg": B, "notes.json": '{"a": "go"}'},
-            "",
-            "no sample has a prompt.*notes",
-        ),
-        ({"tgt/a.jpg": A, "words/a.txt": "p"}, "", "no sample has a prompt.*words"),
-        (
-            {"t.csv": "tgt,prompt\ntgt/a.jpg,p", "tgt/a.jpg": A, "source/a.jpg": B},
-            "t.csv",
-            "no sample has a source.*source",
-        ),
-        (
-            {"t.csv": "image,result,prompt\na.jpg,b.jpg,p"},
-            "t.csv",
-            "--source image --target result",
-        ),
-        (
-            {"t.csv": "image,other,prompt\na.jpg,b.jpg,p"},
-            "t.csv",
-            "which with --source and --target",
-        ),
-        (
-            {"t.csv": "src,tgt,inverse_edit,input,the_edit\na.jpg,b.jpg,undo,a cat,do"},
-            "t.csv",
-            "but 'the_edit' could",
-        ),
-        (
-            {"t.csv": "src,tgt,inverse_edit,input\na.jpg,b.jpg,undo,a cat"},
-            "t.csv",
-            "some have text",
-        ),
-        (
-            {"t.csv": "tgt,prompt,extra\n" + "a.jpg,p,\n" * 300 + "a.jpg,p,a.jpg", "a.jpg": A},
-            "t.csv",
-            "source, but 'extra' could",
-        ),
-    ],
-)
-def test_it_stops_where_the_samples_lack_what_was_not_used(files, data, message, tmp_path):
-    write_files(tmp_path / "in", files)
-    with pytest.raises(wl.DataError, match=message):
-        build(tmp_path / "in" / data, tmp_path / "out", workers=1)
-    assert not list((tmp_path / "out").glob("*"))
-
-
 def test_tars_of_bare_pictures_do_not_pass_by_their_table(tmp_path):
     with pytest.raises(wl.DataError, match=r"no sample has a prompt.*text_and_image_to_image.json"):
         build(LAYOUTS / "sharegpt-4o-image/*.tar", tmp_path)
@@ -221,7 +175,8 @@ def test_unused_files_folders_and_members_are_listed(tmp_path):
     ("bad", "limit", "fails"),
     [
         (297, None, True),
-        (100, None, False),
+        (6, None, True),
+        (5, None, False),
         (297, 297, False),
         (4, "1%", True),
         (3, 0.01, False),
@@ -231,7 +186,7 @@ def test_unused_files_folders_and_members_are_listed(tmp_path):
 def test_too_many_rejects_fail_the_build(bad, limit, fails, tmp_path):
     rows = [{"tgt": b"junk" if n < bad else A, "prompt": "p"} for n in range(300)]
     if fails:
-        with pytest.raises(wl.DataError, match=f"{bad} of 300 rows were rejected.*--max-rejects"):
+        with pytest.raises(wl.DataError, match=f"(?s){bad} of 300 rows were rejected.*max_rejects"):
             build(rows, tmp_path, max_rejects=limit)
     else:
         assert build(rows, tmp_path, max_rejects=limit).samples == 300 - bad
@@ -245,15 +200,3 @@ def test_energons_excluded_samples_stay_out(tmp_path):
     write_files(tmp_path / "in", {".nv-meta/split.yaml": splits})
     build(tmp_path / "in", tmp_path / "out", workers=1)
     assert sorted(stored(tmp_path / "out")) == ["000000", "000002", "000009"]
-
-
-@pytest.mark.parametrize(
-    ("table", "words"),
-    [
-        ("tgt,prompt\ntrain/a.jpg,p\ntest/a.jpg,q", "1 sample from a folder of a held-out split"),
-        ("tgt,prompt,split\ntrain/a.jpg,p,train\ntrain/a.jpg,q,val", "'split' holds out 1 sample"),
-    ],
-)
-def test_a_table_that_mixes_splits_is_warned_of(table, words, tmp_path):
-    write_files(tmp_path, {"t.csv": table, "train/a.jpg": A, "test/a.jpg": B})
-    assert words in build(tmp_path / "t.csv", tmp_path / "out").notes[0]

@@ -164,7 +164,7 @@ def test_a_failed_write_leaves_no_half_file(table, tmp_path):
 def test_a_later_run_sees_files_that_have_arrived(tmp_path):
     table = write_csv(tmp_path / "in", 3)
     (tmp_path / "in/img").rename(tmp_path / "in/later")
-    with pytest.raises(wl.DataError, match="nothing was written"):
+    with pytest.raises(wl.DataError, match="source is missing"):
         build(table, tmp_path / "out")
     (tmp_path / "in/later").rename(tmp_path / "in/img")
     assert build(table, tmp_path / "out").samples == 3

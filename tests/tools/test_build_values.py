@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tarfile
 from datetime import UTC, date, datetime
 
 import av
@@ -17,7 +18,7 @@ from PIL import Image
 
 import wdsloader as wl
 from shard_tools import build
-from shard_tools.build.inputs.expressions import select
+from shard_tools.build.selectors import select
 from shard_tools.build.write.cuts import shuffled
 from shard_tools.build.write.shard_writer import ShardWriter
 from tests.tools.making import columns, identities, picture, stored, write_files, write_parquet
@@ -128,9 +129,6 @@ def test_windows_are_exact_to_the_frame(tmp_path):
         for clip in (sample["source"], sample["target"]):
             assert np.packbits(clip.pixels[0, :, 0, 2::4].numpy() > 127).tolist() == list(frames)
         assert sample["target"].fps == 30
-    assert "--start COLUMN" in "".join(
-        build(tmp_path / "t.csv", tmp_path / "whole", **options).notes
-    )
 
 
 @pytest.mark.parametrize(
@@ -138,8 +136,8 @@ def test_windows_are_exact_to_the_frame(tmp_path):
     [
         (
             "t.csv",
-            "tgt;prompt;a;b\na.jpg;p;0,5;12.000\na.jpg;p;1.234,5;7",
-            [[0.5, 12000], [1234.5, 7]],
+            "tgt;prompt;a;b\na.jpg;p;0,5;12.000\na.jpg;p;1.234,5;7,5",
+            [[0.5, 12000], [1234.5, 7.5]],
         ),
         ("t.csv", "tgt,prompt,a,b\na.jpg,p,0.5,12.000", [[0.5, 12.0]]),
         (
@@ -178,10 +176,8 @@ def test_dates_stay_dates_through_parquet_python_and_a_repack(tmp_path):
 
 
 def test_a_tables_height_does_not_win_over_the_pictures(tmp_path):
-    outcome = build([{"src": A, "tgt": A, "prompt": "p", "height": 2048, "width": 32}], tmp_path)
-    (note,) = outcome.notes
-    assert "'height' differs from the pictures'" in note
-    assert len(list(wl.read(wl.Shards(tmp_path, where=[("height", "==", 24)])))) == 1
+    build([{"src": A, "tgt": A, "prompt": "p", "height": 2048, "width": 32}], tmp_path)
+    assert len(list(wl.read(wl.Shards(tmp_path, where=[("picture:height", "==", 24)])))) == 1
 
 
 def test_each_picture_keeps_its_original_path_and_hash(tmp_path):
@@ -242,7 +238,10 @@ def test_the_shard_writer_makes_the_index_that_a_scan_gives(tmp_path):
         for key in ("a", "ü" * 80):
             writer.add(key, {"tgt.jpg": A, "txt": b"p"})
         index, sha256 = writer.finish()
-    assert index.to_bytes() == scan_shard(Storage(), file.name).to_bytes()
+    assert index.to_bytes() == scan_shard(Storage(), file.name, checksums=True).to_bytes()
+    header = tarfile.TarInfo("a.tgt.jpg")
+    header.size = len(A)
+    assert (tmp_path / "a.tar").read_bytes()[:512] == header.tobuf(tarfile.USTAR_FORMAT)
     assert sha256 == hashlib.sha256((tmp_path / "a.tar").read_bytes()).hexdigest()
 
 

@@ -1,6 +1,7 @@
 """Turns the paths, patterns and URLs that a user gave into lists of tars."""
 
 import glob
+import importlib
 import itertools
 import os
 import re
@@ -154,6 +155,9 @@ def _how_to_build(url: str) -> str:
     out = f"{stem}-shards"
     if not is_remote(url):  # Beside the input, and never inside a folder that is being read.
         out = os.path.join(os.path.dirname(source), out)
+        # The one call into the tools, on this error only: they know which options the files need.
+        if advice := importlib.import_module("shard_tools.build.builder").advice_on(source, out):
+            return f"Pack it into shards, and load {out}. First, {advice}"
     command = shlex.join(["wdsloader", "build", source, out])
     return f"To pack loose files or a table into shards, run `{command}`, and load {out}."
 

@@ -1,297 +1,340 @@
-"""Finds the files that an input names: under the root, in its archives, or under another prefix.
+"""Finds the files that an input names: under the root or in its archives.
 
-A path that lies nowhere as written is matched with the file whose path has the longest ending in
-common with it. That is taken only if no other file is as good, no other path has as good a claim
-to the file, and no path with the same first folder was found with less of it changed. So a file
-that is just missing stays missing, and a target never stands in for its source.
+A path is taken as written. Only if none of a member's paths lies there may a prefix be added or
+dropped, and never so that a file of another split, or of the other side of the edit, is taken.
 """
 
-import functools
+import hashlib
 import itertools
 import os
 import posixpath
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
 
 from shard_tools.build.draft import FileName, FilePart
 from shard_tools.build.inputs.archives import Archive, find_archives, is_archive_name
-from shard_tools.build.inputs.folders import frames_in_order
+from shard_tools.build.inputs.frames import frames_in_order
 from shard_tools.build.inputs.listing import Listing
 from shard_tools.build.inputs.unpacking import Unpack, Unpacking, full_names, read_list, tidy
-from shard_tools.build.inputs.wanted import Wanted, backwards, ending_in, new_database
-from shard_tools.build.write.out_folder import Output
+from shard_tools.build.names import file_kind, sides, splits_in
 from wdsloader import DataError
-from wdsloader.dataset.format.index import INDEX_SUFFIX
+from wdsloader.dataset.format.find_index import INDEX_SUFFIX
+from wdsloader.storage import is_remote
 
-_LOOSE, _FOLDER = -1, -2  # in place of an archive's number
-_AS_WRITTEN = -1  # in place of the number of folders that were taken off a path
-_MOST_COPIES = 8
-_SCHEMA = """
-    CREATE TABLE files (
-        id INTEGER PRIMARY KEY, archive, name, folder, inner, holder, UNIQUE (archive, inner));
-    CREATE INDEX folders ON files (folder);
-    CREATE TABLE names (
-        backwards, is_inner, file, PRIMARY KEY (backwards, is_inner, file)) WITHOUT ROWID;
-    CREATE TABLE parts (
-        archive, holder, path, start, length, PRIMARY KEY (archive, holder)) WITHOUT ROWID;
-    CREATE TABLE missing (path PRIMARY KEY, text) WITHOUT ROWID;
-    CREATE TABLE found (path, file, head, dropped, PRIMARY KEY (path, file)) WITHOUT ROWID;
-    CREATE INDEX claims ON found (file);
-    CREATE TABLE faults (path PRIMARY KEY, fault) WITHOUT ROWID;
-    CREATE TABLE taken (file INTEGER PRIMARY KEY);
-    CREATE TABLE used (name PRIMARY KEY) WITHOUT ROWID;
-"""
+_LOOSE = -1  # in place of an archive's number
+_SMALL_ARCHIVES = 2**28  # bytes
+_OTHER_SIDES = {"source": {"target", "mask"}, "target": {"source", "mask"}}
+
+
+class Group(NamedTuple):
+    """The paths of one role in the tables of one folder, `base`, and of one `split`."""
+
+    role: str
+    base: str
+    split: str | None
+
+
+class Copy(NamedTuple):
+    """One file. `holder` is its name on disk, or that of the archive's member with its bytes."""
+
+    archive: int
+    holder: str
+
+
+@dataclass
+class Wanted:
+    """Tells the members of a compressed archive that a path may mean, so that it is read once."""
+
+    whole: np.ndarray = field(repr=False)  # sorted hashes of the paths
+    endings: np.ndarray = field(repr=False)  # and of what is left of them without a prefix
+    digest: str
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> "Wanted":
+        whole = np.unique(_hashes(texts))
+        endings = np.unique(_hashes(ending for text in texts for ending in _endings(text)))
+        return cls(whole, endings, hashlib.sha256(whole.tobytes()).hexdigest())
+
+    def may_need(self, archive: Archive, name: str) -> bool:
+        names = full_names(archive, name)
+        names += [posixpath.dirname(own) for own in names]  # a folder of frames
+        own = _hashes(ending for full in names for ending in _endings(full))
+        return _has_any(self.whole, own) or _has_any(self.endings, _hashes(names))
 
 
 class Finder:
-    """`paths` are as in `Wanted`. If there are `archives`, only they are searched."""
+    """`missing` has the groups of which no file was found. `used` has tidy paths from the root."""
 
-    def __init__(
-        self,
-        listing: Listing,
-        paths: Iterable[tuple[str, str]],
-        output: Output,
-        unpack: Unpack,
-        archives: Sequence[Archive] = (),
-    ) -> None:
-        self.listing, self._unpack = listing, unpack
+    def __init__(self, listing: Listing, groups: Mapping[Group, set[str]], unpack: Unpack) -> None:
+        self.listing, self.groups, self._unpack = listing, groups, unpack
+        self.archives: list[Archive] = []
         self.notes: list[str] = []
-        self._archives: list[Archive] = []
-        self._wanted = Wanted(output, paths)
-        self._database = new_database(output, _SCHEMA)[0]
-        self._sql = self._database.execute
-        self._use = functools.lru_cache(1024)(self._add_used)
-        loose = self._look_in_folders()
-        self.has_searched = self._any_missing()
-        if self.has_searched:
-            self._search(archives, forgiving=loose > 0)
+        self.used: set[str] = set()
+        self.missing: list[Group] = []
+        self.files: dict[str, list[Copy]] = defaultdict(list)
+        self._folders: dict[str, list[str]] = defaultdict(list)
+        self._members: dict[Copy, tuple[str, FilePart | None]] = {}  # by their own names
+        self._found: dict[Group, dict[str, str]] = {group: {} for group in groups}
+        self._loose: Counter[Group] = Counter()
+        self._homes: dict[int, list[str]] = {_LOOSE: []}  # the splits in each archive's name
+        self.has_searched = False
+        self._left = self._look_in_folders()
 
-    def __enter__(self) -> Self:
-        return self
+    @property
+    def is_done(self) -> bool:
+        return not any(self._left.values())
 
-    def __exit__(self, *_: object) -> None:
-        self._wanted.close()
-        self._database.close()
+    @property
+    def missing_roles(self) -> set[str]:
+        """Those of which no table's files were found."""
+        return {group.role for group in self.missing} - {
+            group.role for group in self.groups if group not in self.missing
+        }
 
-    def locate(self, path: str, name: FileName) -> FileName:
-        """The same name, with where its file was found."""
-        query = "SELECT files.* FROM found JOIN files ON id = file WHERE path = ?"
-        files = self._sql(query, (path,)).fetchall()
-        if files and files[0][1] == _FOLDER:
-            frames = self._frames(files[0][2])
-            named = (FileName(file[2], (self._place(file),)) for file in frames)
-            return name._replace(frames=tuple(named))
-        if fault := self._sql("SELECT fault FROM faults WHERE path = ?", (path,)).fetchone():
-            return name._replace(fault=fault[0])
-        return name._replace(copies=tuple(map(self._place, files)))
+    def search(self, packed: Sequence[Archive], *, quickly: bool) -> None:
+        """`packed` are the archives that are the input. `quickly` gives up before large ones."""
+        self.has_searched = True
+        archives = packed or self._list_loose()
+        self._match_as_written()
+        if (
+            quickly
+            and not packed
+            and self.listing.size(n for a in archives for n in a.parts) > _SMALL_ARCHIVES
+        ):
+            return
+        heads = {text.partition("/")[0] for texts in self._left.values() for text in texts}
+        likely = [archive for archive in archives if heads.intersection(archive.stem.split("/"))]
+        # The root may hold terabytes for other tables, so archives named like the paths go first.
+        for group in (likely, [archive for archive in archives if archive not in likely]):
+            if group and (packed or not self.is_done):
+                self._read(group, is_input=bool(packed))
+                self._match_as_written()
+        for own in self.groups:
+            if not (self._loose[own] or self._found[own]):
+                self._match_with_prefix(own)
+        self._take()
 
-    def uses(self, name: str) -> bool:
-        """Whether this file, or something in this folder, is used."""
-        return bool(self._sql("SELECT 1 FROM used WHERE name = ?", (tidy(name),)).fetchone())
+    def locate(self, group: Group, text: str, name: FileName) -> FileName | None:
+        """The same name with where its file was found, if that is not just where it says."""
+        path = self._found[group].get(text)
+        if path is None:
+            return None
+        if path in self.files:
+            return name._replace(copies=self._places(group, text, path))
+        frames = frames_in_order(self._folders[path])
+        return name._replace(
+            frames=tuple(FileName(f, self._places(group, text, f)) for f in frames)
+        )
 
-    def unused_members(self) -> Iterator[tuple[str, str, str]]:
-        """The archive, the name and the path of what is left in the archives that are used."""
-        query = "SELECT archive, inner, name FROM files WHERE archive >= 0 AND id NOT IN taken"
-        used = [self.uses(archive.parts[0]) for archive in self._archives]
-        return ((self._archives[n].name, *names) for n, *names in self._sql(query) if used[n])
+    def members(self) -> Iterator[tuple[Archive, str]]:
+        """Those of the archives that are used."""
+        used = [archive.parts[0] in self.used for archive in self.archives]
+        return ((self.archives[n], name) for n, name in self._members if used[n])
 
-    def _look_in_folders(self) -> int:
-        """Most paths lie just where they say. Returns how many do."""
-
-        @functools.lru_cache(32)
-        def children(folder: str) -> dict[str, bool]:
+    def _look_in_folders(self) -> dict[Group, set[str]]:
+        """Most paths lie just where they say. Returns the others."""
+        by_folder = defaultdict(list)
+        for group, texts in self.groups.items():
+            for text in texts:
+                path = _from_root(group, text)
+                by_folder[path.rpartition("/")[0]].append((group, text, path))
+        left: dict[Group, set[str]] = {group: set() for group in self.groups}
+        for folder, wanted in by_folder.items():
             files, folders = self.listing.children(folder)
-            return dict.fromkeys(files, False) | dict.fromkeys(folders, True)
+            there = {*files} if is_remote(self.listing.root) else {*files, *folders}
+            for group, text, path in wanted:
+                if path in there or os.path.lexists(self.listing.url(path)):
+                    self.used.add(path)
+                    self._loose[group] += 1
+                else:
+                    left[group].add(text)
+        return left
 
-        loose = 0
-        for path, text in self._wanted:
-            is_folder = children(posixpath.dirname(path)).get(path)
-            if is_folder is False or (
-                is_folder is None and os.path.lexists(self.listing.url(path))
-            ):
-                self._use(path)
-                self._sql("INSERT OR IGNORE INTO found VALUES ('', ?, ?, ?)", _loose_claim(text))
-                loose += 1
-            else:
-                self._sql("INSERT INTO missing VALUES (?, ?)", (path, text))
-        return loose
-
-    def _search(self, listed: Sequence[Archive], forgiving: bool) -> None:
+    def _list_loose(self) -> list[Archive]:
         names = set()
-        for name in self.listing.walk() if not listed else ():
+        for name in self.listing.walk():
             if is_archive_name(name) or name.endswith(INDEX_SUFFIX):
                 names.add(name)
             elif name.encode(errors="replace").decode() == name:
-                self._add_file(_LOOSE, name, name, [tidy(name)])
-        self._match_as_written()
+                self._add(tidy(name), Copy(_LOOSE, name))
         # A tar with an index is the shard of another data set.
-        archives = find_archives(
-            self.listing.root, (n for n in names if n + INDEX_SUFFIX not in names)
-        )
-        heads = {_head(text) for (text,) in self._sql("SELECT text FROM missing LIMIT 100000")}
-        likely = [a for a in archives if heads.intersection(a.stem.split("/"))]
-        # The root may hold terabytes for other tables, so archives named like the paths go first.
-        for group in (listed, likely, [archive for archive in archives if archive not in likely]):
-            if group and self._any_missing():
-                try:
-                    self._add_archives(group, None if listed else self._wanted)
-                except DataError as error:
-                    if not forgiving:  # With files beside it, it may be no part of the data set.
-                        raise
-                    self.notes.append(str(error))
-                self._match_as_written()
-        self._match_endings()
-        self._take()
+        return find_archives(self.listing.root, (n for n in names if n + INDEX_SUFFIX not in names))
 
-    def _any_missing(self) -> bool:
-        return bool(self._sql("SELECT 1 FROM missing").fetchone())
+    def _add(self, path: str, copy: Copy) -> None:
+        if path not in self.files and file_kind(path) == "image":
+            self._folders[path.rpartition("/")[0]].append(path)
+        if copy not in self.files[path]:
+            self.files[path].append(copy)
 
-    def _add_archives(self, archives: Sequence[Archive], wanted: Wanted | None) -> None:
-        self._wanted.close()  # A connection must not cross a fork.
-        lists = self._unpack([Unpacking(archive, wanted) for archive in archives])
-        for archive, path in zip(archives, lists, strict=True):
-            number = len(self._archives)
-            self._archives.append(archive)
-            for name, holder, _ in read_list(path):
-                if holder:
-                    self._add_file(number, name, holder, full_names(archive, name))
-                else:  # No path finds it, so it is listed as unused.
-                    query = "INSERT OR IGNORE INTO files (archive, name, inner) VALUES (?, ?, ?)"
-                    self._sql(query, (number, name, name))
-            self._add_parts(number, path)
-
-    def _add_parts(self, archive: int, path: str) -> None:
-        rows = ((archive, name, *part) for name, _, part in read_list(path) if part)
-        self._database.executemany("INSERT OR REPLACE INTO parts VALUES (?, ?, ?, ?, ?)", rows)
-
-    def _add_file(self, archive: int, inner: str, holder: str, names: list[str]) -> None:
-        folder = posixpath.dirname(names[0]) if archive != _FOLDER else None
-        row = archive, names[0], folder, inner, holder
-        added = self._sql("INSERT OR IGNORE INTO files VALUES (NULL, ?, ?, ?, ?, ?)", row)
-        if not added.rowcount:
+    def _read(self, archives: Sequence[Archive], is_input: bool) -> None:
+        wanted = None
+        if not is_input:
+            wanted = Wanted.of([text for texts in self._left.values() for text in texts])
+        try:
+            lists = list(self._unpack([Unpacking(archive, wanted) for archive in archives]))
+        except DataError as error:
+            if not self._loose:  # With files beside it, it may be no part of the data set.
+                raise
+            self.notes.append(str(error))
             return
-        spellings = [(name, False) for name in names] + [(holder, True)] * (archive == _FOLDER)
-        spellings += [(inner, True)] * (archive >= 0)
-        self._database.executemany(
-            "INSERT OR IGNORE INTO names VALUES (?, ?, ?)",
-            [(backwards(name), is_inner, added.lastrowid) for name, is_inner in spellings],
-        )
-        if folder and self._wanted.has_folders:
-            folders = [posixpath.dirname(name) for name in names]
-            self._add_file(_FOLDER, folder, posixpath.dirname(inner), folders)
+        for archive, path in zip(archives, lists, strict=True):
+            number = len(self.archives)
+            self.archives.append(archive)
+            self._homes[number] = splits_in(archive.name, by_file_name=True)
+            for name, holder, part in read_list(path):
+                self._members[Copy(number, name)] = holder, part
+                for full in full_names(archive, name) if holder else ():
+                    self._add(full, Copy(number, name))
+
+    def _has(self, path: str) -> bool:
+        return path in self.files or path in self._folders
+
+    def _copies(self, group: Group, text: str, path: str) -> list[Copy]:
+        """Without those in the archives of another split."""
+        copies = self.files.get(path) or self.files[self._folders[path][0]]
+        if not any(self._homes[copy.archive] for copy in copies):
+            return copies
+        own = [copy for copy in copies if _fits_split(group, text, self._homes[copy.archive])]
+        if own or group.split or splits_in(text):
+            return own
+        has_rival = any(home != self._homes[0] for n, home in self._homes.items() if n != _LOOSE)
+        return [] if has_rival else copies  # The table names no split, and there is only this one.
 
     def _match_as_written(self) -> None:
-        """From the table's folder; else from the root, or from the top of an archive."""
-        self._database.create_function("backwards", 1, backwards)
-        self._database.create_function("head", 1, _head)
-        for condition in ("backwards(path) AND NOT is_inner", "backwards(text)"):
-            self._sql(
-                f"INSERT OR IGNORE INTO found SELECT path, file, head(text), {_AS_WRITTEN} "
-                f"FROM missing CROSS JOIN names ON backwards = {condition}"
-            )
-            self._sql("DELETE FROM missing WHERE path IN (SELECT path FROM found)")
+        """From the table's folder, or else from the root."""
+        for group, texts in self._left.items():
+            for text in list(texts):
+                for path in (_from_root(group, text), text):
+                    if self._has(path) and self._copies(group, text, path):
+                        self._found[group][text] = path
+                        texts.remove(text)
+                        break
 
-    def _match_endings(self) -> None:
-        query = (
-            "SELECT DISTINCT id, name, archive FROM names CROSS JOIN files ON id = file "
-            f"WHERE backwards >= ? AND backwards < ? LIMIT {_MOST_COPIES}"
-        )
-        for path, text in self._sql("SELECT path, text FROM missing"):
-            parts = text.split("/")
-            for dropped in range(len(parts)):
-                if files := self._sql(query, ending_in("/".join(parts[dropped:]))).fetchall():
-                    break
-            names = sorted({name for _, name, _ in files})
-            if not files or any(map(self._is_claimed, files)):
-                continue
-            ending = len("/".join(parts[dropped:]))
-            old, new = text[:-ending], names[0][:-ending]
-            if len(names) > 1:
-                fault = (
-                    f"is ambiguous: it could be {names[0]} or {names[1]}. "
-                    "Say which with --rename OLD=NEW"
-                )
-            elif old and new and all(archive == _LOOSE for *_, archive in files):
-                # Unlike those in an archive, the user's own folders mean what they are called.
-                fault = f"is missing: {names[0]} exists, and --rename {old}={new} would take it"
-            else:
-                rows = [(path, file[0], _head(text), dropped) for file in files]
-                self._database.executemany("INSERT INTO found VALUES (?, ?, ?, ?)", rows)
-                continue
-            self._sql("INSERT INTO faults VALUES (?, ?)", (path, fault))
-        self._database.executescript(f"""
-            CREATE TABLE best (head PRIMARY KEY, dropped);
-            INSERT INTO best SELECT head, min(dropped) FROM found GROUP BY head;
-            DELETE FROM found WHERE path IN (
-                SELECT path FROM found AS own WHERE dropped > {_AS_WRITTEN} AND (
-                    dropped > (SELECT dropped FROM best WHERE head = own.head) OR EXISTS (
-                        SELECT 1 FROM found
-                        WHERE file = own.file AND path != own.path AND dropped <= own.dropped)));
-        """)
-        self._say_prefixes()
+    def _match_with_prefix(self, group: Group) -> None:
+        texts = self._left[group]
+        found = self._with_prefix_added(group, texts) or self._with_prefix_dropped(group, texts)
+        taken = {path: text for own in self._found.values() for text, path in own.items()}
+        is_shared = any(taken.setdefault(path, text) != text for text, path in found.items())
+        if not found or is_shared or any(p in self.used and p not in texts for p in found.values()):
+            self.missing.append(group)
+            return
+        self._found[group] = found
+        text, path = min(found.items())
+        self.notes.append(f"the {group.role} {text} was found as {path}, and the others alike")
 
-    def _is_claimed(self, file: Any) -> bool:
-        query = f"SELECT 1 FROM found WHERE file = ? AND dropped = {_AS_WRITTEN}"
-        return self.uses(file[1]) or bool(self._sql(query, file[:1]).fetchone())
+    def _with_prefix_added(self, group: Group, texts: set[str]) -> dict[str, str]:
+        by_prefix: dict[str, dict[str, str]] = defaultdict(dict)
+        seen = set()
+        for path in itertools.chain(self.files, self._folders):
+            for text in (ending for ending in _endings(path) if ending in texts):
+                copies = tuple(self._copies(group, text, path))
+                # A member has two names: with its archive as a folder, and without.
+                if self.may_be(group, text, path) and (text, copies) not in seen:
+                    seen.add((text, copies))
+                    by_prefix[path.removesuffix(text)][text] = path
+        near = {p: own for p, own in by_prefix.items() if p.startswith(f"{group.base}/")}
+        by_prefix = near or by_prefix
+        whole = [own for own in by_prefix.values() if len(own) == len(texts)]
+        if len(whole) == 1:
+            return whole[0]
+        counts = Counter(text for own in by_prefix.values() for text in own)
+        if not counts or max(counts.values()) > 1:
+            return {}
+        # Beside one prefix for most paths, only its like count: `part2/` beside `part1/`.
+        usual = max(by_prefix, key=lambda prefix: len(by_prefix[prefix]))
+        if 2 * len(by_prefix[usual]) > len(counts):
+            by_prefix = {p: own for p, own in by_prefix.items() if _shape(p) == _shape(usual)}
+        return {text: path for own in by_prefix.values() for text, path in own.items()}
 
-    def _say_prefixes(self) -> None:
-        changes: Counter[tuple[str, str]] = Counter()
-        for text, name, dropped in self._sql(
-            "SELECT text, name, dropped FROM found JOIN missing USING (path) "
-            "JOIN files ON id = file GROUP BY path"
-        ):
-            common = len("/".join(text.split("/")[dropped:]))
-            changes[text[:-common], name[:-common]] += 1
-        for (old, new), count in changes.most_common(10):
-            self.notes.append(
-                f"{count:,} of the input's paths were found only with their prefix {old!r} "
-                f"changed to {new!r}, which was the only match"
-            )
+    def _with_prefix_dropped(self, group: Group, texts: set[str]) -> dict[str, str]:
+        by_depth: dict[int, dict[str, str]] = defaultdict(dict)
+        for text in texts:
+            for depth, rest in enumerate(_endings(text)):
+                for path in dict.fromkeys((_from_root(group, rest), rest)):
+                    if self._has(path) and self._may_drop(group, text, rest, path):
+                        by_depth[depth].setdefault(text, path)
+        return max((by_depth[depth] for depth in sorted(by_depth)), key=len, default={})
+
+    def _may_drop(self, group: Group, text: str, rest: str, path: str) -> bool:
+        """Not if the prefix tells which split, side or part the file is of, unlike the root."""
+        prefix, copies = text.removesuffix(rest), self._copies(group, text, path)
+        if not (copies and self.may_be(group, text, path)):
+            return False
+        here = "/".join([*self.listing.root.split("/")[-2:], path])
+        if not set(splits_in(prefix)) <= {*splits_in(here), *self._homes[copies[0].archive]}:
+            return False
+        last = prefix.rstrip("/").rpartition("/")[2]
+        if copies[0].archive == _LOOSE:
+            return "/" in rest or sides(last) <= sides(here)
+        stem = posixpath.basename(self.archives[copies[0].archive].stem)
+        return "/" in rest and (stem == last or _shape(stem) != _shape(last))
+
+    def may_be(self, group: Group, text: str, path: str) -> bool:
+        if not self._has(path) or not self._copies(group, text, path):
+            return False
+        if not _fits_split(group, text, splits_in(path)):
+            return False
+        added = sides(posixpath.dirname(path)) - sides(posixpath.dirname(text))
+        return group.role in added or added.isdisjoint(_OTHER_SIDES.get(group.role, ()))
 
     def _take(self) -> None:
         """Mark what is used, and copy the members that were passed by."""
-        query = "SELECT * FROM files WHERE id IN (SELECT file FROM found)"
-        for file in self._sql(query):
-            for id, archive, name, *_ in self._frames(file[2]) if file[1] == _FOLDER else [file]:
-                self._sql("INSERT OR IGNORE INTO taken VALUES (?)", (id,))
-                for used in [name] if archive == _LOOSE else self._archives[archive].parts[:1]:
-                    self._use(used)
-        for archive in self._archives:
-            for part in archive.parts if self.uses(archive.parts[0]) else ():
-                self._use(part)
-        lacking = self._sql(
-            "SELECT archive, holder FROM files WHERE archive >= 0 AND id IN taken "
-            "AND (archive, holder) NOT IN (SELECT archive, holder FROM parts) ORDER BY archive"
-        )
-        tasks = {
-            number: Unpacking(self._archives[number], names=frozenset(row[1] for row in rows))
-            for number, rows in itertools.groupby(lacking, lambda row: row[0])
-        }
-        for number, path in zip(tasks, self._unpack(list(tasks.values())), strict=True):
-            self._add_parts(number, path)
+        lacking = defaultdict(set)
+        for group, found in self._found.items():
+            for text, path in found.items():
+                for own in [path] if path in self.files else self._folders[path]:
+                    self.used.add(own)
+                    for copy in self._copies(group, text, own):
+                        if copy.archive != _LOOSE:
+                            self.used.update(self.archives[copy.archive].parts)
+                            if not self._part(copy):
+                                lacking[copy.archive].add(self._members[copy][0])
+        tasks = [Unpacking(self.archives[n], names=frozenset(own)) for n, own in lacking.items()]
+        for number, path in zip(lacking, self._unpack(tasks), strict=True):
+            copied = {
+                Copy(number, n): (holder, part) for n, holder, part in read_list(path) if part
+            }
+            self._members |= copied
 
-    def _add_used(self, name: str) -> None:
-        self._sql("INSERT OR IGNORE INTO used VALUES (?)", (tidy(name),))
-        if folder := posixpath.dirname(name).strip("/"):
-            self._use(folder)
+    def _part(self, copy: Copy) -> FilePart | None:
+        holder = Copy(copy.archive, self._members[copy][0])
+        return self._members.get(holder, ("", None))[1]
 
-    def _frames(self, folder: str) -> list[Any]:
-        files = {f[2]: f for f in self._sql("SELECT * FROM files WHERE folder = ?", (folder,))}
-        return [files[name] for name in frames_in_order(files)]
-
-    def _place(self, file: Any) -> str | FilePart:
+    def _places(self, group: Group, text: str, path: str) -> tuple[str | FilePart, ...]:
         """A link to nothing stays a path, which is then missing."""
-        _, archive, _, _, inner, holder = file
-        query = "SELECT path, start, length FROM parts WHERE archive = ? AND holder = ?"
-        part = self._sql(query, (archive, holder)).fetchone()
-        return FilePart(*part) if part else inner
+        copies = self._copies(group, text, path)
+        return tuple((c.archive != _LOOSE and self._part(c)) or c.holder for c in copies)
 
 
-def _head(text: str) -> str:
-    return text.partition("/")[0] if "/" in text else ""
+def _from_root(group: Group, text: str) -> str:
+    return posixpath.normpath(posixpath.join(group.base, text)) if group.base else text
 
 
-def _loose_claim(text: str) -> tuple[str, str, int]:
-    """One row of `found` stands for all the paths with this head that lie where they say."""
-    return f"in {_head(text)}", _head(text), _AS_WRITTEN
+def _fits_split(group: Group, text: str, splits: Sequence[str]) -> bool:
+    """Whether a file in these splits can be meant by this path of this table."""
+    return not splits or set(splits) <= set(splits_in(text) or [group.split or "train"])
+
+
+def _endings(path: str) -> Iterator[str]:
+    """The path, and what is left of it without each prefix."""
+    while path:
+        yield path
+        path = path.partition("/")[2]
+
+
+def _shape(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
+
+
+def _hashes(texts: Iterable[str]) -> np.ndarray:
+    return np.fromiter((xxhash.xxh3_64_intdigest(t.encode(errors="replace")) for t in texts), "u8")
+
+
+def _has_any(ordered: np.ndarray, hashes: np.ndarray) -> bool:
+    return bool((ordered.take(ordered.searchsorted(hashes), mode="clip") == hashes).any())

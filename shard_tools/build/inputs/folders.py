@@ -1,286 +1,318 @@
-"""Matches the files of a folder by stem: `src/a.jpg` with `tgt/a.png`, or `a_src.jpg` beside it."""
+"""A folder as a stream of rows: one for each stem, with the file that each pattern finds for it."""
 
 import itertools
-import os
+import posixpath
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
-from shard_tools.build.draft import Choices, Content, FileName, RowDraft
-from shard_tools.build.inputs.expressions import natural_order
-from shard_tools.build.inputs.listing import CAPTION_EXTENSIONS, extension_of, is_bookkeeping
-from shard_tools.build.mapping import (
-    FILE_EXTENSIONS,
-    Roles,
-    assign_roles,
-    check_asked,
-    check_rivals,
-    check_spare,
+from shard_tools.build.cells import File
+from shard_tools.build.columns import InputColumn, columns_of
+from shard_tools.build.draft import Choices, FileName
+from shard_tools.build.inputs.frames import find_clips, is_series, numbered_folders
+from shard_tools.build.inputs.matching import Match, match_patterns, pattern_regex, slots_in
+from shard_tools.build.inputs.patterns import Pattern, find_patterns
+from shard_tools.build.inputs.side_tables import SideTable, side_tables
+from shard_tools.build.inputs.stream import Stream, Tree
+from shard_tools.build.mapping import BY_PATH, RowMapping
+from shard_tools.build.names import (
+    FRAMES,
+    PICTURES,
+    extension_of,
+    file_kind,
+    meaning,
+    sides,
+    without_extension,
 )
-from shard_tools.build.presets import AFTER_WORDS, BEFORE_WORDS, FOLDER_NAMES, NAMES
-from shard_tools.tables.formats import plain_name
-from wdsloader import DataError
-from wdsloader.errors import SampleFault
-from wdsloader.media.members import IMAGE_EXTENSIONS
+from shard_tools.build.roles import RoleChooser
+from shard_tools.build.selectors import natural_order, select, unpack
+from shard_tools.build.suggest import Fix, Unclear
+from shard_tools.tables.formats import Row, plain_name
+from wdsloader.storage import redact
 
-_MEMBERS = {"source": "src.*", "target": "tgt.*", "mask": "mask.*", "prompt": "txt"}
-_ENDING = re.compile(r"(.+)[._-](src|source|tgt|target|mask|prompt|ref\d*)", re.IGNORECASE)
-# These also end ordinary names, so they count only where they pair most files up.
-_WORDS = "|".join(sorted({*BEFORE_WORDS, *AFTER_WORDS, *NAMES["prompt"], "mask", r"ref\d*"}))
-_LOOSE_ENDING = re.compile(rf"(.+)[/._-]({_WORDS})", re.IGNORECASE)
-_NAME_ENDING = re.compile(rf"(.*[^/])[._-]({_WORDS})", re.IGNORECASE)
-_CAPTION_NAME = re.compile(r"(.+)/(prompt|caption|instruction|meta|metadata)", re.IGNORECASE)
-_NUMBERED = re.compile(r"(.+?)_?(\d{1,3})")
-
-Matches = dict[str, dict[str, list[str]]]  # stem -> member -> paths
+_READ_TOGETHER = 256
+_INNER = re.compile(r"(.*?\.\w+):(.+)")  # `{stem}.json:prompt`
 
 
-class Matched(NamedTuple):
-    roles: dict[str, str]
-    drafts: list[RowDraft]
-    notes: list[str]
+class Folder:
+    """Its columns are the `patterns` of its files, and what its JSON files and tables hold."""
 
+    def __init__(self, tree: Tree, choices: Choices) -> None:
+        self._tree, self._choices, self._label = tree, choices, redact(tree.root)
+        self._files = _listed(tree.names, bool(choices.fps))
+        asked = (choices.source, choices.target, choices.prompt, *choices.fields.values())
+        self._patterns = find_patterns(self._files, {name.strip("/") for name in asked if name})
+        self._side_tables: dict[str, SideTable] = side_tables(tree, self._patterns, choices)
+        self._columns = self._find_columns()
+        self.chooser = RoleChooser(self._columns, choices, self._resolve)
 
-def frames_in_order(names: Iterable[str]) -> list[str]:
-    """The pictures of a folder that is a clip."""
-    stills = (n for n in names if extension_of(n) in IMAGE_EXTENSIONS and not n.startswith("."))
-    return sorted(stills, key=natural_order)
+    def stream(self) -> Stream:
+        """Raises `Unclear` if the roles are in doubt."""
+        mapping = self.chooser.mapping(self._label)
+        if not any(name in mapping.selectors for name in ("target", "chosen")):
+            self._check_no_target(mapping)
+        rows = list(self._rows(mapping))
+        self._check_paired(mapping, rows)
+        self._check_not_frames(mapping)
+        # The rows hold each selector's value, and their stems.
+        mapping = replace(mapping, roles={"key": "{stem}"} | dict(mapping.roles))
+        return Stream(self._label, mapping, lambda: rows, self._tree.root, from_text=True)
 
+    def count(self) -> int:
+        return max((len(p.stems) for p in self._patterns if p.kind in PICTURES), default=0)
 
-def check_series(frames: Iterable[str]) -> None:
-    """A thumbnail, a mask or a second copy among the frames must not become one."""
-    stems = [os.path.splitext(os.path.basename(frame))[0] for frame in frames]
-    patterns = {re.sub(r"\d+", "0", stem): stem for stem in stems}
-    if len(patterns) > 1 or len(set(stems)) < len(stems):
-        shown = " and ".join(list(patterns.values())[:2])
-        raise SampleFault(f"is not one series of numbered frames: it has {shown}")
+    def _find_columns(self) -> list[InputColumn]:
+        pictures = [p for p in self._patterns if p.kind in PICTURES]
+        stems = Counter(stem for pattern in pictures for stem in pattern.stems)
+        has_source = any(meaning(pattern.name).picture == "source" for pattern in pictures)
+        columns: dict[tuple[str, str], InputColumn] = {}
+        for pattern in self._patterns:
+            shared = sum(stems[stem] > (pattern.kind in PICTURES) for stem in pattern.stems)
+            is_apart = bool(stems) and not shared and pattern.stems != {""}
+            is_minor = has_source or 4 * len(pattern.stems) < self.count()
+            is_told = meaning(pattern.name).picture or sides(pattern.name)
+            if is_apart and pattern.kind in PICTURES and is_minor and not is_told:
+                continue  # a teaser, or some samples
+            if pattern.kind == "json":
+                columns |= {(c.selector, ""): c for c in self._inside(pattern) if not is_apart}
+            elif pattern.kind in PICTURES or not is_apart or pattern.subfolder:
+                column = self._column(pattern, len(pictures) == 1)
+                if not (pictures and column.looks == "array" and not column.meaning.picture):
+                    _add_column(columns, column, pattern)
+        own = _one_caption(list(columns.values()), self._patterns)
+        return own + [column for table in self._side_tables.values() for column in table.columns]
 
+    def _column(self, pattern: Pattern, is_only_picture: bool) -> InputColumn:
+        name = pattern.name
+        if is_only_picture and pattern.kind in PICTURES and meaning(name).picture is None:
+            name = pattern.kind
+        return InputColumn(name, pattern.text, pattern.kind, examples=pattern.paths[:1])
 
-def has_gaps(frames: Iterable[str]) -> bool:
-    """Whether the numbers of a series go up by unequal steps. Every fifth frame has no gaps."""
-    numbers = (map(int, re.findall(r"\d+", _split(os.path.basename(f))[0])) for f in frames)
-    counting = [series for series in zip(*numbers, strict=True) if len(set(series)) > 1]
-    steps = {b - a for a, b in itertools.pairwise(counting[-1])} if counting else ()
-    return len(steps) > 1
+    def _inside(self, pattern: Pattern) -> list[InputColumn]:
+        """The texts in JSON files."""
+        names = [self._files[path][0].text for path in pattern.paths[:16]]
+        values = (unpack(data.decode("utf-8-sig", "replace")) for data in self._tree.read(names))
+        found = columns_of(value for value in values if isinstance(value, dict))
+        texts = (column for column in found if column.looks in ("prose", "word"))
+        return [replace(c, selector=f"{pattern.text}:{c.selector}", filled_in=set()) for c in texts]
 
+    def _resolve(self, role: str, selector: str) -> tuple[str, list[InputColumn]] | None:
+        """An option names a column, a subfolder, a pattern, a table, or a value in JSON."""
+        if role in ("start", "end", "key", "split") or "|" in selector:
+            exact = [column for column in self._columns if column.selector == selector]
+            return (selector, exact) if exact or ("{" in selector and "|" in selector) else None
+        if inner := re.fullmatch(r"json[:.[](.+)", selector):
+            sidecars = [pattern for pattern in self._patterns if pattern.kind == "json"]
+            most = max(sidecars, key=lambda pattern: len(pattern.paths), default=None)
+            return most and self._resolve(role, f"{most.text}:{inner[1]}")
+        file = (_INNER.fullmatch(selector) or [selector, selector])[1]
+        if table := self._side_tables.get(file):
+            return table.resolve(selector)
+        wanted = ("text",) if role == "prompt" else (*PICTURES, "array")
+        named = [p.text for p in self._patterns if _is_called(p, selector.strip("/"))]
+        columns = [c for c in self._columns if c.selector.partition("|")[0] in named]
+        columns = [column for column in columns if column.looks in wanted] or columns
+        if len(columns) > 1:  # A subfolder's masks, say, are no part of it.
+            columns = [c for c in columns if plain_name(c.name) == plain_name(selector)] or columns
+        if columns and (len(columns) == 1 or role == "prompt"):
+            return columns[0].selector, columns[:1]
+        for pattern in _spellings(file, "txt" if role == "prompt" else "*"):
+            regex = pattern_regex(pattern)
+            if any(map(regex.fullmatch, self._files)) and (
+                role != "prompt" or file != selector or file_kind(pattern) != "json"
+            ):
+                read = [c for c in self._columns if c.examples and regex.fullmatch(c.examples[0])]
+                return pattern + selector[len(file) :], read
+        return None
 
-def sidecar_selector(choices: Choices) -> str | None:
-    """`--prompt json:instruction` takes each prompt from the JSON file beside its picture."""
-    return choices.prompt if re.match(r"json[:.[]", choices.prompt or "") else None
+    def _rows(self, mapping: RowMapping) -> Iterator[Row]:
+        selectors = [s for s in mapping.selectors.values() if s != BY_PATH]
+        of_files = {s: _patterns_in(s) for s in selectors if _file_of(s) not in self._side_tables}
+        patterns = {pattern for own in of_files.values() for pattern in own}
+        if self._choices.source != "":  # The files of a column with no role join no other.
+            patterns |= {pattern.text for pattern in self._patterns}
+        matches = match_patterns(patterns, self._files)
+        leaders = (mapping.selectors.get(role) for role in ("target", "chosen", "source"))
+        lead = next((s for s in (*leaders, *of_files) if s in of_files), None)
+        if lead is None:
+            return
+        slots = slots_in(lead) or {"stem"}
+        # A source or a prompt with no target is a row too, which is then rejected.
+        main = [mapping.roles.get(role, "") for role in ("source", "prompt") if slots_in(lead)]
+        alike = [p for one in main for p in of_files.get(one, ()) if slots_in(p) == slots]
+        rows = {m.key(slots): m for pattern in (*alike, *of_files[lead]) for m in matches[pattern]}
+        lookups = {s: _Lookup(own, slots, matches) for s, own in of_files.items()}
+        keys = iter(sorted(rows))
+        while batch := list(itertools.islice(keys, _READ_TOGETHER)):
+            made = [self._row(key, rows[key], lookups) for key in batch]
+            for selector in filter(_INNER.fullmatch, of_files):
+                self._read_inside(selector, made)
+            for key, row in zip(batch, made, strict=True):
+                names = [
+                    cell.content.text for cell in row.values.values() if isinstance(cell, File)
+                ]
+                for name, table in self._side_tables.items():
+                    if own := [s for s in selectors if _file_of(s) == name]:
+                        self._tree.used.add(name)
+                        row.values.update(table.cells(key, names, own))
+                yield row
 
+    def _row(self, key: str, lead: Match, lookups: Mapping[str, "_Lookup"]) -> Row:
+        values: dict[str, Any] = {"{stem}": key}
+        for selector, lookup in lookups.items():
+            found = lookup.find(lead)
+            files = [File(file) for match in found for file in self._files[match.path]]
+            if len(files) > len({without_extension(match.path) for match in found}):
+                both = " and ".join(str(file.content[0]) for file in files[:2])
+                return Row(key, {}, f"is ambiguous: {both} have one stem")
+            values[selector] = files[0] if len(files) == 1 else files
+        return Row(key, values)
 
-def folder_roles(folders: Sequence[str], choices: Choices) -> Roles:
-    roles = assign_roles(folders, replace(choices, key="", start=None, end=None))
-    for role, usual in FOLDER_NAMES.items():
-        name = next((n for wanted in usual for n in roles.others if plain_name(n) == wanted), None)
-        if name and role not in roles.single and getattr(choices, role, None) is None:
-            roles.single[role] = name
-            roles.others.remove(name)
-    # Of `control_1` and `control_2`, the first is the source and the others are references.
-    sources = {*NAMES["source"], *FOLDER_NAMES["source"]}
-    numbered = {
-        name: int(found[2])
-        for name in roles.others
-        if (found := _NUMBERED.fullmatch(plain_name(name))) and found[1] in sources
-    }
-    for name in sorted(numbered, key=numbered.__getitem__) if choices.source != "" else ():
-        if roles.single.setdefault("source", name) != name:
-            roles.references.append(name)
-        roles.others.remove(name)
-    return roles
+    def _read_inside(self, selector: str, rows: list[Row]) -> None:
+        rows = [row for row in rows if isinstance(row.values.get(selector), File)]
+        names = list({row.values[selector].content.text: None for row in rows})
+        contents = dict(zip(names, self._tree.read(names), strict=True))
+        self._tree.used.update(names)
+        inner = selector[len(_file_of(selector)) :]
+        for row in rows:
+            text = contents[row.values[selector].content.text].decode("utf-8-sig", "replace")
+            row.values[selector] = select({"json": text}, f"json{inner}")
 
-
-def top_folders(names: Iterable[str]) -> list[str]:
-    return sorted({n.partition("/")[0] for n in names if "/" in n and not n.startswith("__")})
-
-
-def below_wrapper(names: Sequence[str], choices: Choices) -> tuple[str, Sequence[str]]:
-    """An archive often wraps a data set in one folder. Returns that folder and the names in it."""
-    prefix, inside = "", [name for name in names if not is_bookkeeping(name)]
-    while "target" not in folder_roles(tops := top_folders(inside), choices).single:
-        if len(tops) != 1 or not all("/" in name for name in inside):
-            return "", names
-        prefix, inside = f"{prefix}{tops[0]}/", [name.partition("/")[2] for name in inside]
-    return prefix, inside
-
-
-def roles_among(names: Sequence[str], choices: Choices) -> dict[str, str]:
-    """The subfolder in each role."""
-    return folder_roles(top_folders(below_wrapper(names, choices)[1]), choices).single
-
-
-def match_folder(all_names: Sequence[str], choices: Choices, label: str) -> Matched:
-    """What was taken for what, and a draft for each stem."""
-    prefix, names = below_wrapper(all_names, choices)
-    captions: Sequence[str] = CAPTION_EXTENSIONS if choices.prompt != "" else ()
-    if sidecar_selector(choices):
-        captions, choices = ("json",), replace(choices, prompt=None)
-    names = [name for name in names if not is_bookkeeping(name)]
-    folders = top_folders(names)
-    roles = folder_roles(folders, choices)
-    is_flat = not (roles.single or choices.source or choices.target or choices.fields)
-    if not (is_flat and (matches := _match_flat(names, choices, captions, label))):
-        check_asked(roles, replace(choices, key=None), folders, label, "subfolder")
-        pictures = top_folders(n for n in names if extension_of(n) in FILE_EXTENSIONS)
-        spare = {name: "file" for name in roles.others if name in pictures}
-        if "source" not in roles.single and choices.source is None:
-            check_spare(["source"], spare, roles.single["target"], folders, label, "subfolder")
-        check_rivals(roles, spare, choices, label, "subfolder")
-        matches = _match_subfolders(names, roles, captions)
-    clips, notes = _gather_clips(matches, choices)
-    drafts = list(_drafts(matches, clips, prefix))
-    for role, name in (("source", "src.*"), ("prompt", "txt")):
-        own = [draft for draft in drafts if name in draft.members]
-        is_unpaired = len(own) > 1 and not any("tgt.*" in draft.members for draft in own)
-        if is_unpaired and getattr(choices, role) != "":
-            raise DataError(
-                f"{label}: none of the {len(own):,} {role}s, such as {own[0].key!r}, has a target "
-                f'of the same stem. List the pairs in a table, or give --{role} "" to do without.'
+    def _check_no_target(self, mapping: RowMapping) -> None:
+        if (source := mapping.roles.get("source")) and self._choices.target is None:
+            raise Unclear(
+                f"{self._label}: {source} is named like a source, but there is no target",
+                [
+                    Fix("If they are the targets", {"source": "", "target": source}),
+                    Fix("For a set with no target", {"target": ""}),
+                ],
             )
-    return Matched(roles.describe(), drafts, notes)
 
+    def _check_paired(self, mapping: RowMapping, rows: list[Row]) -> None:
+        """Raise if none of a column's files has a target of its stem."""
+        target = mapping.roles.get("target", "")
+        whole = [row.values for row in rows if row.values.get(target)]
+        for role in ("source", "prompt"):
+            selector = mapping.roles.get(role)
+            if whole and selector and not any(values.get(selector) for values in whole):
+                fixes = [Fix(f"For a set with no {role}", {role: ""})]
+                raise Unclear(
+                    f"{self._label}: no target ({target}) has a {role} ({selector}) of the same "
+                    "stem. Name them with patterns such as '{stem}_0.*', or list them in a table",
+                    fixes if getattr(self._choices, role) is None else [],
+                    [str(column) for column in self._columns],
+                )
 
-def _split(path: str) -> tuple[str, str]:
-    """The stem and the extension. The stem of a caption `a.png.txt` is `a`."""
-    stem, extension = os.path.splitext(unicodedata.normalize("NFC", path))[0], extension_of(path)
-    if extension in (*CAPTION_EXTENSIONS, "json") and extension_of(stem) in FILE_EXTENSIONS:
-        stem = os.path.splitext(stem)[0]
-    return stem, extension
-
-
-def _new_matches() -> Matches:
-    return defaultdict(lambda: defaultdict(list))
-
-
-def _match_subfolders(names: Sequence[str], roles: Roles, captions: Sequence[str]) -> Matches:
-    def files(folder: str) -> Iterator[tuple[str, str, str]]:
-        start = f"{folder}/"
-        return ((*_split(n[len(start) :]), n) for n in names if n.startswith(start))
-
-    homes = {_MEMBERS[role]: name for role, name in roles.single.items()}
-    homes |= {f"ref{number}.*": name for number, name in enumerate(roles.references)}
-    # Captions often lie beside their pictures.
-    for name in [homes[member] for member in ("tgt.*", "src.*") if member in homes]:
-        if any(extension in captions for _, extension, _ in files(name)):
-            homes.setdefault("txt", name)
-    matches = _new_matches()
-    for member, name in homes.items():
-        for stem, extension, path in files(name):
-            if extension in (captions if member == "txt" else FILE_EXTENSIONS):
-                matches[stem][member].append(path)
-    for member, name in roles.fields.items():
-        for stem, extension, path in files(name):
-            if extension in FILE_EXTENSIONS or extension in ("txt", "json"):
-                ending = "*" if extension in FILE_EXTENSIONS else extension
-                whole = member if "." in member or member == ending else f"{member}.{ending}"
-                matches[stem][whole].append(path)
-    # `src/a_src.jpg` goes with `tgt/a_tgt.jpg`, and `tgt/a.jpg` with `mask/a_mask.png`.
-    shortened = _new_matches()
-    for stem, found in matches.items():
-        for member, paths in found.items():
-            shortened[short[1] if (short := _NAME_ENDING.fullmatch(stem)) else stem][member] += (
-                paths
+    def _check_not_frames(self, mapping: RowMapping) -> None:
+        """Several folders that count alike, with no caption for each picture, may be clips."""
+        target = mapping.roles.get("target", "")
+        if self._choices.fps or "{" in (self._choices.target or "") or not target:
+            return
+        if "{stem}" in mapping.roles.get("prompt", "") or self._side_tables:
+            return
+        own = filter(pattern_regex(_patterns_in(target)[0]).fullmatch, self._files)
+        series = [s for s in numbered_folders(own).values() if len(s) > 2 and is_series(s)]
+        firsts = Counter(posixpath.basename(min(stills, key=natural_order)) for stills in series)
+        if firsts and firsts.most_common(1)[0][1] > 1:
+            raise Unclear(
+                f"{self._label}: {posixpath.dirname(series[0][0])} and others may be folders of "
+                "frames, or of separate pictures",
+                [
+                    Fix("If each folder is a clip (give its true rate)", {"fps": 25}),
+                    Fix("If each picture is a sample", {"target": target}),
+                ],
             )
-    return max(matches, shortened, key=_paired_members)
 
 
-def _paired_members(matches: Matches) -> int:
-    return len({member for found in matches.values() if "tgt.*" in found for member in found})
+class _Lookup:
+    """The files of one selector, by the slots that they share with the rows."""
+
+    def __init__(self, patterns: list[str], slots: set[str], matches: Mapping[str, Any]) -> None:
+        self._indexes = []
+        for pattern in patterns:
+            shared = slots_in(pattern) & (slots | {"folder"})
+            index = defaultdict(list)
+            for match in matches[pattern]:
+                index[match.key(shared)].append(match)
+            self._indexes.append((shared, index))
+
+    def find(self, lead: Match) -> list[Match]:
+        found = []
+        for shared, index in self._indexes:
+            own = index.get(lead.key(shared), ())
+            found += sorted(own, key=lambda m: natural_order(m.path)) if len(own) > 1 else own
+        return found
 
 
-def _match_flat(
-    names: Sequence[str], choices: Choices, captions: Sequence[str], label: str
-) -> Matches:
-    matches, loose = (_by_ending(names, captions, ending) for ending in (_ENDING, _LOOSE_ENDING))
-    pairs = sum(
-        len(found.get("src.*", ())) == len(found.get("tgt.*", ())) == 1 for found in loose.values()
-    )
-    if 2 * pairs > len(loose) and pairs > sum("src.*" in found for found in matches.values()):
-        return loose
-    members = {member for found in matches.values() for member in found}
-    if members <= {"txt"}:
-        return {}
-    if "txt" not in members and choices.prompt is None and top_folders(names):
-        return {}  # More likely pairs in subfolders of unknown names than loose pictures.
-    if (
-        len(homes := top_folders(matches)) > 1
-        and not choices.fps
-        and not set(homes) <= set(matches)
-    ):
-        inner = [stem.partition("/")[2] for stem in matches if "/" in stem]
-        paired = top_folders(stem for stem, found in matches.items() if len(found) > 1)
-        together = paired == homes or (paired and choices.source == "")
-        if len(inner) > len(set(inner)) and not together:
-            raise DataError(
-                f"{label}: the subfolders {', '.join(homes[:20])} hold files of the same names. "
-                "Say which is which with --source, --target and --prompt, or give --fps if each "
-                "is a clip."
-            )
-    return matches
+def listed_name(path: str) -> str:
+    """One spelling: accents composed, the extension in lower case, and `a.png.txt` as `a.txt`."""
+    if not (extension := extension_of(path)):
+        return path
+    stem = unicodedata.normalize("NFC", path[: -len(extension) - 1])
+    if extension in ("txt", "caption", "json") and file_kind(stem) in PICTURES:
+        stem = without_extension(stem)
+    return f"{stem}.{extension}"
 
 
-def _by_ending(names: Sequence[str], captions: Sequence[str], ending: re.Pattern[str]) -> Matches:
-    matches, bare = _new_matches(), []
-    for path in names:
-        stem, extension = _split(path)
-        found = ending.fullmatch(stem)
-        stem, word = (found[1], found[2].lower()) if found else (stem, "")
-        if extension in captions:
-            matches[stem]["txt"].append(path)
-        elif extension in FILE_EXTENSIONS and word:
-            name = "src" if word in BEFORE_WORDS else "tgt" if word in AFTER_WORDS else word
-            matches[stem][f"{name}.*"].append(path)
-        elif extension in FILE_EXTENSIONS:
-            bare.append((stem, path))
-    edited = {stem for stem, found in matches.items() if "tgt.*" in found and "src.*" not in found}
-    for stem, path in bare:  # Beside `a_edited.png`, `a.png` is the source.
-        matches[stem]["src.*" if stem in edited else "tgt.*"].append(path)
-    return matches
+def _listed(names: list[str], has_rate: bool) -> dict[str, list[FileName]]:
+    """By their `listed_name`. A folder of frames is one file, and its caption lies beside it."""
+    clips = find_clips(names, has_rate)
+    files = defaultdict(list)
+    for folder, frames in clips.items():
+        clip = FileName(folder or ".", frames=tuple(map(FileName, frames)))
+        files[listed_name(f"{folder or 'clip'}.{FRAMES}")].append(clip)
+    for name in names:
+        folder, _, base = name.rpartition("/")
+        if folder not in clips:
+            files[listed_name(name)].append(FileName(name))
+        elif file_kind(name) == "text" and meaning(without_extension(base)).text:
+            files[listed_name(f"{folder or 'clip'}.txt")].append(FileName(name))
+        elif file_kind(name) != "image":
+            files[listed_name(name)].append(FileName(name))
+    return dict(files)
 
 
-def _gather_clips(matches: Matches, choices: Choices) -> tuple[Matches, list[str]]:
-    """Takes out the folders of frames: those that have one prompt, or all with --fps."""
-    inside: dict[str, list[str]] = defaultdict(list)
-    for stem in list(matches):
-        if (caption := _CAPTION_NAME.fullmatch(stem)) and matches[stem].keys() == {"txt"}:
-            matches[caption[1]]["txt"] += matches.pop(stem)["txt"]
-        elif "/" in stem:
-            inside[stem.rpartition("/")[0]].append(stem)
-    clips = _new_matches()
-    notes: list[str] = []
-    for folder, stems in inside.items():
-        paths = [path for stem in stems for found in matches[stem].values() for path in found]
-        is_numbered = all(re.search(r"\d[^/]*$", stem) for stem in stems)
-        if not is_numbered or len(frames_in_order(paths)) < len(paths):
-            continue
-        if folder in matches or choices.fps:
-            for stem in stems:
-                for member, found in matches.pop(stem).items():
-                    clips[folder][member] += found
-        elif len(stems) > 1 and not notes:
-            notes.append(
-                f"each picture in {folder} is a sample of its own; --fps would make it one clip"
-            )
-    return clips, notes
+def _add_column(columns: dict[Any, InputColumn], column: InputColumn, pattern: Pattern) -> None:
+    """`control/a.png` and `control/b_0.png` are one column."""
+    key = column.name, pattern.subfolder if column.is_picture else pattern.text
+    if key in columns and "{n}" in column.selector + columns[key].selector:
+        columns[key].selector += f"|{column.selector}"
+    else:
+        columns[(column.selector, "") if key in columns else key] = column
 
 
-def _drafts(matches: Matches, clips: Matches, prefix: str) -> Iterator[RowDraft]:
-    for stem in sorted({*matches, *clips}):
-        found = matches.get(stem, {})
-        members: dict[str, Content] = {}
-        fault = None
-        for name, paths in clips.get(stem, {}).items():
-            frames = tuple(FileName(prefix + path) for path in frames_in_order(paths))
-            members[name] = FileName(os.path.dirname(frames[0].text), frames=frames)
-        for name, paths in found.items():
-            # kohya's scripts keep tags in `.txt` beside a sentence in `.caption`.
-            paths = [path for path in paths if extension_of(path) == "txt"] or paths
-            if len(paths) > 1 or name in members:
-                fault = f"the sample is ambiguous: {' and '.join([*paths, stem][:2])} have one stem"
-            members[name] = FileName(prefix + paths[0])
-        if "tgt.*" not in members:
-            fault = fault or f"the sample has no target: {stem} has no target file"
-        yield RowDraft(stem, stem, members, fault=fault)
+def _one_caption(columns: list[InputColumn], patterns: list[Pattern]) -> list[InputColumn]:
+    """Of the captions beside pictures, the target's counts; and `.txt` before `.caption`."""
+    counts = {pattern.text: len(pattern.paths) for pattern in patterns}
+    captions = [column for column in columns if (column.name, column.looks) == ("caption", "text")]
+
+    def merit(column: InputColumn) -> tuple[bool, int, bool]:
+        is_of_source = "source" in sides(column.selector)
+        return not is_of_source, counts[column.selector], column.selector.endswith(".txt")
+
+    best = max(captions, key=merit, default=None)
+    return [column for column in columns if column is best or column not in captions]
+
+
+def _is_called(pattern: Pattern, name: str) -> bool:
+    return plain_name(name) in (plain_name(pattern.subfolder), plain_name(pattern.name))
+
+
+def _spellings(text: str, extension: str) -> list[str]:
+    """A subfolder stands for the files in it, and a pattern needs no extension."""
+    text = listed_name(text.strip("/").removeprefix("./"))
+    if "{" in text or "*" in text:
+        return [text, f"{text}.{extension}"]
+    return [f"{text}/{{stem}}.{extension}", text, f"{text}.{extension}"]
+
+
+def _file_of(selector: str) -> str:
+    inner = _INNER.fullmatch(selector)
+    return inner[1] if inner else selector
+
+
+def _patterns_in(selector: str) -> list[str]:
+    return _file_of(selector).split("|")

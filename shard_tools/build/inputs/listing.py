@@ -1,24 +1,16 @@
-"""The names in a local or remote folder, and what they say: which kind of file, which split."""
+"""The files in a local or remote folder."""
 
 import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from shard_tools.build.mapping import FILE_EXTENSIONS, words
-from shard_tools.build.presets import AFTER_WORDS, BEFORE_WORDS
+from shard_tools.build.names import split_of
 from wdsloader.storage import Storage, is_remote, join
 
-CAPTION_EXTENSIONS = ("txt", "caption")
-TABLE_EXTENSIONS = ("parquet", "arrow", "jsonl", "ndjson", "csv", "tsv", "json")
-
-_HELD_OUT = ("val", "valid", "validation", "test", "dev", "eval")
-_SPLIT = re.compile(
-    rf"(train|{'|'.join(_HELD_OUT)})(?:ing|uation)?[-_ ]?(?:set|data|split|images|imgs|videos|\d*)"
-)
 # Files that describe a data set, or index it, and hold no sample.
 _BOOKKEEPING = re.compile(
     r"(readme|licen[sc]e|notice)(\..*)?|thumbs\.db|desktop\.ini|dataset_(dict|infos?)\.json"
@@ -28,55 +20,20 @@ _BOOKKEEPING = re.compile(
 
 
 def is_hidden(path: str) -> bool:
-    return any(part.startswith((".", "__MACOSX")) for part in path.split("/"))
+    return path.startswith(".") or "/." in path or "__MACOSX" in path
 
 
 def is_bookkeeping(path: str) -> bool:
     return bool(_BOOKKEEPING.fullmatch(path.rpartition("/")[2].lower()))
 
 
-def extension_of(path: str) -> str:
-    return os.path.splitext(path)[1][1:].lower()
-
-
-def has_sides(names: Iterable[str]) -> bool:
-    """Whether a folder on these paths is named after one side of an edit."""
-    parts = {part.lower() for name in names for part in name.split("/")[:-1]}
-    return not parts.isdisjoint(BEFORE_WORDS | AFTER_WORDS)
-
-
-def table_names(names: Sequence[str]) -> list[str]:
-    """Those that may be tables. JSON that is named after a picture describes just that picture."""
-
-    def stem(name: str) -> str:
-        return name.rpartition("/")[2].partition(".")[0]
-
-    tables = [n for n in names if extension_of(n) in TABLE_EXTENSIONS and not is_bookkeeping(n)]
-    described = {stem(n) for n in names if extension_of(n) in FILE_EXTENSIONS} if tables else ()
-    return [name for name in tables if extension_of(name) != "json" or stem(name) not in described]
-
-
-def split_of(path: str, *, by_file_name: bool = True) -> str | None:
-    """`train`, `val` and so on, as a folder on the way says, or the name of a table or a tar."""
-    *folders, name = path.lower().split("/")
-    parts = [*folders, *sorted(words(name))] if by_file_name else folders
-    found = [match[1] for part in parts if (match := _SPLIT.fullmatch(part))]
-    return found[-1] if found else None
-
-
-def training_split(
-    paths: Iterable[str], *, by_file_name: bool = True
-) -> tuple[list[str], set[str]]:
+def for_training(paths: Iterable[str], *, by_file_name: bool) -> tuple[list[str], set[str]]:
     """The paths without those of held-out splits, unless there are no others; and those splits."""
-    splits = {path: split_of(path, by_file_name=by_file_name) for path in paths}
-    kept = [path for path, split in splits.items() if split not in _HELD_OUT]
-    if not kept or not (by_file_name or "train" in splits.values()):
+    splits = {path: split_of(path, by_file_name=by_file_name) or "train" for path in paths}
+    kept = [path for path, split in splits.items() if split == "train"]
+    if not kept:
         return list(splits), set()
-    return kept, {split for split in splits.values() if split in _HELD_OUT}
-
-
-def is_held_out(value: object) -> bool:
-    return isinstance(value, str) and split_of(f"{value.strip()}/") in _HELD_OUT
+    return kept, set(splits.values()) - {"train"}
 
 
 class Listing:
@@ -92,6 +49,9 @@ class Listing:
     def url(self, name: str) -> str:
         return join(self.root, name) if name else self.root
 
+    def size(self, names: Iterable[str]) -> int:
+        return sum(info.size for name in names if (info := self._storage.stat(self.url(name))))
+
     def children(self, folder: str = "") -> tuple[list[str], list[str]]:
         """The files and the folders directly in a folder."""
         if is_remote(self.root):
@@ -99,8 +59,9 @@ class Listing:
             files = files - folders
         else:
             kinds: dict[str, bool] = {}
+            start = os.path.join(folder, "")
             with suppress(*self._ignored), os.scandir(self.url(folder)) as scanned:
-                kinds = {os.path.join(folder, entry.name): entry.is_dir() for entry in scanned}
+                kinds = {start + entry.name: entry.is_dir() for entry in scanned}
             files = {name for name, is_folder in kinds.items() if not is_folder}
             folders = kinds.keys() - files
         return (

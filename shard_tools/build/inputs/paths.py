@@ -11,16 +11,24 @@ from wdsloader.errors import SampleFault
 from wdsloader.storage import is_remote, join, redact
 
 
-def renamed(text: str, prefixes: Mapping[str, str] | None) -> str:
-    """With the longest of the old prefixes that fits replaced."""
-    text = text.replace("\\", "/")
-    plain = {
-        old.replace("\\", "/").removeprefix("./"): new for old, new in (prefixes or {}).items()
-    }
-    for old in sorted(plain, key=len, reverse=True):
-        if (rest := text.removeprefix("./")).startswith(old):
-            return plain[old] + rest[len(old) :]
-    return text
+class Renaming:
+    """`--rename`. Of the old prefixes that fit a path, the longest is replaced."""
+
+    def __init__(self, prefixes: Mapping[str, str] | None) -> None:
+        self._prefixes = dict(sorted((prefixes or {}).items(), key=lambda pair: -len(pair[0])))
+        self._used: set[str] = set()
+
+    def apply(self, text: str) -> str:
+        text = text.replace("\\", "/")
+        for old, new in self._prefixes.items():
+            start, rest = old.replace("\\", "/").removeprefix("./"), text.removeprefix("./")
+            if rest.startswith(start):
+                self._used.add(old)
+                return new + rest[len(start) :]
+        return text
+
+    def unused(self) -> list[str]:
+        return [old for old in self._prefixes if old not in self._used]
 
 
 class Roots:
@@ -44,9 +52,9 @@ class Roots:
             raise SampleFault(f"is not a path: {text[:200]!r}")
         if "://" not in text:
             text = text.replace("\\", "/")
-            return (
-                join(self._root, text) if is_remote(self._root) else os.path.join(self._root, text)
-            )
+            if is_remote(self._root):
+                return join(self._root, text)
+            return text if text.startswith("/") else f"{self._root}/{text}"
         if is_remote(text) and text.startswith(self._allowed or ()):
             return text
         raise SampleFault(
@@ -54,19 +62,31 @@ class Roots:
         )
 
     def resolve(self, text: str) -> str:
-        """The file's real path, or its URL."""
-        path = self.join(text)
-        if is_remote(path):
-            is_inside = ".." not in path.split("/") and not posixpath.isabs(text)
-        else:
-            path = self._real(path)
-            is_inside = self._allowed is None or path.startswith(self._allowed)
-        if not is_inside:
-            raise SampleFault(
-                f"lies outside the root: it is not in {redact(self._root)}. "
-                "Give another --root, or add its folder with --allow"
-            )
+        """A remote file's URL."""
+        url = self.join(text)
+        if ".." in url.split("/") or posixpath.isabs(text):
+            raise self._outside()
+        return url
+
+    def real_path(self, path: str, is_link: bool) -> str:
+        """Where a local file really lies."""
+        folder, _, name = path.rpartition("/")
+        if folder not in self._real_folders:
+            if len(self._real_folders) > 10_000:
+                self._real_folders.clear()
+            self._real_folders[folder] = os.path.realpath(folder or "/").rstrip("/")
+        path = f"{self._real_folders[folder]}/{name}"
+        if is_link or name in ("..", "."):
+            path = os.path.realpath(path)
+        if self._allowed is not None and not f"{path}/".startswith(self._allowed):
+            raise self._outside()
         return path
+
+    def _outside(self) -> SampleFault:
+        return SampleFault(
+            f"lies outside the root: it is not in {redact(self._root)}. "
+            "Give another --root, or add its folder with --allow"
+        )
 
     def urls(self, name: FileName) -> Iterator[str]:
         """Where its remote files are."""
@@ -74,15 +94,6 @@ class Roots:
             with suppress(SampleFault):
                 if isinstance(place, str) and is_remote(self.join(place)):
                     yield self.resolve(place)
-
-    def _real(self, path: str) -> str:
-        folder, name = os.path.split(path)
-        if folder not in self._real_folders:
-            if len(self._real_folders) > 10_000:
-                self._real_folders.clear()
-            self._real_folders[folder] = os.path.realpath(folder)
-        path = os.path.join(self._real_folders[folder], name)
-        return os.path.realpath(path) if name == ".." or os.path.islink(path) else path
 
 
 def _hub_blobs(folder: str) -> list[str]:

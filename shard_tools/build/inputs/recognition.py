@@ -1,148 +1,141 @@
-"""Tells what the user's input is: tables, shards, or files that are matched by their names."""
+"""Tells what the user's input is: tables, shards, or a folder of files, loose or packed."""
 
 import glob
 import itertools
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import yaml
-from braceexpand import braceexpand
+from dataclasses import dataclass, field, replace
 
 from shard_tools.build.draft import Choices
-from shard_tools.build.inputs import folders
 from shard_tools.build.inputs.archives import Archive, entries, find_archives, is_archive_name
-from shard_tools.build.inputs.cells import is_file
-from shard_tools.build.inputs.listing import (
-    CAPTION_EXTENSIONS,
+from shard_tools.build.inputs.folders import Folder
+from shard_tools.build.inputs.listing import Listing, for_training, is_bookkeeping, is_hidden
+from shard_tools.build.inputs.stream import Tree
+from shard_tools.build.inputs.tables import Table
+from shard_tools.build.inputs.tars import Tars, energon_tars, side_table
+from shard_tools.build.inputs.unpacking import Unpack, mount
+from shard_tools.build.mapping import BY_PATH
+from shard_tools.build.names import (
+    PICTURES,
     TABLE_EXTENSIONS,
-    Listing,
+    are_mixed,
     extension_of,
-    has_sides,
-    is_bookkeeping,
-    is_hidden,
+    file_kind,
+    meaning,
+    sides,
     split_of,
-    table_names,
-    training_split,
+    without_extension,
 )
-from shard_tools.build.inputs.rows import examples_of
-from shard_tools.build.inputs.tars import side_table
-from shard_tools.build.mapping import FILE_EXTENSIONS, assign_roles, header_names
-from shard_tools.tables.formats import read_rows
+from shard_tools.build.suggest import Fix, Unclear
+from shard_tools.build.write.out_folder import Output
 from wdsloader import DataError
-from wdsloader.dataset.format.find_index import index_url
-from wdsloader.dataset.format.index import INDEX_SUFFIX
+from wdsloader.dataset.format.find_index import INDEX_SUFFIX, index_url
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.format.tab_manifest import read_tab_manifest
 from wdsloader.dataset.shards import is_tar_name
-from wdsloader.storage import Storage, file_name, is_remote, join, parent, redact
+from wdsloader.storage import file_name, is_remote, join, parent, redact
 
-# Lists archives. For each member's path it gives, if that is a table, a file with its bytes.
-Mount = Callable[[Sequence[Archive]], dict[str, str | None]]
-
-
-class Table(NamedTuple):
-    """Its paths start from the folder `base` of `root`."""
-
-    url: str
-    root: str
-    base: str = ""
+_PROBED_ROWS = 32
+_MOST_LISTS = 20
 
 
 @dataclass
 class Recognised:
-    """One of three: `tables`; `shards`, as the loader takes them; or the `files` of `folder`.
+    """One of three: `tables`, `tars` or a `folder`. `tree` is where they were found, if they were
+    not named. `is_packed` says that the user named its archives, and not the folder they lie in."""
 
-    `folder` is also where the rest was found. If it was found in `archives`, files are too.
-    """
-
-    folder: str | None = None
     tables: list[Table] = field(default_factory=list)
-    shards: list[str] = field(default_factory=list)
-    files: list[str] | None = None
-    archives: Sequence[Archive] = ()
-    members: dict[str, str] = field(default_factory=dict)  # what the publisher says they are
-    excluded: list[str] = field(default_factory=list)  # Energon's: a shard's URL, "/", a key
-    used: list[str] = field(default_factory=list)  # tables inside the archives
-    is_named: bool = False  # the archives are the input, and not the folder
+    tars: Tars | None = None
+    folder: Folder | None = None
+    tree: Tree | None = None
+    is_packed: bool = False
 
     @property
     def named(self) -> list[str]:
         """The files that the user named, if the input is no folder and no whole set."""
-        urls = [*filter(_may_be_shard, self.shards), *(table.url for table in self.tables)]
-        return [] if self.folder else [url for url in urls if not url.startswith("pipe:")]
-
-    @property
-    def kind(self) -> str:
-        return "tables" if self.tables else "tars" if self.shards else "folder"
+        urls = [url for table in self.tables for url in table.urls]
+        urls += filter(_may_be_shard, self.tars.places if self.tars else ())
+        return [] if self.tree else [url for url in urls if not url.startswith("pipe:")]
 
 
 class Recogniser:
-    def __init__(self, storage: Storage, choices: Choices, out: str, mount: Mount) -> None:
-        self._storage, self._choices, self._out, self._mount = storage, choices, out, mount
+    def __init__(self, output: Output, choices: Choices, unpack: Unpack) -> None:
+        self._output, self._storage = output, output.storage
+        self._choices, self._unpack = choices, unpack
         self.notes: list[str] = []
 
-    def recognise(self, places: list[str]) -> list[Recognised]:
-        sources = [self._place(place) for place in places]
-        kinds = {source.kind for source in sources}
-        if len(kinds) > 1 or (kinds == {"folder"} and len(sources) > 1):
+    def recognise(self, places: Sequence[str]) -> list[Recognised]:
+        found = [self._place(place) for place in places]
+        if len(found) > 1 and not (all(one.tables for one in found) or all(o.tars for o in found)):
             raise DataError("several inputs must all be tables, or all be tars")
-        urls = [url for source in sources for url in source.named]
-        common = len(_common_folder(urls)) if urls else 0
-        if len(splits := {split for url in urls if (split := split_of(url[common:]))}) > 1:
-            note = f"the input mixes the splits {' and '.join(sorted(splits))}"
-            self.notes.append(f"{note}; a pattern such as 'train-*' takes one")
-        return sources
+        if named := [url for one in found for url in one.named]:
+            self._check_one_split(named)
+        tables = [table for one in found if not one.tree for table in one.tables]
+        if tables and all(table.is_lines for table in tables) and len(tables) <= _MOST_LISTS:
+            if len(tables) == 1 and tables[0].lists_files and not is_remote(tables[0].root):
+                beside = glob.glob(glob.escape(tables[0].root) + "/*.txt")
+                others = [self._table(url) for url in sorted(beside) if url != tables[0].urls[0]]
+                tables += [table for table in others if meaning(table.stem).text]
+            return [Recognised(self._joined(tables))]
+        return found
+
+    def _check_one_split(self, urls: list[str]) -> None:
+        common = len(_common_folder(urls))
+        splits = {url: split_of(url[common:], by_file_name=True) for url in urls}
+        if self._choices.split is None and are_mixed(splits.values()):
+            training = [url for url, split in splits.items() if split in (None, "train")]
+            fixes = [Fix("To take the training split", {}, training)] if training else []
+            fixes.append(Fix("To take all, with a column `split`", {"split": BY_PATH}))
+            names = " and ".join(sorted({split or "train" for split in splits.values()}))
+            raise Unclear(f"the input mixes the splits {names}", fixes)
+
+    def _table(self, url: str) -> Table:
+        split = split_of("/".join(redact(url).split("/")[-2:]), by_file_name=True)
+        return Table([url], parent(url), "", self._choices, self._storage, split)
 
     def _place(self, place: str) -> Recognised:
         if place.startswith("pipe:") or self._is_manifest(place):
-            return Recognised(shards=[place])
-        is_table = extension_of(file_name(place)) in TABLE_EXTENSIONS
+            return Recognised(tars=Tars([place]))
         is_pattern = bool(re.search(r"[*?[{]", place)) and not place.startswith("http")
         if os.path.exists(place) or not is_pattern:
             if os.path.isdir(place) or (is_remote(place) and self._storage.is_folder(place)):
                 return self._folder(place)
+            is_table = extension_of(place) in (*TABLE_EXTENSIONS, "txt")
             if is_remote(place) and not (is_table or is_archive_name(file_name(place))):
-                return Recognised(shards=[place])
+                return Recognised(tars=Tars([place]))
             urls = [place] if os.path.exists(place) or is_remote(place) else []
         elif _may_be_shard(place) and "{" in place:
-            return Recognised(shards=[place])
+            return Recognised(tars=Tars([place]))
         else:
             urls = [url for url in self._glob(place) if not url.endswith(INDEX_SUFFIX)]
         if not urls and is_archive_name(place):  # the name that its parts have in common
             urls = self._glob(glob.escape(place) + "*")
         if not urls:
             raise DataError(f"{redact(place)}: the input does not exist")
+        return self._files(urls)
+
+    def _files(self, urls: list[str]) -> Recognised:
         tars = [url for url in urls if _may_be_shard(url)]
-        if tars and self._holds_samples(tars[0]):
-            return Recognised(shards=tars)
-        if all(is_archive_name(file_name(url)) for url in urls):
-            return self._named_archives(urls, tars)
-        return (
-            Recognised(shards=tars)
-            if tars
-            else Recognised(tables=[Table(u, parent(u)) for u in urls])
-        )
+        is_packed = all(is_archive_name(file_name(url)) for url in urls)
+        if tars and (not is_packed or self._holds_samples(tars[0])):
+            return Recognised(tars=Tars(tars))
+        if not is_packed:
+            return Recognised([self._table(url) for url in urls])
+        self._check_one_split(urls)
+        root = _common_folder(urls)
+        names = [url.removeprefix(f"{root}/") for url in urls] if urls[1:] else [file_name(urls[0])]
+        if len(urls) == 1 and (one := find_archives(root, names)[0]).name != names[0]:
+            names = [file_name(url) for url in self._glob(glob.escape(join(root, one.name)) + "*")]
+        return replace(self._packed(root, find_archives(root, names), []), is_packed=True)
 
     def _glob(self, pattern: str) -> list[str]:
         if is_remote(pattern):
             return self._storage.glob(pattern)
         return sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-
-    def _named_archives(self, urls: list[str], tars: list[str]) -> Recognised:
-        root = _common_folder(urls)
-        names = (
-            [url.removeprefix(f"{root}/") for url in urls]
-            if len(urls) > 1
-            else [file_name(urls[0])]
-        )
-        if len(urls) == 1 and (one := find_archives(root, names)[0]).name != names[0]:
-            names = [file_name(url) for url in self._glob(glob.escape(join(root, one.name)) + "*")]
-        return self._archives(root, find_archives(root, names), tars)
 
     def _is_manifest(self, url: str) -> bool:
         name = file_name(url).lower()
@@ -154,98 +147,117 @@ class Recogniser:
             return bool(info and info.size < 2**20 and read_tab_manifest(self._storage, url))
         return False
 
-    def _folder(self, folder: str) -> Recognised:
-        if self._is_manifest(join(folder, MANIFEST_NAME)):
-            return Recognised(shards=[folder])
-        if energon := self._energon(folder):
-            return energon
-        listing = Listing(self._storage, folder, self._out, strict=True)
-        top, subfolders = listing.children()
-        source = None
-        if "target" not in folders.folder_roles(subfolders, self._choices).single:
-            source = self._tables_or_shards(folder, top, listing.url)
-        if source is None:
-            names = list(listing.walk())
-            source = self._tables_or_shards(folder, names, listing.url)
-        if source is not None:
-            return source
-        archives = find_archives(folder, self._training(filter(is_archive_name, names)))
-        tars = [
-            listing.url(archive.name) for archive in archives if _may_be_shard(archive.parts[0])
-        ]
-        has_pictures = any(extension_of(name) in FILE_EXTENSIONS for name in names)
-        if archives and (not has_pictures or (tars and not self._has_target(names))):
-            return self._archives(folder, archives, tars, names)
-        return Recognised(folder, files=self._training(names, by_file_name=False))
+    def _folder(self, root: str) -> Recognised:
+        if self._is_manifest(join(root, MANIFEST_NAME)):
+            return Recognised(tars=Tars([root]))
+        if energon := energon_tars(self._storage, root):
+            self._training(["train/", *(f"{split}/" for split in energon.held_out)])
+            return Recognised(tars=energon, tree=Tree(root, [], self._output))
+        listing = Listing(self._storage, root, self._output.folder, strict=True)
+        everything = list(listing.walk())
+        tree = Tree(root, [name for name in everything if not is_bookkeeping(name)], self._output)
+        tables = self._tables(tree)
+        tars = _shallowest([name for name in tree.names if _may_be_shard(name)])
+        if tars and self._holds_samples(join(root, tars[0])):
+            beside = {join(root, side_table(name)) for name in tars}
+            has_rival = any(table.urls[0] not in beside for table in tables)
+            if tars[0] + INDEX_SUFFIX in everything or not has_rival:
+                urls = [join(root, name) for name in self._training(tars, by_file_name=True)]
+                return Recognised(tars=Tars(urls), tree=tree)
+        packed = [name for name in tree.names if is_archive_name(name)]
+        pictures = sum(file_kind(name) in PICTURES for name in tree.names)
+        if packed and not tables and pictures <= 1:  # One picture beside archives is a teaser.
+            archives = find_archives(root, self._training(packed, by_file_name=True))
+            return self._packed(root, archives, [n for n in tree.names if n not in packed])
+        return self._tables_or_folder(tree, tables)
 
-    def _archives(
-        self, folder: str, archives: list[Archive], tars: list[str], loose: Sequence[str] = ()
-    ) -> Recognised:
-        members = self._mount(archives)
-        names = list(members)
-        source = self._tables_or_shards(folder, names, lambda name: members[name] or "")
-        if source is None or not source.tables:
-            names += [name for name in loose if extension_of(name) in CAPTION_EXTENSIONS]
-            if tars and not self._has_target(names):
-                return Recognised(folder if loose else None, shards=tars)  # of one member a sample
-            source = Recognised(folder, files=self._training(names, by_file_name=False))
-        tables = {table.url for table in source.tables}
-        source.archives, source.is_named = archives, not loose
-        source.used = [name for name in names if members.get(name) in tables]
-        return source
+    def _packed(self, root: str, archives: list[Archive], loose: list[str]) -> Recognised:
+        parts = mount(self._unpack, archives)
+        loose = [name for name in loose if file_kind(name) not in PICTURES]
+        names = [name for name in [*parts, *loose] if not is_bookkeeping(name)]
+        tree = Tree(root, names, self._output, archives, parts)
+        return self._tables_or_folder(tree, self._tables(tree))
 
-    def _tables_or_shards(
-        self, folder: str, all_names: list[str], url_of: Callable[[str], str]
-    ) -> Recognised | None:
-        names = [name for name in all_names if not is_bookkeeping(name)]
-        tars = _shallowest([name for name in names if _may_be_shard(name) and url_of(name)])
-        tables, beside_tars = table_names(names), set(map(side_table, tars))
-        if tables and "target" in (roles := folders.roles_among(names, self._choices)):
-            if "prompt" in roles:
-                tables = []
-            elif any(
-                f"{roles['target']}/" in n for n in names if extension_of(n) in CAPTION_EXTENSIONS
-            ):
-                tables = [
-                    name for name in tables if "/" not in name and extension_of(name) != "json"
-                ]
-        if tars:
-            is_indexed = tars[0] + INDEX_SUFFIX in all_names
-            rivals = (name for name in tables if name not in beside_tars)
-            is_indexed = is_indexed or not any(self._lists_files(url_of(n)) == 2 for n in rivals)
-            if is_indexed and self._holds_samples(url_of(tars[0])):
-                return Recognised(folder, shards=[url_of(name) for name in self._training(tars)])
-        fits = {n: self._lists_files(url_of(n)) for n in tables if extension_of(n) == "json"}
-        tables = self._training(_shallowest([name for name in tables if fits.get(name, 1)]))
-        if len({extension_of(name) for name in tables}) > 1:
-            tables = [name for name in tables if self._lists_files(url_of(name))] or tables
-        if len({extension_of(name) for name in tables}) > 1:
-            raise DataError(f"{redact(folder)}: name one of its tables: {', '.join(tables[:10])}")
-        found = [Table(url_of(name), folder, posixpath.dirname(name)) for name in tables]
-        return Recognised(folder, found) if found else None
+    def _tables_or_folder(self, tree: Tree, tables: list[Table]) -> Recognised:
+        """Tables that name files win, unless the folder has more roles for the same pictures."""
+        kinds = set(map(file_kind, tree.names))
+        if not tables and kinds.isdisjoint((*PICTURES, "array")):
+            tables = self._tables(tree, of_files=False)
+        if tables:
+            chooser = tables[0].chooser(_PROBED_ROWS)
+            roles = chooser.roles()
+            is_whole = chooser.knows_options and roles >= {"source", "prompt"}
+            if is_whole or kinds.isdisjoint(PICTURES):
+                return Recognised(tables, tree=tree)
+        own = replace(tree, names=self._training(tree.names, say=not tables), used=set())
+        folder = Folder(own, self._choices)
+        if tables and (chooser.knows_options or not folder.chooser.knows_options):
+            rows = (row for table in tables for row in table.rows())
+            if not folder.chooser.roles() > roles or sum(1 for _ in rows) < folder.count():
+                return Recognised(tables, tree=tree)
+        return Recognised(folder=folder, tree=own)
 
-    def _has_target(self, names: list[str]) -> bool:
-        kept = training_split(names, by_file_name=False)[0]
-        return "target" in folders.roles_among(kept, self._choices)
+    def _tables(self, tree: Tree, *, of_files: bool = True) -> list[Table]:
+        """The tables that name or hold files; or, if not `of_files`, those that have prompts."""
+        described = {_stem(n) for n in tree.names if file_kind(n) in PICTURES}
+        alike = defaultdict(list)  # Of thousands of like names, one is looked at.
+        for name in tree.names:
+            extension = extension_of(name)
+            is_sidecar = extension in ("txt", "json") and _stem(name) in described
+            if extension in (*TABLE_EXTENSIONS, "txt") and not is_sidecar:
+                alike[name.count("/"), re.sub(r"\d+", "0", posixpath.basename(name))].append(name)
+        lists = [n for (_, shape), own in alike.items() if shape.endswith(".txt") for n in own]
+        if len(lists) > _MOST_LISTS or not (of_files or len(lists) == 1):  # They are captions.
+            alike = {key: own for key, own in alike.items() if not key[1].endswith(".txt")}  # type: ignore[assignment]
 
-    def _training(self, names: Iterable[str], *, by_file_name: bool = True) -> list[str]:
-        kept, held_out = training_split(names, by_file_name=by_file_name)
-        for split in sorted(held_out):
-            self.notes.append(
-                f"the split {split!r} is left out; name its files to build a set of its own"
-            )
-        return kept
+        def table(name: str) -> Table:
+            split = split_of(name, by_file_name=True)
+            base = posixpath.dirname(name)
+            return Table([tree.url(name)], tree.root, base, self._choices, self._storage, split)
 
-    def _lists_files(self, url: str) -> int:
-        """2 if its first rows have a target, 1 if they name files under other columns, else 0."""
+        fitting = [n for own in alike.values() if self._fits(table(own[0]), of_files) for n in own]
+        names = self._training(_shallowest(fitting), by_file_name=True)
+        tables = list(map(table, names))
+        if not tables:
+            return []
+        if self._choices.split is None and are_mixed(table.split for table in tables):
+            self._check_one_split([table.urls[0] for table in tables])
+        if all(table.is_lines for table in tables):
+            homes = {table.base for table in tables}
+            texts = [n for n in lists if posixpath.dirname(n) in homes and n not in fitting]
+            texts = self._training(texts, by_file_name=True)
+            texts = [n for n in texts if meaning(_stem(n)).text] or texts[: len(texts) == 1]
+            names, tables = names + texts, self._joined(tables + list(map(table, texts)))
+        tree.used.update(names)
+        return tables
+
+    def _fits(self, table: Table, of_files: bool) -> bool:
         try:
-            with closing(read_rows(url, header_names(self._choices), self._storage)) as rows:  # type: ignore[type-var]
-                examples = examples_of(itertools.islice(rows, 8))
+            chooser = table.chooser(_PROBED_ROWS)
         except DataError:
-            return 0
-        roles = assign_roles(examples, self._choices)
-        has_target = "target" in roles.single and is_file(examples.get(roles.single["target"], b""))
-        return 2 if has_target else any(map(is_file, examples.values()))
+            if extension_of(table.urls[0]) in ("json", "txt"):
+                return False
+            raise
+        return chooser.has_files() if of_files else "prompt" in chooser.roles()
+
+    def _joined(self, lists: list[Table]) -> list[Table]:
+        """Lists in one folder go line by line, unless they are parts of one: `a1.txt`, `a2.txt`."""
+        groups = defaultdict(list)
+        for table in lists:
+            groups[table.root, table.base].append(table)
+        if len({re.sub(r"\d+", "", table.stem) for table in lists}) == 1:
+            return lists
+        return [replace(own[0], urls=[one.urls[0] for one in own]) for own in groups.values()]
+
+    def _training(
+        self, names: Iterable[str], *, by_file_name: bool = False, say: bool = True
+    ) -> list[str]:
+        if self._choices.split in (BY_PATH, ""):
+            return list(names)
+        kept, held_out = for_training(names, by_file_name=by_file_name)
+        for split in sorted(held_out) if say else ():
+            self.notes.append(f"the {split} split is left out; name its files to build a set of it")
+        return kept
 
     def _holds_samples(self, url: str) -> bool:
         """Whether a tar is a WebDataset shard, and not just packed files."""
@@ -256,30 +268,15 @@ class Recogniser:
                     shown = (e.name.removeprefix("./") for e in found)
                     names = list(itertools.islice((n for n in shown if not is_hidden(n)), 16))
                 keys = {re.sub(r"\.[^/]*$", "", name) for name in names}
-                is_packed = any(extension_of(name) in ("csv", "jsonl", "parquet") for name in names)
+                has_table = any(extension_of(name) in ("csv", "jsonl", "parquet") for name in names)
+                has_sides = any(sides(posixpath.dirname(name)) for name in names)
                 has_groups = len(keys) < len(names) and 2 * len(keys) <= len(names) + 1
-                return has_groups and not (is_packed or has_sides(names))
+                return has_groups and not (has_table or has_sides)
         return True
 
-    def _energon(self, folder: str) -> Recognised | None:
-        """Megatron-Energon lists its splits, and what each member is, in `.nv-meta`."""
-        urls = [join(folder, f".nv-meta/{name}.yaml") for name in ("split", "dataset")]
-        splits, dataset = self._storage.read_files(urls, 2**26)
-        if splits is None:
-            return None
-        try:
-            stated = yaml.safe_load(splits)
-            parts = {name: part for name, part in stated["split_parts"].items() if part}
-            names = [name for part in parts.pop("train") for name in braceexpand(part)]
-            excluded = [
-                join(folder, n) for part in stated.get("exclude") or () for n in braceexpand(part)
-            ]
-            members = dict(yaml.safe_load(dataset or "{}").get("field_map") or {})
-        except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError) as error:
-            raise DataError(f"{redact(urls[0])}: it names no train split ({error!r})") from None
-        self._training(["train", *parts])
-        shards = [url for name in names if (url := join(folder, name)) not in excluded]
-        return Recognised(folder, shards=shards, members=members, excluded=excluded)
+
+def _stem(name: str) -> str:
+    return without_extension(without_extension(name.rpartition("/")[2]))
 
 
 def _common_folder(urls: list[str]) -> str:

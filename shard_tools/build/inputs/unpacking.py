@@ -12,14 +12,9 @@ from typing import NamedTuple, Protocol
 from filelock import FileLock
 
 from shard_tools.build.draft import FilePart
-from shard_tools.build.inputs.archives import CHUNK_BYTES, Archive, entries
-from shard_tools.build.inputs.listing import (
-    TABLE_EXTENSIONS,
-    extension_of,
-    has_sides,
-    is_hidden,
-    table_names,
-)
+from shard_tools.build.inputs.archives import Archive, entries
+from shard_tools.build.inputs.listing import is_hidden
+from shard_tools.build.names import TABLE_EXTENSIONS, extension_of, sides
 from shard_tools.build.write.out_folder import Output
 from wdsloader import limits
 
@@ -93,7 +88,7 @@ class Unpacking:
         if self.names is not None:
             return name in self.names
         if self.needs is None:
-            return passing or extension_of(name) in TABLE_EXTENSIONS
+            return passing or extension_of(name) in (*TABLE_EXTENSIONS, "txt")
         return passing and self.needs.may_need(self.archive, name)
 
 
@@ -104,27 +99,16 @@ def unpack(output: Output, task: Unpacking) -> str:
     return task.run(output)
 
 
-def mount(output: Output, unpack: Unpack, archives: Sequence[Archive]) -> dict[str, str | None]:
-    """The members' paths from the root. A table, but not a sample's own JSON, gets a work file."""
+def mount(unpack: Unpack, archives: Sequence[Archive]) -> dict[str, FilePart | None]:
+    """The members' paths from the root, with the bytes of those that are at hand."""
     members: dict[str, FilePart | None] = {}
     for archive, path in zip(archives, unpack(list(map(Unpacking, archives))), strict=True):
         # `src.zip` beside `tgt.zip` stands for a folder, unless it holds that folder.
-        is_folder = len(archives) > 1 and has_sides([f"{archive.stem}/"])
+        is_folder = len(archives) > 1 and bool(sides(posixpath.basename(archive.stem)))
         for name, holder, part in read_list(path):
             if holder:
                 members[full_names(archive, name)[-1 if is_folder else 0]] = part
-    files: dict[str, str | None] = dict.fromkeys(members)
-    for number, name in enumerate(table_names(list(members))):
-        if part := members[name]:
-            files[name] = output.work_file(f"table-{number}/{posixpath.basename(name)}")
-            with (
-                open(part.path, "rb") as source,
-                output.replacing(files[name] or "", durable=False) as file,
-            ):
-                for start in range(0, part.length, CHUNK_BYTES):
-                    count = min(CHUNK_BYTES, part.length - start)
-                    file.write(os.pread(source.fileno(), count, part.offset + start))
-    return files
+    return members
 
 
 def read_list(path: str) -> Iterator[Listed]:

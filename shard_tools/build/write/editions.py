@@ -18,9 +18,9 @@ from shard_tools.build.write.out_folder import REJECTS_NAME, BuildRecord, Output
 from shard_tools.build.write.shard import checksum, finished_index
 from shard_tools.build.write.spool import key_hash
 from shard_tools.build.write.survey import Survey
-from shard_tools.build.write.tally import Column
 from shard_tools.cli.console import counted
 from shard_tools.inspect.opening import stored_indexes
+from shard_tools.tables.column_kinds import ColumnType
 from wdsloader import DataError
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.table import Table
@@ -42,7 +42,7 @@ class Edition:
     output: Output
     record: BuildRecord
     entries: np.ndarray
-    columns: dict[str, Column]
+    columns: dict[str, ColumnType]
     series: str  # the shards' name
     rejects_name: str = REJECTS_NAME
     is_committed: bool = False
@@ -124,9 +124,9 @@ def _lists(manifest: Manifest | None, series: str) -> bool:
     return any(name and name[1] == series for name in names)
 
 
-def _columns(survey: Survey) -> dict[str, Column]:
+def _columns(survey: Survey) -> dict[str, ColumnType]:
     own = survey.tally.columns()
-    return own | {n: Column(pa.string()) for n in sorted(survey.tally.identity) if n not in own}
+    return own | {n: ColumnType(pa.string()) for n in sorted(survey.tally.identity) if n not in own}
 
 
 def new_set(output: Output, record: BuildRecord, survey: Survey) -> Edition:
@@ -136,7 +136,7 @@ def new_set(output: Output, record: BuildRecord, survey: Survey) -> Edition:
     if started.version < record.version:  # Its other shards must have the columns that it chose.
         tars = (output.file(name) for name in output.names() if _SHARD_NAME.fullmatch(name))
         if index := next(filter(None, (finished_index(output, url) for url in tars)), None):
-            columns = {name: Column(index.table[name].type) for name in index.columns}
+            columns = {name: ColumnType(index.table[name].type) for name in index.columns}
     manifest = read_newest(output.storage, output.folder)
     edition = Edition(output, record, survey.entries, columns, series, is_committed=bool(manifest))
     edition.may_mend = not (manifest and any(shard.purged for shard in manifest.shards))
@@ -196,7 +196,7 @@ def addition(output: Output, record: BuildRecord, survey: Survey, base: Manifest
     return edition
 
 
-def _like(name: str, new: Column, kinds: set[str], old: pa.DataType) -> Column:
+def _like(name: str, new: ColumnType, kinds: set[str], old: pa.DataType) -> ColumnType:
     """A filter must be able to compare a column's old values and its new ones."""
     if old in (new.type, pa.string()) or kinds <= {"blank"}:
         return new._replace(type=old)

@@ -14,8 +14,7 @@ import xxhash
 from shard_tools.build.write.out_folder import Output
 from shard_tools.build.write.shard_writer import ShardWriter
 from shard_tools.build.write.spool import Record, SpooledMember, read_record
-from shard_tools.build.write.tally import Column
-from shard_tools.tables.column_kinds import to_array
+from shard_tools.tables.column_kinds import ColumnType, to_array
 from wdsloader import DataError, limits
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.index import ShardIndex
@@ -52,7 +51,7 @@ def checksum(output: Output, url: str) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
-def write_shard(output: Output, columns: dict[str, Column], cut: Cut) -> None:
+def write_shard(output: Output, columns: dict[str, ColumnType], cut: Cut) -> None:
     rows: list[dict[str, Any]] = []
     texts = {name for name, column in columns.items() if column.type == pa.string()}
     with output.replacing(cut.url) as file, ExitStack() as opened:

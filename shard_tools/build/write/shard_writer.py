@@ -17,6 +17,8 @@ BLOCK = tarfile.BLOCKSIZE
 END_MARKER = 2 * BLOCK
 HEAD_BYTES = 4096  # what `describe_member` is shown of a member
 
+_BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
+_BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])  # without the size's digits
 _KEY_ALLOWANCE = 14  # for a key that is a row's number, or that gets it added
 
 
@@ -29,6 +31,19 @@ def stored_size(key: str | None, suffix: str, length: int) -> int:
 
 def _padded(length: int) -> int:
     return -(-length // BLOCK) * BLOCK
+
+
+def _header(name: str, length: int) -> bytes:
+    """What tarfile gives. For a short name it is filled in here, at a tenth of the cost."""
+    encoded = name.encode()
+    if len(encoded) > tarfile.LENGTH_NAME:
+        info = tarfile.TarInfo(name)
+        info.size = length
+        return info.tobuf(tarfile.PAX_FORMAT, "utf-8")
+    size = b"%011o" % length
+    checksum = b"%06o" % (_BLANK_SUM + sum(encoded) + sum(size))
+    parts = encoded, _BLANK[len(encoded) : 124], size, _BLANK[135:148], checksum, _BLANK[154:]
+    return b"".join(parts)
 
 
 class ShardWriter:
@@ -54,10 +69,7 @@ class ShardWriter:
         described: Sequence[Member],
     ) -> None:
         """A member that has been probed already. Those of one sample follow each other."""
-        info = tarfile.TarInfo(f"{key}.{suffix}")
-        info.size = length
-        fits = len(info.name.encode()) <= tarfile.LENGTH_NAME
-        header = info.tobuf(tarfile.USTAR_FORMAT if fits else tarfile.PAX_FORMAT, "utf-8")
+        header = _header(f"{key}.{suffix}", length)
         self._write(bytes(-self.size % BLOCK) + header)
         place = self.size, length, zlib.crc32(header[-BLOCK:])
         is_array = any(member.kind == "array" for member in described)

@@ -14,21 +14,25 @@ from typing import Any, BinaryIO, NamedTuple
 
 import msgpack
 import numpy as np
+import xxhash
 
-from shard_tools.build.draft import Choices, FileName, RowDraft
-from shard_tools.build.inputs.pieces import Job
+from shard_tools.build.draft import TIE, Choices, FileName, RowDraft
+from shard_tools.build.inputs.jobs import Job
+from shard_tools.build.signatures import unsigned
 from shard_tools.build.write.out_folder import BUILD_VERSION, Output
 from shard_tools.build.write.probing import Checked, Checker, file_version
 from shard_tools.build.write.shard_writer import stored_size
 from shard_tools.build.write.tally import Tally, field_of
 from wdsloader.errors import SampleFault
 from wdsloader.media.members import Member
+from wdsloader.storage import redact
 
 # All that the shuffle and the cuts need to know of a sample.
 ENTRY = np.dtype(
     [
         ("piece", "<u4"), ("row", "<u8"), ("offset", "<u8"), ("length", "<u4"), ("size", "<u8"),
-        ("key", "<u8"), ("digest", "<u8"), ("source", "?"), ("prompt", "?"), ("repeat", "?"),
+        ("key", "<u8"), ("digest", "<u8"), ("twin", "<u8"),
+        ("source", "?"), ("target", "?"), ("prompt", "?"), ("repeat", "?"),
     ]
 )  # fmt: skip
 
@@ -100,6 +104,9 @@ def _write(file: BinaryIO, path: str, job: Job, checker: Checker) -> Spooled:
     drafts = job.piece.drafts()
     for rows, draft in enumerate(_fetched(drafts, checker) if job.roots.has_urls else drafts, 1):
         try:
+            if draft.fault == TIE:
+                tally.counts["ties"] += 1
+                continue
             if draft.fault:
                 raise SampleFault(draft.fault)
             members = checker.check(draft)
@@ -107,13 +114,11 @@ def _write(file: BinaryIO, path: str, job: Job, checker: Checker) -> Spooled:
                 raise SampleFault("the sample has two members that get one name")
             record, entry = _add(file, rows - 1, draft, members)
         except SampleFault as fault:
-            rejects.append((draft.place, str(fault)))
+            rejects.append((unsigned(draft.place), unsigned(str(fault))))
             continue
         entries.append(entry)
         tally.add(draft, members, record.columns, record.identity, job.from_text)
-    tally.counts["guessed_fps"] = checker.guessed_fps
-    for example in checker.gapped[:1]:
-        tally.counts[f"gaps in {example}"] = len(checker.gapped)
+    tally.counts.update(checker.counts)
     array = np.array(entries, ENTRY)
     footer = json.dumps([rows, len(array), rejects, tally.to_json(), checker.seen]).encode()
     file.write(array.tobytes() + footer + len(footer).to_bytes(8))
@@ -142,13 +147,21 @@ def _add(file: BinaryIO, row: int, draft: RowDraft, members: list[Checked]) -> t
         if field := field_of(described[0]):
             record.identity[f"{field}_hash"] = original_hash
             if path := draft.paths.get(name, given.text if isinstance(given, FileName) else None):
-                record.identity[f"{field}_path"] = path.encode(errors="replace").decode()
+                record.identity[f"{field}_path"] = redact(path).encode(errors="replace").decode()
     offset = file.tell()
     length = file.write(msgpack.packb(record, default=str, unicode_errors="surrogatepass"))
     size = sum(stored_size(key, member.suffix, member.length) for member in members)
-    hashes = key_hash(key) if key else 0, int.from_bytes(digest.digest())
-    has = "src.*" in draft.members, "txt" in draft.members
+    hashes = key_hash(key) if key else 0, int.from_bytes(digest.digest()), _twin(draft, members)
+    has = (name in draft.members for name in ("src.*", "tgt.*", "txt"))
     return record, (0, row, offset, length, size, *hashes, *has, False)
+
+
+def _twin(draft: RowDraft, members: list[Checked]) -> int:
+    """The same for two rows that name the same files or, if they name none, hold the same."""
+    given = zip(draft.members.values(), members, strict=True)
+    named = [f"{c.text} {member.checksum}" for c, member in given if isinstance(c, FileName)]
+    facts = " ".join(named or [str(member.checksum) for member in members])
+    return xxhash.xxh3_64_intdigest(facts.encode(errors="replace"))
 
 
 def safe_key(key: str) -> str:

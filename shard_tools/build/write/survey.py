@@ -4,45 +4,25 @@ import hashlib
 import itertools
 import json
 import os
-import re
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 
-from shard_tools.build.draft import Choices
-from shard_tools.build.inputs.pieces import Input
+from shard_tools.build.inputs.jobs import Input, Job
 from shard_tools.build.write.cuts import repeated
 from shard_tools.build.write.out_folder import REJECTS_NAME, Output
 from shard_tools.build.write.spool import ENTRY, read_record, spool
 from shard_tools.build.write.tally import Tally
 from shard_tools.cli.console import track
 from shard_tools.workers.engine import Engine, Part
-from wdsloader import DataError
 from wdsloader.storage import redact
 
 _EXAMPLES = 10
-
-
-class RejectLimit(NamedTuple):
-    """A build fails if it rejects more than this many rows, and more than this share of them."""
-
-    rows: int = 10
-    share: float = 0.5
-
-    @classmethod
-    def parse(cls, limit: int | float | str | None) -> "RejectLimit":
-        text = str(limit).strip()
-        if limit is None or text.isdecimal():
-            return cls() if limit is None else cls(int(text), 0)
-        found = re.fullmatch(r"(\d*\.?\d+(?:e-\d+)?) ?(%?)", text)
-        if found and (share := float(found[1]) / (100 if found[2] else 1)) <= 1:
-            return cls(0, share)
-        raise ValueError(f"--max-rejects is a number of rows, or a share such as 5%, not {limit!r}")
 
 
 @dataclass
@@ -66,22 +46,11 @@ class Rejects:
         with open(self.path, "rb") as lines, self.output.replacing(url) as file:
             shutil.copyfileobj(lines, file)
 
-    def check(self, good: int, limit: RejectLimit, notes: Iterable[str]) -> None:
-        bad = self.causes.total()
-        if not (good or bad):
-            raise DataError("nothing was written: the input has no rows")
-        if good and (bad <= limit.rows or bad <= limit.share * (good + bad)):
-            return
-        # A finished set keeps its own list.
+    def save_refused(self) -> str:
+        """Returns where. A finished set keeps its own list."""
         url = self.output.file("rejects-refused.jsonl" if self.output.has_set() else REJECTS_NAME)
         self.save(url)
-        how_many = f"{bad:,} of {good + bad:,} rows were" if good else "every row was"
-        raise DataError(
-            f"nothing was written: {how_many} rejected (listed in {redact(url)}). "
-            f"The first: {self.examples[0]}"
-            + "".join(f". Note: {note}" for note in itertools.islice(notes, 3))
-            + f". --max-rejects {bad} would build the rest" * bool(good)
-        )
+        return redact(url)
 
 
 @dataclass
@@ -90,6 +59,7 @@ class Survey:
 
     entries: np.ndarray
     spools: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)  # of each spool's table
     tally: Tally = field(default_factory=Tally)
     rows: int = 0  # with the rejected ones
 
@@ -99,19 +69,24 @@ class Survey:
         return content.hexdigest()
 
 
-def survey_input(
-    input: Input, output: Output, choices: Choices, engine: Engine, part: Part, rejects: Rejects
-) -> Survey:
-    task = partial(spool, output, choices)
-    if part.of > 1 and input.kind != "samples":
+def survey_input(input: Input, engine: Engine, part: Part, rejects: Rejects) -> Survey:
+    task = partial(spool, input.output, input.choices)
+    if part.of > 1 and not input.samples:
         # Its own share first: by then the other jobs have spooled most of the rest.
         own = itertools.islice(enumerate(input.jobs()), part.number, None, part.of)
         for _ in track(engine.map(task, own), "Reading this part's share"):
             pass
     # Sending a sample's bytes to a worker costs more than spooling them.
-    run = map if input.kind == "samples" and not choices.decodes else engine.map
+    run = map if input.samples and not input.choices.decodes else engine.map
     survey, arrays = Survey(np.empty(0, ENTRY)), []
-    for spooled in track(run(task, enumerate(input.jobs())), "Reading the input"):
+    survey.tally.decimal = input.choices.decimal
+
+    def jobs() -> Iterator[Job]:
+        for job in input.jobs():
+            survey.labels.append(job.label)
+            yield job
+
+    for spooled in track(run(task, enumerate(jobs())), "Reading the input"):
         entries = spooled.entries.copy()
         entries["piece"] = len(survey.spools)
         entries["row"] += survey.rows
@@ -126,11 +101,11 @@ def survey_input(
     return survey
 
 
-def reject_incomplete(survey: Survey, optional: Collection[str], rejects: Rejects) -> None:
-    """Once one row has a source or a prompt, a row without one is a fault, not another task."""
-    for role in ("source", "prompt"):
+def reject_incomplete(survey: Survey, roles: Collection[str], rejects: Rejects) -> None:
+    """Once one row has a role, a row without it is a fault, not another task."""
+    for role in roles:
         has = survey.entries[role]
-        if role in optional or not has.any() or has.all():
+        if not has.any() or has.all():
             continue
         for entry in survey.entries[~has]:
             fd = os.open(survey.spools[entry["piece"]], os.O_RDONLY)
@@ -138,5 +113,5 @@ def reject_incomplete(survey: Survey, optional: Collection[str], rejects: Reject
                 place = read_record(fd, entry).place
             finally:
                 os.close(fd)
-            rejects.add(place, f"the sample has no {role}: --optional {role} would keep it")
+            rejects.add(place, f"the sample has no {role}")
         survey.entries = survey.entries[has]

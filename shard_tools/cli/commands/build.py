@@ -1,10 +1,11 @@
+import sys
 from typing import Annotated
 
 import typer
 from typer import Option
 
 from shard_tools.cli import flags
-from shard_tools.cli.console import counted, print_json, say, warn
+from shard_tools.cli.console import counted, print_json, printable, say, warn
 
 Name = str | None
 
@@ -19,7 +20,9 @@ def command(
     ],
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
     source: Annotated[Name, Option(metavar="COLUMN", help='The source, or "" for none.')] = None,
-    target: Annotated[Name, Option(metavar="COLUMN", help="The edited picture or clip.")] = None,
+    target: Annotated[
+        Name, Option(metavar="COLUMN", help='The edited picture or clip, or "".')
+    ] = None,
     prompt: Annotated[Name, Option(metavar="COLUMN", help='The prompt, or "" for none.')] = None,
     key: Annotated[Name, Option(metavar="COLUMN", help="Keys, instead of row numbers.")] = None,
     field: Annotated[
@@ -48,6 +51,15 @@ def command(
     fps: Annotated[
         float | None, Option(metavar="RATE", help="Of folders of frames.  [default: 25]")
     ] = None,
+    conversations: Annotated[
+        bool, Option("--conversations", help="Keep the turns of a row in one sample.")
+    ] = False,
+    split: Annotated[
+        Name, Option(metavar="COLUMN", help='What marks held-out rows: also `path`, or "".')
+    ] = None,
+    decimal: Annotated[
+        Name, Option(metavar=".|,", help='The mark in numbers like 1,250, or "" for text.')
+    ] = None,
     where: flags.Where = None,
     name: Annotated[
         str, Option("--name", metavar="NAME", help="Write wds_NAME_0000.tar and NAME.txt.")
@@ -69,7 +81,7 @@ def command(
     decode: Annotated[bool, Option("--decode", help="Reject what does not decode.")] = False,
     max_rejects: Annotated[
         Name,
-        Option(metavar="N|P%", help="Fail if more rows are bad.  [default: half, and at least 10]"),
+        Option(metavar="N|P%", help="Fail if more rows are bad.  [default: 1%, or 5 rows]"),
     ] = None,
     append: Annotated[bool, Option("--append", help="Add the samples to the set in OUT.")] = False,
     overwrite: Annotated[
@@ -84,9 +96,9 @@ def command(
 ) -> None:
     """Turn a data set into shuffled, indexed WebDataset shards.
 
-    The columns of the common editing sets need no options. If a run is stopped, the same command
-    finishes it. Paths are also looked for inside the zip and tar archives under the root. In place
-    of a COLUMN, give a selector such as 'image[0]' or a template such as 'edited/{video}'.
+    Common layouts need no options. For any other, it shows what it found and a command to copy.
+    If a run is stopped, the same command finishes it. In place of a COLUMN, give a selector such
+    as 'image[0]', a template such as 'edited/{video}', or a pattern such as '{stem}_origin.jpg'.
 
     \b
     Example:
@@ -94,44 +106,53 @@ def command(
       wdsloader build pairs.csv shards --source before --target after --max-side 1024
     """
     from shard_tools.build.builder import build
+    from shard_tools.build.suggest import Advice
 
-    result = build(
-        inputs,
-        out,
-        source=source,
-        target=target,
-        prompt=prompt,
-        key=key,
-        fields=flags.parse_field_options(field),
-        optional=optional or (),
-        root=root,
-        allow=allow or (),
-        rename=_prefixes(rename),
-        start=start,
-        end=end,
-        fps=fps,
-        where=where,
-        name=name,
-        varedit=varedit,
-        shard_size=shard_size,
-        shard_samples=shard_samples,
-        shuffle=shuffle,
-        seed=seed,
-        max_side=max_side,
-        decode=decode,
-        max_rejects=max_rejects,
-        append=append,
-        overwrite=overwrite,
-        part=part,
-        merge=merge,
-        workers=workers,
-        engine=engine,
-        storage_options=flags.parse_storage_options(storage_option),
-    )
+    try:
+        result = build(
+            inputs,
+            out,
+            source=source,
+            target=target,
+            prompt=prompt,
+            key=key,
+            fields=flags.parse_field_options(field),
+            optional=optional or (),
+            root=root,
+            allow=allow or (),
+            rename=_prefixes(rename),
+            start=start,
+            end=end,
+            fps=fps,
+            conversations=conversations,
+            split=split,
+            decimal=decimal,
+            where=where,
+            name=name,
+            varedit=varedit,
+            shard_size=shard_size,
+            shard_samples=shard_samples,
+            shuffle=shuffle,
+            seed=seed,
+            max_side=max_side,
+            decode=decode,
+            max_rejects=max_rejects,
+            append=append,
+            overwrite=overwrite,
+            part=part,
+            merge=merge,
+            workers=workers,
+            engine=engine,
+            storage_options=flags.parse_storage_options(storage_option),
+        )
+    except Advice as advice:  # Its commands keep their own lines, to be copied.
+        print("error:", "\n".join(map(printable, str(advice).split("\n"))), file=sys.stderr)
+        raise SystemExit(1) from None
     if as_json:
         return print_json(result)
-    for message in (*result.examples, *result.notes):
+    for message in result.examples:
         warn(message)
+    say(*(note[0].upper() + note[1:] for note in result.notes))
     if result.roles:
         say("Read " + ", ".join(f"{role} from {name}" for role, name in result.roles.items()))
     if result.columns:

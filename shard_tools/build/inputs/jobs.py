@@ -1,0 +1,218 @@
+"""Opens the input as streams, finds the files that they name, and cuts them into workers' jobs."""
+
+import itertools
+import os
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from shard_tools.build.draft import Choices, FileName, Piece, RowDraft
+from shard_tools.build.inputs.finder import Finder, Group
+from shard_tools.build.inputs.listing import Listing
+from shard_tools.build.inputs.missing import check_found
+from shard_tools.build.inputs.paths import Renaming, Roots
+from shard_tools.build.inputs.recognition import Recognised, Recogniser
+from shard_tools.build.inputs.samples import SampleReader, Samples
+from shard_tools.build.inputs.stream import Stream
+from shard_tools.build.inputs.tables import FIRST_ROWS, Table, in_pieces
+from shard_tools.build.inputs.tars import side_table, tar_pieces
+from shard_tools.build.inputs.unpacking import Unpacking, tidy, unpack
+from shard_tools.build.mapping import BY_PATH, split_of_files
+from shard_tools.build.names import are_mixed
+from shard_tools.build.suggest import Fix, Unclear
+from shard_tools.build.write.out_folder import Output
+from shard_tools.cli.console import track
+from shard_tools.workers.engine import Engine
+from wdsloader.storage import redact
+
+_ROLES = {"src": "source", "tgt": "target", "txt": "prompt"}
+
+
+class Job(NamedTuple):
+    piece: Piece
+    roots: Roots
+    label: str = ""  # of its table
+    from_text: bool = False  # its columns are cells of a text table
+    reusable: bool = True  # its `repr` is short, and identifies it
+
+
+class Places(list[str]):
+    """Paths, patterns and URLs, as opposed to a list of samples."""
+
+
+class Request(NamedTuple):
+    """The input, and the options that say how to read it."""
+
+    data: Places | Samples
+    choices: Choices
+    root: str | None = None
+    allow: Sequence[str] = ()
+
+
+class Input:
+    """Raises `Unclear` for whatever the input's names and rows leave in doubt.
+
+    A `trial` looks only at each table's first rows, and reads no large archive.
+    """
+
+    def __init__(self, request: Request, output: Output, engine: Engine, *, trial: bool = False):
+        self.request, self.choices, self.output = request, request.choices, output
+        self._engine, self._most_rows = engine, FIRST_ROWS if trial else None
+        self.renaming = Renaming(request.choices.rename)
+        self.notes: list[str] = []
+        self.found: list[Recognised] = []
+        self.streams: list[Stream] = []
+        self.finders: dict[str, Finder] = {}  # by root
+        self.used: set[str] = set()  # tables and shards
+        self.outside: set[str] = set()  # the folders and URLs that paths lead out to
+        self.names_files = False
+        self.samples: SampleReader | None = None
+        if not isinstance(request.data, Places):
+            self.samples = SampleReader(request.data, self.choices)
+            return
+        recogniser = Recogniser(output, self.choices, self._unpack)
+        self.found = recogniser.recognise(request.data)
+        self.notes += dict.fromkeys(recogniser.notes)
+        for found in self.found:
+            self.streams += self._table_streams(found.tables)
+            self.streams += [found.folder.stream()] if found.folder else []
+        self._find_files()
+
+    @property
+    def is_tars(self) -> bool:
+        return any(found.tars for found in self.found)
+
+    @property
+    def selectors(self) -> dict[str, str]:
+        """What was taken for what."""
+        readers = [self.samples] if self.samples else self.streams
+        found = {n: s for reader in reversed(readers) for n, s in reader.mapping.selectors.items()}
+        return {name: selector for name, selector in found.items() if selector != "{stem}"}
+
+    def jobs(self) -> Iterator[Job]:
+        if self.samples:
+            yield from self._sample_jobs(self.samples)
+        for tars in (found.tars for found in self.found if found.tars):
+            for piece in tar_pieces(self.output.storage, tars, self.choices):
+                self.used.update((piece.url, side_table(piece.url)))
+                yield Job(piece, Roots("/", []))
+        for stream in self.streams:
+            if stream.pieces:
+                roots = Roots(posixpath.join(stream.root, stream.base), self.request.allow)
+                pieces = stream.pieces()
+            else:
+                roots, locate = (
+                    Roots(stream.root, self.request.allow),
+                    partial(self._locate, stream),
+                )
+                pieces = in_pieces((_with_files(d, locate) for d in stream.drafts()), self.choices)
+            for piece in pieces:
+                is_reusable = not stream.pieces or hasattr(piece, "version")
+                yield Job(piece, roots, stream.label, stream.from_text, is_reusable)
+
+    def _unpack(self, tasks: Sequence[Unpacking]) -> Iterator[str]:
+        done = self._engine.map(partial(unpack, self.output), tasks)
+        return track(done, "Reading archives", len(tasks)) if tasks else iter(())
+
+    def _table_streams(self, tables: list[Table]) -> Iterator[Stream]:
+        for table in tables:
+            self.used.update(table.urls)
+            if self.request.root:
+                table.root, table.base = self.request.root, ""
+            try:
+                yield from filter(None, [table.stream(self._most_rows)])
+            except Unclear as doubt:
+                names = [table.column_names() for table in tables]
+                if all(own == names[0] for own in names):
+                    raise
+                # The options that suit one table would not suit the others.
+                fixes = [fix._replace(inputs=table.urls) for fix in doubt.fixes]
+                fixes += [Fix("For another of its tables", {}, other.urls) for other in tables[:5]]
+                raise Unclear(doubt.problem, fixes, doubt.found) from None
+
+    def _find_files(self) -> None:
+        by_root: dict[str, dict[Group, set[str]]] = defaultdict(lambda: defaultdict(set))
+        splits: Counter[str | None] = Counter()
+        for stream in (stream for stream in self.streams if not stream.pieces):
+            for draft in itertools.islice(stream.drafts(), self._most_rows):
+                if draft.members and "split" not in stream.mapping.roles:
+                    splits[split_of_files(draft.members) or stream.mapping.split] += 1
+                for member, name in draft.members.items():
+                    if isinstance(name, FileName):
+                        self.names_files = True
+                        texts = (self._tidy(stream, file.text) for file in name.frames or [name])
+                        by_root[stream.root][_group(stream, member)].update(filter(None, texts))
+        if self.choices.split is None and are_mixed(splits):
+            counts = ", ".join(f"{n:,} in {split or 'train'}" for split, n in splits.items())
+            raise Unclear(
+                f"the input mixes splits: by their folders, its rows are {counts}",
+                [
+                    Fix("To mark them in a column `split`, which loaders obey", {"split": BY_PATH}),
+                    Fix("To train on all of them", {"split": ""}),
+                ],
+            )
+        packed = {found.tree.root: found.tree.archives for found in self.found if found.tree}
+        for root, groups in by_root.items():
+            if not root.startswith(("http://", "https://")):  # It can't be listed.
+                listing = Listing(self.output.storage, root, self.output.folder)
+                finder = self.finders[root] = Finder(listing, groups, self._unpack)
+                if not finder.is_done:
+                    finder.search(packed.get(root, ()), quickly=bool(self._most_rows))
+                    check_found(finder, self.selectors, self.choices)
+                self.notes += finder.notes
+
+    def _tidy(self, stream: Stream, text: str) -> str | None:
+        """The path as it is looked for. None for a URL, or a file that lies outside the root."""
+        text = self.renaming.apply(text)
+        if "://" in text:
+            self.outside.add(redact(text).rpartition("/")[0])
+            return None
+        if "\0" in text or not (text.isascii() or text.encode(errors="replace").decode() == text):
+            return None
+        text = tidy(text)
+        if text.startswith(f"{stream.root}/"):
+            return posixpath.relpath(text, posixpath.join(stream.root, stream.base))
+        if text.startswith(("/", "..")):
+            path = os.path.normpath(os.path.join(stream.root, stream.base, text))
+            if not path.startswith(f"{stream.root}/") and os.path.lexists(path):
+                self.outside.add(os.path.dirname(path))
+                return None
+        return text
+
+    def _locate(self, stream: Stream, member: str, name: FileName) -> FileName:
+        if name.frames:
+            frames = tuple(self._locate(stream, member, frame) for frame in name.frames)
+            return name._replace(frames=frames)
+        finder = self.finders.get(stream.root)
+        text = finder and finder.has_searched and self._tidy(stream, name.text)
+        if finder and text and (found := finder.locate(_group(stream, member), text, name)):
+            return found
+        if not (stream.base or self.choices.rename):
+            return name
+        text = self.renaming.apply(name.text)
+        return name._replace(copies=(text if "://" in text else posixpath.join(stream.base, text),))
+
+    def _sample_jobs(self, samples: SampleReader) -> Iterator[Job]:
+        def renamed(_: str, name: FileName) -> FileName:
+            self.names_files = True
+            return name._replace(copies=(self.renaming.apply(name.text),))
+
+        root = self.request.root
+        roots = Roots(root or os.getcwd(), self.request.allow if root else None)
+        drafts = (_with_files(draft, renamed) for draft in samples.drafts())
+        return (Job(piece, roots, reusable=False) for piece in in_pieces(drafts, self.choices))
+
+
+def _group(stream: Stream, member: str) -> Group:
+    name = member.partition(".")[0]
+    return Group(_ROLES.get(name, name), stream.base, stream.mapping.split)
+
+
+def _with_files(draft: RowDraft, change: Callable[[str, FileName], FileName]) -> RowDraft:
+    members = {
+        member: change(member, content) if isinstance(content, FileName) else content
+        for member, content in draft.members.items()
+    }
+    return draft._replace(members=members)

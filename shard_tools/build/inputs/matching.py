@@ -1,0 +1,78 @@
+"""Matches paths with patterns such as `{stem}_origin.jpg`, `control/{stem}_{n}.*`."""
+
+import functools
+import re
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from shard_tools.build.names import FILE_KINDS, PICTURES
+
+_TOKEN = re.compile(r"\{(\w+)\}|(\.\*$)|(\*)|([^{*]+?(?=\.\*$|[{*]|$)|\{)")
+_SLOTS = {"stem": ".+", "folder": ".+", "n": r"\d+"}
+_ANY_PICTURE = "|".join(ending for ending, kind in FILE_KINDS.items() if kind in PICTURES)
+
+
+class Match(NamedTuple):
+    """`slots` always has `stem`, with the folder in front, and `folder`."""
+
+    path: str
+    slots: dict[str, str]
+
+    def key(self, names: Collection[str]) -> str:
+        if len(names) == 1 and "stem" in names:
+            return self.slots["stem"]
+        own = sorted(set(names) - {"folder"} if "stem" in names else names)
+        own.sort(key=lambda name: name not in ("folder", "stem"))
+        return "_".join(self.slots.get(name, "") for name in own)
+
+
+def slots_in(pattern: str) -> set[str]:
+    """A stem has its folder in it."""
+    names = set(re.findall(r"\{(\w+)\}", pattern))
+    return names - {"folder"} if "stem" in names else names
+
+
+@functools.lru_cache(256)
+def pattern_regex(pattern: str, extensions: str = r"\w+") -> re.Pattern[str]:
+    parts, seen = [], set()
+    for slot, any_extension, star, literal in _TOKEN.findall(pattern):
+        if slot in seen:
+            parts.append(f"(?P={slot})")
+        elif slot.isidentifier():
+            seen.add(slot)
+            parts.append(f"(?P<{slot}>{_SLOTS.get(slot, '[^/]+')})")
+        elif any_extension:
+            parts.append(rf"\.(?:{extensions})")
+        else:
+            parts.append("[^/]*" if star else re.escape(literal))
+    return re.compile("".join(parts), re.DOTALL)
+
+
+def match_patterns(patterns: Iterable[str], paths: Collection[str]) -> dict[str, list[Match]]:
+    """A file goes to the pattern that says most of its name, so `{stem}.*` leaves `a_src.png` to
+    `{stem}_src.*`. The ending `.*` means any picture or clip or, failing those, any file."""
+    matches: dict[str, list[Match]] = {}
+    claimed: dict[str, int] = {}
+    for pattern in sorted(patterns, key=_literal_length, reverse=True):
+        length = _literal_length(pattern)
+        found = _matching(pattern_regex(pattern, _ANY_PICTURE), paths)
+        if not found and pattern.endswith(".*"):
+            found = _matching(pattern_regex(pattern), paths)
+        matches[pattern] = [m for m in found if claimed.setdefault(m.path, length) == length]
+    return matches
+
+
+def _matching(regex: re.Pattern[str], paths: Collection[str]) -> list[Match]:
+    matches = []
+    for found in filter(None, map(regex.fullmatch, paths)):
+        slots = found.groupdict()
+        if "stem" in slots and "folder" in slots:
+            slots["stem"] = f"{slots['folder']}/{slots['stem']}"
+        stem = slots.setdefault("stem", found[0].rpartition(".")[0])
+        slots.setdefault("folder", stem.rpartition("/")[0])
+        matches.append(Match(found[0], slots))
+    return matches
+
+
+def _literal_length(pattern: str) -> int:
+    return len(re.sub(r"\{\w+\}|\*", "", pattern.rpartition(".")[0]))

@@ -1,0 +1,274 @@
+"""Finds the patterns that a folder's files fall into, such as `src/{stem}.*` and `{stem}_mask.*`.
+
+They are the folder's columns. A subfolder is one if it is named after a role, or repeats the names
+in another. An ending or a prefix is one if the files pair up without it.
+"""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shard_tools.build.names import PICTURES, file_kind, meaning
+
+_DEEPEST = 4  # of the subfolders that are columns
+_MOST_COLUMNS = 16
+_LONGEST_ENDING = 3  # words
+_BREAK = re.compile(r"[._ /-]+|(?<=\d)(?=[A-Za-z]+$)")
+_PREFIX = re.compile(r"([A-Za-z]+)(?:[._ -]+|(?=\d))")
+_NUMBER = re.compile(r"([._ -]+)\d{1,4}")
+
+Affix = tuple[str, str]  # a prefix and an ending, each with its separator
+_NONE: Affix = ("", "")
+
+
+@dataclass(slots=True)
+class _File:
+    """`name` is its path without the extension and without its `subfolder`, the column."""
+
+    path: str
+    kind: str
+    above: str  # what comes before the subfolder
+    subfolder: str
+    name: str
+    extension: str
+    affix: Affix = _NONE
+    stem: str = ""
+
+
+@dataclass
+class Pattern:
+    """`name` tells its role. `stems` are those of its `paths`."""
+
+    text: str
+    name: str
+    kind: str
+    subfolder: str
+    stems: set[str] = field(default_factory=set)
+    paths: list[str] = field(default_factory=list)
+
+
+class _Key(NamedTuple):
+    subfolder: str
+    affix: Affix
+    extension: str  # "*" for pictures
+
+
+def find_patterns(paths: Iterable[str], named: Collection[str]) -> list[Pattern]:
+    """`named` are subfolders that the options name. Files of no known kind are passed over."""
+    kinds = {path: kind for path in paths if (kind := file_kind(path))}
+    depth = _column_depth(kinds, named)
+    files = [_parted(path, kind, depth) for path, kind in kinds.items()]
+    leading = [file for file in files if file.kind in PICTURES]
+    leading = leading or [file for file in files if file.kind == "array"]
+    others = [file for file in files if not leading or _is_other(file, leading[0])]
+    _find_affixes(leading, {file.name for file in others if file.kind in ("text", "json")})
+    _attach(others, {file.stem for file in leading})
+    return _patterns(files, leading)
+
+
+def _is_other(file: _File, leading: _File) -> bool:
+    return file.kind not in PICTURES and file.kind != leading.kind
+
+
+def _column_depth(kinds: dict[str, str], named: Collection[str]) -> int | None:
+    """The level of the subfolders that are columns."""
+    folders = {path.rpartition("/")[0] for path in kinds} - {""}
+    levels = [
+        {parts[depth] for folder in folders if len(parts := folder.split("/")) > depth}
+        for depth in range(_DEEPEST)
+    ]
+    known = [sum(2 * (name in named) + _is_role(name) for name in level) for level in levels]
+    if max(known):
+        return known.index(max(known))
+    few = (depth for depth, level in enumerate(levels) if 1 < len(level) <= _MOST_COLUMNS)
+    return next((depth for depth in few if _repeat_names(kinds, depth)), None)
+
+
+def _is_role(folder: str) -> bool:
+    own = meaning(folder)
+    if own.picture in ("", "step"):  # `video_1` is a sample's folder.
+        return own.picture == "" and own.number is None
+    return bool(own.picture or own.text)
+
+
+def _repeat_names(kinds: dict[str, str], depth: int) -> bool:
+    """Whether these folders hold the same names, and are neither samples nor captioned sets."""
+    files = [_parted(path, kind, depth) for path, kind in kinds.items()]
+    homes = defaultdict(set)
+    for file in files:
+        homes[file.name].add(file.subfolder)
+    shared = [name for name, own in homes.items() if len(own) > 1]
+    texts = {(file.subfolder, file.name) for file in files if file.kind == "text"}
+    if all((file.subfolder, file.name) in texts for file in files if file.kind in PICTURES):
+        return False
+    if any(_is_role(name.rpartition("/")[2]) for name in shared[:_MOST_COLUMNS]):
+        return False
+    shapes = {re.sub(r"\d+", "0", file.subfolder) for file in files if file.subfolder}
+    return len(shapes) > 1 and 2 * len(shared) >= len(homes)
+
+
+def _parted(path: str, kind: str, depth: int | None) -> _File:
+    name, _, extension = path.rpartition(".")
+    parts = name.split("/")
+    if depth is None or len(parts) <= depth + 1:
+        return _File(path, kind, "", "", name, extension, stem=name)
+    subfolder = parts.pop(depth)
+    name = "/".join(parts)
+    return _File(path, kind, "/".join(parts[:depth]), subfolder, name, extension, stem=name)
+
+
+def _readings(file: _File) -> Iterator[tuple[Affix, str]]:
+    """Each way to take an affix off its name, with the stem that is left; the shortest first."""
+    name = file.name
+    yield _NONE, name
+    folder, slash, base = name.rpartition("/")
+    least = len(file.above) + bool(file.above and file.subfolder)
+    breaks = [found.start() for found in _BREAK.finditer(name, max(least, len(folder), 1))]
+    for start in reversed(breaks[-_LONGEST_ENDING:]):
+        yield ("", name[start:]), name[:start]
+    prefix = _PREFIX.match(base)
+    if prefix and meaning(prefix[1]).picture is not None and base[prefix.end() :]:
+        yield (prefix[0], ""), folder + slash + base[prefix.end() :]
+    if not slash and meaning(base)[:2] != (None, None) and meaning(base).number is None:
+        yield ("", base), ""  # The folder is a single sample.
+
+
+def _role_of(affix: Affix) -> str | None:
+    return meaning("".join(affix)).picture
+
+
+def _find_affixes(pictures: list[_File], captioned: set[str]) -> None:
+    """Gives each picture the shortest affix without which it meets another, if that is usual."""
+    homes = Counter(file.name for file in pictures)
+    alone = [file for file in pictures if homes[file.name] == 1]
+    readings = [list(_readings(file)) for file in alone]
+    groups: dict[str, list[tuple[_File, Affix]]] = defaultdict(list)
+    for file, own in zip(alone, readings, strict=True):
+        for affix, stem in own:
+            groups[stem].append((file, affix))
+    for file in pictures:
+        if homes[file.name] > 1 and file.name in groups:
+            groups[file.name].append((file, _NONE))
+    samples = {stem for stem, group in groups.items() if _is_sample(stem, group, captioned)}
+    texts = {stem for name in captioned for _, stem in _readings(_File("", "", "", "", name, ""))}
+    for file, own in zip(alone, readings, strict=True):
+        met = [reading for reading in own if reading[1] in samples]
+        if len(met) > 1 and met[0][0] != _NONE:  # In `before_a`, the prefix says more.
+            met.sort(key=lambda reading: (not _role_of(reading[0]), not _is_named(reading)))
+        if not met and file.name not in captioned:  # `a/image.png` with `a/caption.txt`
+            met = [r for r in own[1:] if r[1] in texts and len(groups[r[1]]) == 1 and _is_named(r)]
+        met = met or [reading for reading in own if _role_of(reading[0]) == "source"]
+        file.affix, file.stem = met[0] if met else (_NONE, file.name)
+    _drop_rare_affixes(pictures, captioned)
+
+
+def _is_named(reading: tuple[Affix, str]) -> bool:
+    return _role_of(reading[0]) is not None
+
+
+def _is_sample(stem: str, group: list[tuple[_File, Affix]], captioned: set[str]) -> bool:
+    """Whether the pictures that share a stem belong together, unlike `cat_1` to `cat_9`."""
+    if not 1 < len(group) <= _MOST_COLUMNS:
+        return False
+    if len({file.subfolder for file, _ in group}) > 1:
+        return True
+    if any(_role_of(affix) in ("source", "target", "mask", "chosen") for _, affix in group):
+        return True
+    if all(file.name in captioned for file, _ in group):
+        return False
+    is_series = all(re.fullmatch(r"\D*\d+", ending) for _, (_, ending) in group)
+    return not is_series or len(group) == 2 or stem in captioned
+
+
+def _drop_rare_affixes(pictures: list[_File], captioned: set[str]) -> None:
+    """A few names that pair up by chance make no column."""
+    counts = Counter((file.subfolder, file.affix) for file in pictures)
+    stems = len({file.stem for file in pictures})
+    homes = Counter(file.subfolder for file in pictures)
+    numbered = Counter(file.subfolder for file in pictures if _NUMBER.fullmatch(file.affix[1]))
+    for file in pictures:
+        if file.affix == _NONE:
+            continue
+        count, role = counts[file.subfolder, file.affix], _role_of(file.affix)
+        is_usual = 4 * count >= stems and (count > 1 or bool(role))
+        is_extra = role in ("mask", "ref") or meaning(file.subfolder).picture == "source"
+        is_numbered = file.subfolder and _NUMBER.fullmatch(file.affix[1])
+        is_numbered = is_numbered and 4 * numbered[file.subfolder] >= homes[file.subfolder]
+        if not (is_usual or is_numbered or (is_extra and file.name not in captioned)):
+            file.affix, file.stem = _NONE, file.name
+
+
+def _attach(others: list[_File], stems: set[str]) -> None:
+    """Gives captions and the like the affix that leads to a picture's stem, or to its folder."""
+    folders = {stem.rpartition("/")[0] for stem in stems}
+    names = Counter(file.name.rpartition("/")[2] for file in others)
+    for file in others:
+        folder, slash, base = file.name.rpartition("/")
+        if found := next((reading for reading in _readings(file) if reading[1] in stems), None):
+            file.affix, file.stem = found
+            continue
+        is_generic = meaning(base).text or (names[base] > 1 and not base.isdecimal())
+        if slash and folder in folders and is_generic and not file.subfolder:
+            file.affix, file.stem = ("{folder}", f"/{base}"), ""
+
+
+def _patterns(files: list[_File], leading: list[_File]) -> list[Pattern]:
+    numbers = defaultdict(set)
+    for file in leading:
+        if file.subfolder and _NUMBER.fullmatch(file.affix[1]):
+            numbers[file.subfolder].add(file.affix[1])
+    groups: dict[_Key, list[_File]] = defaultdict(list)
+    for file in files:
+        affix, role = file.affix, meaning(file.subfolder).picture
+        if role and len(numbers[file.subfolder]) > 1 and (number := _NUMBER.fullmatch(affix[1])):
+            affix = "", number[1] + "{n}"
+        extension = "*" if file.kind in PICTURES else file.extension
+        groups[_Key(file.subfolder, affix, extension)].append(file)
+    for key, group in list(groups.items()):  # `a.mp4` beside `a.png`, throughout
+        if key.extension == "*" and 4 * len({file.name for file in group}) <= 3 * len(group):
+            for file in groups.pop(key):
+                groups[key._replace(extension=file.extension)].append(file)
+    above = {file.above for file in files if file.subfolder}
+    columns = Counter(key.subfolder for key, group in groups.items() if group[0].kind in PICTURES)
+    patterns = []
+    for key, group in groups.items():
+        text = _text(key, group[0], above)
+        name = _name(key, group[0].kind, columns[key.subfolder] <= 1)
+        stems, paths = {file.stem for file in group}, [file.path for file in group]
+        patterns.append(Pattern(text, name, group[0].kind, key.subfolder, stems, paths))
+    return sorted(patterns, key=lambda pattern: pattern.text)
+
+
+def _text(key: _Key, example: _File, above: set[str]) -> str:
+    prefix, ending = key.affix
+    if not example.stem:
+        return "".join(itertools.chain(key.affix, (".", key.extension)))
+    start = next(iter(above)) if len(above) == 1 else "{folder}"
+    if key.subfolder:
+        folders = [start, key.subfolder]
+    elif prefix and "/" in example.stem:
+        folders = ["{folder}"]
+    else:  # Files beside the subfolders have the stems of those in them.
+        folders = [start] if len(above) == 1 and example.name.startswith(f"{start}/") else []
+    return "/".join([*filter(None, folders), f"{prefix}{{stem}}{ending}.{key.extension}"])
+
+
+def _name(key: _Key, kind: str, is_only: bool) -> str:
+    """The subfolder's name or the affix, whichever says more."""
+    affix = "".join(key.affix).replace("{folder}", "").replace("{n}", "").strip("._ /-")
+    told, folder = meaning(affix), meaning(key.subfolder)
+    if kind == "text":
+        if told.text or (affix and not affix.isdecimal() and told.picture is None):
+            return affix
+        is_apart = key.subfolder and folder.picture is None and not key.affix[1]
+        return key.subfolder if is_apart else "caption"
+    if kind not in PICTURES and not (is_only and folder.picture):
+        return affix or key.subfolder or kind
+    if key.subfolder and (not affix or (is_only and folder.picture)):
+        return key.subfolder
+    if affix.isdecimal() or not affix:
+        return f"{key.subfolder or kind}_{affix}".strip("_")
+    return affix

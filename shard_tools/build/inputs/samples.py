@@ -1,0 +1,48 @@
+"""Python's dicts, or a Hugging Face data set, as a stream that is read once."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from shard_tools.build.columns import Profile
+from shard_tools.build.draft import Choices, RowDraft
+from shard_tools.build.mapping import RowMapping, edits_in
+from shard_tools.build.roles import RoleChooser, resolve_among
+from shard_tools.tables.formats import Row, batch_rows
+
+Samples = Iterable[Mapping[str, Any]]
+
+
+class SampleReader:
+    """No row can be looked at twice, so the mapping is chosen again when one has new names."""
+
+    def __init__(self, samples: Samples, choices: Choices) -> None:
+        self._samples, self._choices = samples, choices
+        self.mapping = RowMapping({})
+        self.not_copied: list[str] = []
+
+    def drafts(self) -> Iterator[RowDraft]:
+        profile = Profile()
+        for row in _rows(self._samples):
+            edits = [] if row.fault else edits_in(row.values) or [row.values]
+            if any([profile.add(values) for values in edits]):  # noqa: C419
+                self._choose(profile)
+            yield from self.mapping.drafts([row])
+
+    def _choose(self, profile: Profile) -> None:
+        columns = profile.columns()
+        chooser = RoleChooser(columns, self._choices, lambda _, name: resolve_among(columns, name))
+        self.mapping, self.not_copied = chooser.mapping("the samples"), chooser.not_copied()
+
+
+def _rows(samples: Any) -> Iterator[Row]:
+    if hasattr(samples, "with_format") and getattr(samples, "format", {}).get("type") != "custom":
+        # A Hugging Face data set would decode its pictures, and they would be stored as PNG.
+        yield from batch_rows(samples.with_format("arrow").iter(16), "the data set")
+        return
+    for number, sample in enumerate(samples):
+        if isinstance(sample, Mapping) and all(isinstance(name, str) for name in sample):
+            # WebDataset adds `__url__` and the like.
+            values = {k: v for k, v in sample.items() if k == "__key__" or not k.startswith("__")}
+            yield Row(f"sample {number}", values)
+        else:
+            yield Row(f"sample {number}", {}, f"is not a dict of names: {type(sample).__name__}")

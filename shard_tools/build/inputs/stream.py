@@ -1,0 +1,76 @@
+"""What every input is turned into: a stream of rows, and the mapping that makes samples of them."""
+
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from shard_tools.build.draft import FilePart, Piece, RowDraft
+from shard_tools.build.inputs.archives import CHUNK_BYTES, Archive
+from shard_tools.build.mapping import RowMapping
+from shard_tools.build.write.out_folder import Output
+from shard_tools.tables.formats import Row
+from wdsloader import limits
+from wdsloader.storage import join
+
+
+@dataclass
+class Stream:
+    """`rows` can be called again. The paths in them start from the folder `base` of `root`.
+
+    Rows that carry their pictures have `pieces`, so that each worker reads its own.
+    """
+
+    label: str
+    mapping: RowMapping
+    rows: Callable[[], Iterable[Row]]
+    root: str
+    base: str = ""
+    from_text: bool = False  # Its numbers are told by their looks.
+    pieces: Callable[[], Iterator[Piece]] | None = None
+    urls: Sequence[str] = ()  # of its tables
+    not_copied: Sequence[str] = ()  # columns that fit neither a member nor the index
+
+    def drafts(self) -> Iterator[RowDraft]:
+        return self.mapping.drafts(self.rows())
+
+
+@dataclass
+class Tree:
+    """The files of a folder, by their paths from `root`. If it is packed, they lie in `archives`.
+
+    `used` collects the tables and JSON files that were read for rows.
+    """
+
+    root: str
+    names: list[str]
+    output: Output
+    archives: Sequence[Archive] = ()
+    parts: dict[str, FilePart | None] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)
+
+    def url(self, name: str) -> str:
+        """Where the file can be opened. An archive's member is copied to a work file."""
+        if not (part := self.parts.get(name)):
+            return join(self.root, name)
+        folder = f"table-{os.path.basename(part.path)}-{part.offset}"
+        path = self.output.work_file(f"{folder}/{posixpath.basename(name)}")
+        if os.path.exists(path):
+            return path
+        with open(part.path, "rb") as source, self.output.replacing(path, durable=False) as file:
+            for start in range(0, part.length, CHUNK_BYTES):
+                count = min(CHUNK_BYTES, part.length - start)
+                file.write(os.pread(source.fileno(), count, part.offset + start))
+        return path
+
+    def read(self, names: Sequence[str]) -> list[bytes]:
+        """Small files, whole."""
+        urls = [join(self.root, name) for name in names if not self.parts.get(name)]
+        loose = iter(self.output.storage.read_files(urls, limits.MAX_TEXT_BYTES) if urls else ())
+        parts = (self.parts.get(name) for name in names)
+        return [_bytes_of(part) if part else next(loose) or b"" for part in parts]
+
+
+def _bytes_of(part: FilePart) -> bytes:
+    with open(part.path, "rb") as file:
+        return os.pread(file.fileno(), min(part.length, limits.MAX_TEXT_BYTES), part.offset)

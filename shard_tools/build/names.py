@@ -1,0 +1,113 @@
+"""What a name says: which role a column has, which kind a file is, which split a path is in."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from shard_tools.build.presets import FILLER_WORDS, MEDIUM_WORDS, PICTURE_NAMES, TEXT_NAMES
+from wdsloader.media.members import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
+
+FRAMES = "frames"  # the extension by which a folder of frames is listed as one clip
+TABLE_EXTENSIONS = ("parquet", "arrow", "jsonl", "ndjson", "csv", "tsv", "json")
+PICTURES = ("image", "video")
+FILE_KINDS = {
+    **dict.fromkeys(IMAGE_EXTENSIONS, "image"),
+    **dict.fromkeys((*VIDEO_EXTENSIONS, FRAMES), "video"),
+    **dict.fromkeys(("npy", "npz", "safetensors"), "array"),
+    **dict.fromkeys(("wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aiff"), "sound"),
+    **dict.fromkeys(("txt", "caption"), "text"),
+    "json": "json",
+}
+
+_PICTURE_ROLES = {name: role for role, names in PICTURE_NAMES.items() for name in names}
+_TEXT_ROLES = {name: role for role, names in TEXT_NAMES.items() for name in names}
+_KNOWN_WORDS = {*FILLER_WORDS, *_PICTURE_ROLES, *_TEXT_ROLES}
+_SPLITS = {
+    "train": "train", "val": "validation", "valid": "validation", "validation": "validation",
+    "dev": "validation", "eval": "validation", "test": "test",
+}  # fmt: skip
+_SPLIT = re.compile(r"(train|validation|valid|val|dev|eval|test)(?:ing|uation)?[-_ ]?(.*)")
+_AFTER_SPLIT = re.compile(r"set|data|split|[ab]|\d*")
+
+
+class Meaning(NamedTuple):
+    """The role of a picture of this name, and of a text. `picture` is "" for a name like `image`,
+    which says that it is a picture but not which. `core` is the name without its filler words."""
+
+    picture: str | None
+    text: str | None
+    core: str
+    number: int | None
+
+
+def words(name: str) -> list[str]:
+    """`sourceImages_2` as source, image and 2."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    found = re.findall(r"mp4|[^\W\d_]+|\d+", spaced)
+    return [
+        word[:-1] if word.endswith("s") and word[:-1] in _KNOWN_WORDS else word for word in found
+    ]
+
+
+@functools.lru_cache(4096)
+def meaning(name: str) -> Meaning:
+    own = words(name)
+    number = next((int(word) for word in own if word.isdecimal()), None)
+    told = [word for word in own if word not in FILLER_WORDS and not word.isdecimal()]
+    if len(told) > 1 and file_kind(name):  # the extension of `src.npy`
+        told.pop()
+    core = " ".join(told)
+    if not core and not MEDIUM_WORDS.isdisjoint(own):
+        return Meaning("", None, core, number)
+    return Meaning(_PICTURE_ROLES.get(core), _TEXT_ROLES.get(core), core, number)
+
+
+def sides(name: str) -> set[str]:
+    """The roles that any word of a longer name hints at, such as `source` for `my_inputs/v2`."""
+    hints = (word for word in words(name) if word not in ("in", "out", "edit", "org"))
+    return {_PICTURE_ROLES[word] for word in hints if word in _PICTURE_ROLES}
+
+
+def extension_of(path: str) -> str:
+    if "://" in path:
+        path = path.partition("?")[0]
+    start, dot, extension = path.rpartition(".")
+    if not dot or "/" in extension or start[-1:] in ("", "/"):
+        return ""
+    return extension.lower()
+
+
+def without_extension(path: str) -> str:
+    return path.rpartition(".")[0] if extension_of(path) in FILE_KINDS else path
+
+
+def file_kind(path: str) -> str | None:
+    return FILE_KINDS.get(extension_of(path))
+
+
+@functools.lru_cache(4096)
+def split_named(name: str) -> str | None:
+    """`train`, `validation` or `test`, for a name such as `training`, `val2017` or `test_masks`."""
+    if found := _SPLIT.fullmatch(name.strip().lower()):
+        rest = meaning(found[2])
+        if _AFTER_SPLIT.fullmatch(found[2]) or rest.picture is not None or rest.text:
+            return _SPLITS[found[1]]
+    return None
+
+
+def splits_in(path: str, *, by_file_name: bool = False) -> list[str]:
+    """What the folders on the way say, and then the words in the name of a table or an archive."""
+    *parts, name = path.split("/")
+    if by_file_name:
+        parts += re.findall(r"[A-Za-z]+", name)
+    return [split for part in parts if (split := split_named(part))]
+
+
+def split_of(path: str, *, by_file_name: bool = False) -> str | None:
+    return next(reversed(splits_in(path, by_file_name=by_file_name)), None)
+
+
+def are_mixed(splits: Iterable[str | None]) -> bool:
+    """What names no split is for training."""
+    return len({split or "train" for split in splits}) > 1

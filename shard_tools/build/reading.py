@@ -1,0 +1,74 @@
+"""The first half of `build`: every row is checked and spooled, or the build is refused."""
+
+import uuid
+from collections.abc import Iterator
+
+from shard_tools.build import refusals
+from shard_tools.build.draft import TIE
+from shard_tools.build.inputs.jobs import Input, Request
+from shard_tools.build.inputs.unused import Unused, find_unused
+from shard_tools.build.options import BuildOptions
+from shard_tools.build.write.out_folder import Output
+from shard_tools.build.write.probing import DEFAULT_FPS
+from shard_tools.build.write.survey import (
+    Rejects,
+    Survey,
+    reject_incomplete,
+    survey_input,
+)
+from shard_tools.cli.console import counted
+from shard_tools.workers.engine import Engine
+
+_UNUSED_NOTED = 100
+
+
+def open_input(
+    request: Request, output: Output, pool: Engine, *, trial: bool = False
+) -> tuple[Input, list[Unused]]:
+    reader = Input(request, output, pool, trial=trial)
+    refusals.check_options_fit(reader)
+    if reader.is_tars or reader.samples:  # Only their rows tell what they have.
+        return reader, []
+    unused = find_unused(reader)
+    if reader.streams:
+        refusals.check_nothing_lacks(reader, unused, reader.selectors)
+    return reader, unused
+
+
+def read_input(
+    request: Request, output: Output, pool: Engine, asked: BuildOptions
+) -> tuple[Input, list[Unused], Survey, Rejects]:
+    reader, unused = open_input(request, output, pool)
+    path = output.work_file(f"{uuid.uuid4().hex}.rejects")
+    with output.replacing(path, durable=False) as file:
+        rejects = Rejects(output, path, file)
+        survey = survey_input(reader, pool, asked.share, rejects)
+        roles = ["source", "target", "prompt"]
+        if reader.is_tars:  # Their samples need not be alike, but for what an option picks.
+            roles = [role for role in roles if getattr(asked.choices, role)]
+        reject_incomplete(survey, [role for role in roles if role not in asked.optional], rejects)
+    if reader.is_tars:
+        unused = find_unused(reader)
+        if not survey.tally.counts["several members"]:  # Only bare pictures surely lack a role.
+            refusals.check_nothing_lacks(reader, unused, ["target"])
+    refusals.check_survey(reader, survey, rejects, asked.limit, asked.optional)
+    return reader, unused, survey, rejects
+
+
+def notes_on(reader: Input, survey: Survey, unused: list[Unused]) -> Iterator[str]:
+    """What was left out, and what the input did not say."""
+    yield from reader.notes
+    counts = survey.tally.counts
+    if counts["ties"]:
+        yield f"left out: {counted(counts['ties'], 'pair')} in which {TIE}"
+    if counts["empty prompts"]:
+        yield f"the prompt is empty in {counted(counts['empty prompts'], 'sample')}"
+    if counts["joined"] and not reader.choices.fps:
+        folders = counted(counts["joined"], "folder")
+        yield f"{folders} of frames got {DEFAULT_FPS} frames a second; --fps sets the rate"
+    readers = [reader.samples] if reader.samples else reader.streams
+    for name in dict.fromkeys(name for one in readers for name in one.not_copied):
+        yield f"the column {name!r} is not copied into the shards; --field NAME={name} copies it"
+    yield from (f"not used: {item}" for item in unused[:_UNUSED_NOTED])
+    if len(unused) > _UNUSED_NOTED:
+        yield f"not used: {len(unused) - _UNUSED_NOTED:,} more, which --json lists"

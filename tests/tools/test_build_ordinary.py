@@ -1,0 +1,213 @@
+"""Layouts that trainers and published sets use build rightly with no option."""
+
+import json
+import shutil
+
+import pytest
+
+from shard_tools import build
+from tests.tools.advice import check, content, files, jsonl
+from tests.tools.making import columns, stored, write_files, write_parquet
+
+FOLDERS = {
+    "kohya": {"tgt": "10_cat/{}.png", "txt": "10_cat/{}.txt"},
+    "endings": {"src": "{}_origin.jpg", "tgt": "{}_edit.jpg"},
+    "long endings": {"src": "{}_input_image.jpg", "tgt": "{}_output_image.jpg", "txt": "{}.txt"},
+    "prefixes": {"src": "before_{}.jpg", "tgt": "after_{}.jpg", "txt": "{}.txt"},
+    "fal": {"src": "{}_start.png", "tgt": "{}_end.png", "txt": "{}.txt"},
+    "onetrainer": {
+        "src": "{}-condlabel.png", "tgt": "{}.png", "mask": "{}-masklabel.png", "txt": "{}.txt",
+    },
+    "bare source": {"src": "images/{}.jpg", "tgt": "images/{}_edited.jpg", "txt": "images/{}.txt"},
+    "sample folders": {
+        "src": "{}/source.png", "tgt": "{}/result.png", "txt": "{}/instruction.txt",
+    },
+    "one picture a folder": {"tgt": "{}/image.png", "txt": "{}/caption.txt"},
+    "named twice": {"src": "{}/{}-input.png", "tgt": "{}/{}-output.png", "mask": "{}/{}-mask.png"},
+    "tasks": {"src": "{}/source/1.png", "tgt": "{}/target/1.png", "txt": "{}/prompts/1.txt"},
+    "nested roles": {"src": "images/input/{}.png", "tgt": "images/gt/{}.png"},
+    "musubi": {
+        "src": "control/{}_0.png", "ref0": "control/{}_1.png", "tgt": "images/{}.jpg",
+        "txt": "images/{}.txt",
+    },
+    "musubi, four digits": {
+        "src": "ctrl/{}_0000.png", "ref0": "ctrl/{}_0001.png", "tgt": "target/{}.jpg",
+    },
+    "qwen-image-finetune": {
+        "src": "train/control_images/{}.png", "ref0": "train/control_images/{}_control_1.png",
+        "mask": "train/control_images/{}_mask.png", "tgt": "train/training_images/{}.png",
+        "txt": "train/training_images/{}.txt",
+    },
+    "controlnet": {
+        "src": "conditioning_images/{}.png", "tgt": "images/{}.png", "txt": "captions/{}.txt",
+    },
+    "preferences": {"chosen": "chosen/{}.png", "rejected": "rejected/{}.png", "txt": "{}.txt"},
+    "prompts alone": {"txt": "prompts/{}.txt"},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("name", FOLDERS)
+def test_folders(name, packed, tmp_path, out):
+    data = tmp_path / "in"
+    write_files(data, files(*FOLDERS[name].values()))
+    outcome = build(shutil.make_archive(data, "zip", data) if packed else data, out, workers=1)
+    check(out, FOLDERS[name])
+    assert (outcome.rejected, outcome.unused) == (0, [])
+
+
+PAIR = {"src": "s/{}.png", "tgt": "t/{}.png", "txt": b"do {}"}
+ALONE = {"tgt": "t/{}.png", "txt": b"do {}"}
+S, T, P = "s/{}.png", "t/{}.png", "do {}"
+TABLES = {
+    "VideoX-Fun": ({"file_path": T, "control_file_path": S, "text": P, "type": "image"}, PAIR),
+    "LTX-Video": ({"media_path": T, "reference_path": S, "caption": P}, PAIR),
+    "OmniGen2": ({"input_images": [S], "output_image": T, "instruction": P}, PAIR),
+    "diffusers' ControlNet": ({"image": T, "conditioning_image": S, "text": P}, PAIR),
+    "InstructPix2Pix": (
+        {"original_image": S, "edited_image": T, "edit_prompt": P, "edited_prompt": "a {}"}, PAIR,
+    ),
+    "MagicBrush": ({"input": S, "output": T, "instruction": P}, PAIR),
+    "camel case": ({"sourceImage": S, "targetImage": T, "editInstruction": P}, PAIR),
+    "a caption beside": ({"src": S, "tgt": T, "instruction": P, "caption": "a {}"}, PAIR),
+    "image and result": ({"image": S, "result": T, "prompt": P}, PAIR),
+    "finetrainers": ({"video_file": T, "caption": P, "source": "flickr", "frames": 9}, ALONE),
+    "with its URL": ({"image": T, "url": "https://photos.invalid/{}.jpg", "cap": [P]},
+                     ALONE | {"json": b'{"prompts": ["do {}"]}'}),
+    "Pico-Banana's preferences": (
+        {"local_input_image": S, "output_image": T, "rejected_image": "r/{}.png", "text": P},
+        PAIR | {"rejected": "r/{}.png"},
+    ),
+    "no target": ({"input_image": S, "instruction": P}, {"src": S, "txt": b"do {}"}),
+    "GenEval": ({"tag": "counting", "include": [{"n": 2}], "prompt": P}, {"txt": b"do {}"}),
+    "a conversation": (
+        {"src": S, "steps": [T, "r/{}.png"], "turns": [P, "again"]},
+        {"src": S, "step0": T, "step1": "r/{}.png", "turn0": b"do {}", "turn1": b"again"},
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("named", ["", "t.jsonl"])
+@pytest.mark.parametrize("name", TABLES)
+def test_tables(name, named, tmp_path, out):
+    row, members = TABLES[name]
+    pictures = files(*(own for own in members.values() if isinstance(own, str)))
+    write_files(tmp_path / "in", pictures | {"t.jsonl": jsonl(row)})
+    build(tmp_path / "in" / named, out, workers=1)
+    check(out, members)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("captions.json", '{"a": "do a", "b": "do b"}'),
+        ("captions.json", '{"a.png": "do a", "b.png": "do b"}'),
+        ("meta_cap.json", '{"/else/t/a": {"caption": "do a"}, "/else/t/b": {"caption": "do b"}}'),
+        ("prompts.csv", "id,prompt\nb,do b\na,do a"),
+        ("metadata.csv", "file_name,text\nb.png,do b\na.png,do a"),
+        ("captions.txt", "a.png\tdo a\nb.png\tdo b"),
+    ],
+)
+@pytest.mark.parametrize("has_source", [False, True])
+def test_captions_by_name(name, text, has_source, tmp_path, out):
+    members = {"tgt": "target/{}.png"} | ({"src": "control/{}.png"} if has_source else {})
+    write_files(tmp_path / "in", files(*members.values()) | {name: text})
+    assert build(tmp_path / "in", out, workers=1).unused == []
+    check(out, members | {"txt": b"do {}"})
+
+
+def test_a_prompt_in_json_beside_each_picture_or_for_a_folder(tmp_path, out):
+    sidecars = {f"{s}.json": json.dumps({"caption": f"do {s}", "width": 8}) for s in "ab"}
+    write_files(tmp_path / "in", files("{}.png") | sidecars)
+    build(tmp_path / "in", out)
+    check(out, {"tgt": "{}.png", "txt": b"do {}"})
+    shared = {"x/prompt.txt": "one", "y/prompt.txt": "one"}
+    write_files(tmp_path / "shared", files("{}_src.png", "{}_tgt.png", stems=STEMS) | shared)
+    build(tmp_path / "shared", tmp_path / "o2")
+    check(tmp_path / "o2", {"src": "{}_src.png", "tgt": "{}_tgt.png", "txt": b"one"}, STEMS)
+
+
+STEMS = ["x/a", "x/b", "y/a", "y/c"]
+
+
+def test_a_source_with_several_targets(tmp_path, out):
+    stems = ["a_1", "a_2", "b_1"]
+    write_files(
+        tmp_path / "in", files("src/{}.png") | files("tgt/{}.png", "tgt/{}.txt", stems=stems)
+    )
+    build(tmp_path / "in", out)
+    sources = {key: sample["src.png"] for key, sample in stored(out).items()}
+    assert sources == {stem: content(f"src/{stem[0]}.png") for stem in stems}
+
+
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ["cat_1", "cat_2", "dog_1", "dog_2"],
+        ["cats/1", "cats/2", "dogs/1", "dogs/2"],
+        ["a", "a_1", "b", "c", "d", "e_final", "f_v2"],
+    ],
+)
+def test_captioned_pictures_are_not_taken_for_pairs(stems, tmp_path, out):
+    members = {"tgt": "{}.png", "txt": "{}.txt"}
+    write_files(tmp_path / "in", files(*members.values(), stems=stems))
+    build(tmp_path / "in", out)
+    check(out, members, stems)
+
+
+@pytest.mark.parametrize("data", ["", "videos.txt", ["videos.txt", "prompts.txt"]])
+def test_lists_go_line_by_line(data, tmp_path, out):
+    lists = {"videos.txt": "t/b.png\r\nt/a.png\r\n\r\n", "prompts.txt": "\ufeffdo b\ndo a"}
+    write_files(tmp_path / "in", files(T) | lists)
+    names = data if isinstance(data, list) else [data]
+    build([tmp_path / "in" / name for name in names], out)
+    check(out, ALONE)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("train.txt", "do a\n\ndo b\n"),
+        ("p.json", '["do a", "do b"]'),
+        ("p.csv", "Prompt\ndo a\ndo b"),
+    ],
+)
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_prompts_alone(name, text, as_folder, tmp_path, out):
+    write_files(tmp_path / "in", {name: text})
+    build(tmp_path / "in" / ("" if as_folder else name), out)
+    check(out, {"txt": b"do {}"})
+
+
+def test_pick_a_pics_label_orders_each_pair(tmp_path, out):
+    good, bad = content("good.png"), content("bad.png")
+    rows = [
+        {"jpg_0": good, "jpg_1": bad, "label_0": 1.0, "caption": "do a"},
+        {"jpg_0": bad, "jpg_1": good, "label_0": 0.0, "caption": "do b"},
+        *[{"jpg_0": bad, "jpg_1": bad, "label_0": 0.5, "caption": "a tie"}] * 9,
+    ]
+    outcome = build(write_parquet(tmp_path / "in/t.parquet", rows), out)
+    check(out, {"chosen": "good.png", "rejected": "bad.png", "txt": b"do {}"})
+    assert (outcome.rejected, "9 pairs" in outcome.notes[0]) == (0, True)
+
+
+def test_magicbrushs_sessions_by_turn_or_whole(tmp_path, out):
+    def turns(n):
+        names = [f"{n}-input.png", f"{n}-output1.png", f"{n}-output2.png"]
+        return [{"input": names[t], "output": names[t + 1], "instruction": f"{t}"} for t in (0, 1)]
+
+    steps = {"step0": "images/{}/{}-output1.png", "step1": "images/{}/{}-output2.png"}
+    members = {"src": "images/{}/{}-input.png", **steps}
+    table = json.dumps({n: turns(n) for n in "123"})
+    write_files(tmp_path / "in", files(*members.values(), stems="123") | {"sessions.json": table})
+    assert build(tmp_path / "in", tmp_path / "turns").samples == 6
+    build(tmp_path / "in", out, conversations=True)
+    check(out, members | {"turn0": b"0", "turn1": b"1"}, "123")
+
+
+@pytest.mark.parametrize("name", ["split", "Split", "subset"])
+def test_a_publishers_split_is_kept(name, tmp_path, out):
+    rows = [{"tgt": "t/a.png", name: "train"}, {"tgt": "t/b.png", name: "test"}]
+    write_files(tmp_path / "in", files(T) | {"t.json": json.dumps(rows)})
+    build(tmp_path / "in", out)
+    assert [own["split"] for _, own in sorted(columns(out).items())] == ["train", "test"]

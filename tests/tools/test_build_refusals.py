@@ -1,0 +1,192 @@
+"""What leaves a doubt is refused, and every command that the refusal advises is run."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import wdsloader as wl
+from shard_tools import build
+from tests.tools.advice import check, commands_in, files, follow_advice, jsonl, run_command
+from tests.tools.making import columns, stored, write_files
+
+S, T, P = "s/{}.png", "t/{}.png", "do {}"
+PAIR = {"src": S, "tgt": T, "txt": b"do {}"}
+ALONE = {"tgt": T, "txt": b"do {}"}
+
+
+@pytest.fixture
+def home(tmp_path):
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"src": "A/{}.png", "tgt": "B/{}.png", "txt": "B/{}.txt"},
+        {"src": "{}_0.png", "tgt": "{}_1.png", "txt": "{}.txt"},
+        {"src": "{}_0.png", "tgt": "{}_1.png"},
+        {"src": "{}-day.png", "tgt": "{}-night.png", "txt": "{}-night.txt"},
+        {"src": "{}_canny.png", "tgt": "{}.png", "txt": "{}.txt"},
+        {"src": "{}.jpg", "tgt": "{}.png", "txt": "{}.txt"},
+        {"src": "depth/{}.png", "tgt": "images/{}.png"},
+        {"src": "src/{}.png", "tgt": "tgt/{}.png", "pose": "pose/{}.png"},
+        {"src": "one/{}.png", "tgt": "two/{}.png", "txt": "words/{}.txt"},
+        {"tgt": "{}_original.png"},
+    ],
+    ids=lambda members: " ".join(members.values()),
+)
+def test_folders(members, home, out):
+    write_files(home, files(*members.values()))
+    check(follow_advice(home, out)[0], members)
+
+
+@pytest.mark.parametrize(
+    ("row", "members", "words"),
+    [
+        ({"one": S, "two": T, "words": P}, PAIR, "two is the target.*one is the source.*words"),
+        ({"image": S, "my_result": T, "prompt": P}, PAIR, "my_result"),
+        ({"images": [S, T], "prompt": P}, PAIR, "several pictures"),
+        ({"tgt": T, "meta": {"source": S}, "prompt": P}, PAIR, "meta.source"),
+        ({"tgt": T, "chat": [{"role": "user", "content": P}]}, ALONE, r"chat\[0\].content"),
+        ({"src": S, "tgt": T, "undo": "not {}", "input": "a {}", "the_edit": P}, PAIR, "the_edit"),
+        ({"tgt": T, "caption": "a {}", "long_instruction": P}, ALONE, "could each be the prompt"),
+        ({"src": S, "tgt": T, "depth": S, "prompt": P}, PAIR | {"depth": S}, "depth is for"),
+        ({"video": "{}", "prompt": P}, ALONE, "is missing"),
+        ({"id": "{}", "prompt": P}, ALONE, "names no file"),
+        ({"src": "old/{}.png", "tgt": T, "prompt": P}, PAIR, "--rename old/=s/"),
+    ],
+)
+def test_tables(row, members, words, home, out):
+    pictures = files(*(own for own in members.values() if isinstance(own, str)))
+    write_files(home, pictures | {"t.jsonl": jsonl(row)})
+    check(follow_advice(home / "t.jsonl", out, f"(?s){words}")[0], members)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{"src": "source/{}.jpg", "txt": b"do {}"}, {"txt": "captions/{}.txt"}, {"txt": "t/{}.txt"}],
+)
+def test_unused_files_that_could_be_a_role(more, home, out):
+    row = {"tgt": T} | ({"prompt": P} if "src" in more else {})
+    pictures = files(T, *(own for own in more.values() if isinstance(own, str)))
+    write_files(home, pictures | {"t.jsonl": jsonl(row)})
+    check(follow_advice(home / "t.jsonl", out, "was not used")[0], {"tgt": T} | more)
+
+
+def test_one_command_answers_several_doubts(home, out):
+    write_files(home, files(S, T) | {"lists/t.jsonl": jsonl({"x": S, "y": T, "z": P})})
+    check(follow_advice(home / "lists/t.jsonl", out, "--root")[0], PAIR)
+
+
+def test_paths_outside_the_root(home, out):
+    write_files(home, files(T) | {"lists/t.jsonl": jsonl({"tgt": f"{home}/{T}", "prompt": P})})
+    check(follow_advice(home / "lists/t.jsonl", out, "outside the root")[0], ALONE)
+
+
+def test_a_mistyped_option(home, out):
+    write_files(home, files(T) | {"t.jsonl": jsonl({"tgt": T, "prompt": P})})
+    check(follow_advice(home, out, "--prompt names 'promt'", prompt="promt")[0], ALONE)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fps": 8}, {"start": "at"}, {"rename": {"x/": "y/"}}, {"conversations": True},
+        {"optional": ["source"]},
+    ],
+)  # fmt: skip
+def test_an_option_with_no_effect(options, home, out):
+    write_files(home, files(T) | {"t.jsonl": jsonl({"tgt": T, "prompt": P, "at": 1})})
+    check(follow_advice(home, out, "has no effect", **options)[0], ALONE)
+
+
+def test_a_root_for_a_folder_has_no_effect(home, out):
+    write_files(home, files("{}.png"))
+    follow_advice(home, out, "--root has no effect", root=home)
+
+
+def test_mixed_splits(home, out):
+    tables = {f"{split}.jsonl": jsonl({"tgt": T}, stem) for split, stem in SPLITS}
+    write_files(home, files(T) | tables)
+    training, marked = follow_advice(home / "*.jsonl", out, "mixes the splits test and train")
+    check(training, {"tgt": T}, "a")
+    assert sorted(own["split"] for own in columns(marked).values()) == ["test", "train"]
+
+
+SPLITS = ("train", "a"), ("test", "b")
+
+
+def test_a_table_whose_paths_mix_splits(home, out):
+    stems = [f"{split}/{stem}" for split, stem in SPLITS]
+    write_files(home, files("{}.png", stems=stems) | {"t.jsonl": jsonl({"tgt": "{}.png"}, stems)})
+    marked, plain = follow_advice(home / "t.jsonl", out, "mixes splits")
+    assert [own["split"] for _, own in sorted(columns(marked).items())] == ["train", "test"]
+    assert list(columns(plain).values()) == [{}, {}]
+
+
+@pytest.mark.parametrize(
+    ("written", "archive", "inside"),
+    [
+        ("train/src/{}.png", "test.zip", "test/src/{}.png"),
+        ("train/src/{}.png", "test.zip", "src/{}.png"),
+        ("src/{}.png", "test.zip", "src/{}.png"),
+        ("{}.png", "all.zip", "val/{}.png"),
+        ("{}.png", "all.zip", "source/{}.png"),
+    ],
+)
+def test_no_file_of_another_split_or_side_is_taken_or_advised(written, archive, inside, home, out):
+    write_files(home, {"train.jsonl": jsonl({"tgt": written, "prompt": P})})
+    with zipfile.ZipFile(home / archive, "w") as packed:
+        for name, data in files(inside).items():
+            packed.writestr(name, data)
+    with pytest.raises(wl.DataError, match="target is missing") as refusal:
+        build(home / "train.jsonl", out, workers=1)
+    assert not commands_in(str(refusal.value))
+
+
+def test_numbers_that_read_two_ways(home, out):
+    write_files(home, files(T) | {"t.csv": "tgt;score;price\nt/a.png;1.250;9,5"})
+    readings = [list(columns(one).values()) for one in follow_advice(home, out, "ambiguous")]
+    assert readings == [[{"score": score, "price": 9.5}] for score in (1.25, 1250, "1.250")]
+
+
+def test_windows_that_nobody_named(home, out):
+    write_files(home, files("{}.mp4") | {"t.csv": "video,start,end\na.mp4,0,0.1"})
+    cut, whole = (stored(one)["000000000"]["tgt.mp4"] for one in follow_advice(home, out, "window"))
+    assert cut != whole == (home / "a.mp4").read_bytes()
+
+
+def test_folders_that_may_be_clips(home, out):
+    write_files(home, files("tgt/x/{}.png", "tgt/y/{}.png", stems="012"))
+    assert [len(stored(one)) for one in follow_advice(home, out, "folders of frames")] == [2, 6]
+
+
+@pytest.mark.parametrize(("total", "bad"), [(10, 9), (100, 49), (100, 6), (3, 2)])
+def test_too_many_bad_rows(total, bad, home, out):
+    names = ["t/a.png"] * (total - bad) + ["gone.png"] * bad
+    write_files(home, files(T) | {"t.csv": "\n".join(["tgt", *names])})
+    (rest,) = follow_advice(home / "t.csv", out, f"{bad} of {total} rows were rejected")
+    assert len(stored(rest)) == total - bad
+    assert len((out / "rejects.jsonl").read_text().splitlines()) == bad
+
+
+def test_rows_without_a_source(home, out):
+    rows = [{"tgt": "t/a.png", "src": "s/a.png"}] + [{"tgt": "t/b.png"}] * 7
+    write_files(home, files(S, T) | {"t.json": json.dumps(rows)})
+    assert [len(stored(one)) for one in follow_advice(home / "t.json", out)] == [8, 1]
+
+
+def test_pythons_dicts_get_a_call_to_copy(out):
+    with pytest.raises(wl.DataError, match=r"build\(samples, .*source='x', target='y'"):
+        build([dict(zip("xy", files(T).values(), strict=True))], out)
+
+
+@pytest.mark.parametrize("named", ["", "t.jsonl", "*.jsonl"])
+def test_a_loader_on_loose_files_gives_the_command(named, home):
+    write_files(home, files(S, T) | {"t.jsonl": jsonl({"x": S, "y": T, "prompt": P})})
+    with pytest.raises(wl.DataError) as refusal:
+        wl.Loader(home / named, batch_size=1)
+    run_command(command := commands_in(str(refusal.value))[0])
+    check(Path(command[2]), PAIR)
