@@ -11,6 +11,7 @@ from PIL import Image
 import wdsloader as wl
 from tests.paths import GOLDEN
 from tests.samples import clip_bytes, image_bytes, write_tar
+from wdsloader.fields.patches import CLIP_STD
 
 pytestmark = pytest.mark.slow
 
@@ -102,6 +103,7 @@ def assert_close(found, expected, levels, per_level=2 / 255):
 def test_qwen_image_edit(diffusers, images):
     processor = diffusers.image_processor.VaeImageProcessor(vae_scale_factor=16)
     pipeline_class = diffusers.QwenImageEditPlusPipeline
+    encoders_processor = pytest.importorskip("transformers").Qwen2VLImageProcessor()
     for batch, pictures in batches("qwen_image_edit", images):
         ran = run_until(pipeline_class, "prepare_latents", processor, image=pictures)
         assert_close(sources(batch), ran.prepare_latents.call_args.args[0], 0.3)
@@ -109,6 +111,9 @@ def test_qwen_image_edit(diffusers, images):
         views = ran.encode_prompt.call_args.kwargs["image"]
         expected = [torch.from_numpy(np.array(view)).permute(2, 0, 1) for view in views]
         assert_close(sources(batch, "source_view", "reference_views"), expected, 0.3, per_level=1)
+        made = encoders_processor(images=views, return_tensors="pt")
+        assert torch.equal(batch["image_grid_thw"], made["image_grid_thw"])
+        assert_close([batch["pixel_values"]], [made["pixel_values"]], 0.3, 1 / 255 / max(CLIP_STD))
 
 
 def test_flux_kontext(diffusers, images):

@@ -82,6 +82,17 @@ def test_audio_covers_the_time_of_the_frames(tmp_path, form, frames, seconds):
         assert start_of(sound[0], 8000) == pytest.approx(round(clock_times(clip)[0], 1), abs=1e-3)
 
 
+def test_a_clip_that_is_paired_by_frame_gives_the_sound_of_its_own_frames(tmp_path):
+    members = {"0.src.mp4": clock_clip(20, 20), "0.tgt.mp4": sounding_clip("matroska", "flac")}
+    fields = {"source": "src", "target": wl.Field("tgt", sync="frame")}
+    fields["sound"] = wl.Field("tgt", kind="audio", sample_rate=8000)
+    frames = wl.Frames(5, pick="random_start")
+    batch = one_batch(tmp_path, members, 1, fields=fields, frames=frames, dtype="uint8", seed=3)
+    start = round(clock_times(batch["target"][0])[0], 1)
+    assert start > 0 and batch["sound"].shape == (1, 1, 4000)
+    assert start_of(batch["sound"][0, 0], 8000) == pytest.approx(start, abs=1e-3)
+
+
 def test_a_clip_without_a_track_is_reported_or_masked(tmp_path, caplog):
     members = {"0.tgt.mp4": sounding_clip("mp4", "aac"), "1.tgt.mp4": clock_clip(20)}
     for optional in (True, False):

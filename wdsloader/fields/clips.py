@@ -105,8 +105,12 @@ class Clips:
             rates[row] = instants.fps
         return rates
 
-    def seconds(self, row: int) -> tuple[float, float] | None:
-        """The part of the row's clips that its frames cover, once they are drawn."""
+    def seconds(self, row: int, suffix: str) -> tuple[float, float] | None:
+        """The part of a member that the row's frames cover, once they are drawn."""
         if row not in self._instants:
             return None
-        return self._instants[row].seconds(int(self.frames[row]))
+        members, clip = self._table.members, None
+        for name, slot in self._instants[row].own_edges:
+            if members[name]["form"][row, slot].suffix == suffix:
+                clip = name, slot
+        return self._instants[row].seconds(int(self.frames[row]), clip)

@@ -75,15 +75,15 @@ class _ArrayMask(AbstractContextManager[Any]):
 
 
 def decode_whole(
-    data: memoryview, member: Member, mask: MaskReader | None
+    data: memoryview, member: Member, mask: MaskReader | None, alpha: bool
 ) -> tuple[np.ndarray, float, list[float]]:
-    """Uint8 (3, F, H, W) at the stored size, its rate, and each frame's time."""
+    """Uint8 (3 or 4, F, H, W) at the stored size, its rate, and each frame's time."""
     if member.kind == "video":
         with Video(data, mask=mask) as video:
-            pixels = video.read()
+            pixels = video.read(alpha=alpha)
             return pixels, video.fps, video.times[: pixels.shape[1]].tolist()
     if mask and member.kind == "array":
         frames = mask.array_levels(decode_array(data, member.suffix)).repeat(3, axis=3)
     else:
-        frames = decode_image(data, mask=mask)[None]
+        frames = decode_image(data, mask=mask, alpha=alpha)[None]
     return np.ascontiguousarray(frames.transpose(3, 0, 1, 2)), 0.0, [0.0] * len(frames)

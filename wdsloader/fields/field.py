@@ -21,8 +21,6 @@ RESERVED_KEYS = frozenset(
     {"mask", "key", "shard", "dataset", "valid", "size", "fps", "loss_weight", "state", "scales"}
     | {"original_size", "resized_size", "crop", "flipped", "image_info", "seed"}
     | {"prompt_bytes", "prompt_length"}
-    | {"pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw"}
-    | {"image_grid_row", "video_grid_row"}
 )
 
 _COLUMN = "column:"

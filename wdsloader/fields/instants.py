@@ -1,5 +1,6 @@
 """Which frames of each of a sample's clips are drawn."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
@@ -16,10 +17,16 @@ class Instants(NamedTuple):
     frames: Mapping[ClipName, list[int]] = {}
     fps: float = 0.0
     edges: tuple[float, ...] = ()  # when each frame begins, and when the last ends
+    own_edges: Mapping[ClipName, tuple[float, ...]] = {}  # in clips that were saved at other rates
 
-    def seconds(self, count: int) -> tuple[float, float] | None:
-        """The time that the first `count` frames cover."""
-        return (self.edges[0], self.edges[: count + 1][-1]) if self.edges else None
+    def seconds(self, count: int, clip: ClipName | None = None) -> tuple[float, float] | None:
+        """The time that the first `count` frames cover, in `clip` or else in the source."""
+        edges = self.edges
+        if clip in self.own_edges:
+            edges = self.own_edges[clip]
+        if not edges:
+            return None
+        return edges[0], edges[: count + 1][-1]
 
 
 class Timed(Protocol):
@@ -54,7 +61,7 @@ def choose_instants(table: BatchTable, row: int, opened: Mapping[ClipName, Timed
     if not pacing:
         return Instants(chosen)
 
-    clock = clips[pacing[0]]
+    clock, stored = clips[pacing[0]], dict(clips)
     for key, times in clips.items():
         is_array = not times.seconds  # It has no times, so only its count can show that it fits.
         if is_array and len(times.times) != len(clock.times):
@@ -73,4 +80,10 @@ def choose_instants(table: BatchTable, row: int, opened: Mapping[ClipName, Timed
             chosen[key] = times.frames_at(instants).tolist()
         else:  # a mask, which may end first
             chosen[key] = times.frames_at(instants[instants < times.seconds]).tolist() or [0]
-    return Instants(chosen, selection.fps, (*instants.tolist(), selection.end))
+    edges, own_edges = (*instants.tolist(), selection.end), {}
+    for key in pacing:
+        if not math.isclose(stored[key].rate, clips[key].rate, rel_tol=1e-4):
+            shared = clips[key].edges
+            own = np.interp(edges, shared, stored[key].edges[: len(shared)])
+            own_edges[key] = tuple(own.tolist())
+    return Instants(chosen, selection.fps, edges, own_edges)

@@ -1,6 +1,6 @@
 """The packed layout: a field is a list with an entry for each row, and nothing is padded.
 
-An entry is a tensor, None if the row lacks the field, or a list of tensors for references. All
+An entry is a tensor, None if the row lacks the field, or a list of tensors for a pattern. All
 entries of a field are views of one buffer.
 """
 
@@ -19,7 +19,7 @@ from wdsloader.fields.table import Shape
 from wdsloader.fields.tensors import OnDevice, clear_outside, normalised, to_tensor
 from wdsloader.lazy import torch
 from wdsloader.media.output import ARRAY_DTYPES, UINT8, PixelFormat
-from wdsloader.media.resample.scaling import normalisation
+from wdsloader.media.resample.scaling import channel_affine
 
 
 class Packed:
@@ -66,7 +66,7 @@ class Packed:
         make = partial(_keys, self._field, has_mask, self._places, self._extents, rows.valid)
         if not rows.recipe.on_device:
             return make("uint8", to_tensor(self.pixels))
-        inputs = [self.pixels, np.stack(normalisation(self._final_format))]
+        inputs = [self.pixels, channel_affine(self._final_format)]
         finish = partial(make, self._final_format.dtype)
         return {name: OnDevice(finish, [torch.from_numpy(array) for array in inputs])}
 

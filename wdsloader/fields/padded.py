@@ -21,11 +21,11 @@ from wdsloader.fields.tensors import (
 )
 from wdsloader.lazy import torch
 from wdsloader.media.output import ARRAY_DTYPES, UINT8, PixelFormat
-from wdsloader.media.resample.scaling import normalisation
+from wdsloader.media.resample.scaling import channel_affine
 
 
 class Padded:
-    """`pixels` is (B, N, C, F, H, W), where N counts references and is otherwise 1."""
+    """`pixels` is (B, N, C, F, H, W), where N counts what a pattern matches, and is otherwise 1."""
 
     pixels: np.ndarray
 
@@ -66,7 +66,7 @@ class Padded:
     def keys(self, name: str, has_mask: bool, rows: BatchRows) -> dict[str, Any]:
         slots = slice(None) if self._many else 0
         if rows.recipe.on_device:
-            affine = np.stack(normalisation(self._final_format))
+            affine = channel_affine(self._final_format)
             finish = partial(_on_device, name, has_mask, slots, self._final_format.dtype)
             inputs = (self.pixels, self._extents, affine, rows.valid)
             return {name: OnDevice(finish, [torch.from_numpy(array) for array in inputs])}

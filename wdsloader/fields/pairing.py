@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsloader.fields.field import Field
-from wdsloader.fields.kinds import kind_of
 from wdsloader.geometry import pairs
 from wdsloader.geometry.geometry import WHOLE
 
@@ -119,17 +118,6 @@ def pair_samples(
         _extents=extents,
         _mismatches=mismatches,
     )
-
-
-def leading_shapes(
-    fields: Sequence[Field], first: np.ndarray, second: np.ndarray
-) -> dict[str, np.ndarray]:
-    """Samples' shapes, from the extents of their one or two leading fields alone."""
-    if fields[0].kind != "picture":
-        return kind_of(fields[0]).sample_shapes(first, second)
-    pair = {"source": fields[0], "target": fields[-1]}
-    pairing = pair_samples(pair, {"source": first[:, None], "target": second[:, None]})
-    return {side: getattr(pairing, side) for side in ("height", "width", "frames", "seconds")}
 
 
 def _settings(fields: Mapping[str, Field]) -> dict[str, _Column]:

@@ -11,15 +11,22 @@ from wdsloader.geometry.draws import Draws
 from wdsloader.geometry.geometry import Geometry, Size
 from wdsloader.geometry.scale import Smart, Stretch
 from wdsloader.media.output import ARRAY_DTYPES, Output, PixelFormat
+from wdsloader.media.resample.render import render
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
+PATCH_KEYS = (
+    "pixel_values", "image_grid_thw", "image_grid_row",
+    "pixel_values_videos", "video_grid_thw", "video_grid_row",
+)  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Patches:
-    """Also deliver these fields, whole, as `pixel_values` and `pixel_values_videos`.
+    """Also deliver these fields as `pixel_values` and `pixel_values_videos`.
 
+    They are cut from the whole picture or, if the field has its own `resize`, from that result.
     `layout` is "ernie" or "qwen2_vl". `grid=(h, w)`, in patches, replaces the pixel budget.
     """
 
@@ -63,6 +70,14 @@ def patch_output(geometry: Geometry, size: Size, frames: int, dtype: str, flip: 
     dtype = dtype.replace("uint8", "float32")
     pixels = np.empty((3, frames, *geometry.size), ARRAY_DTYPES[dtype])
     return Output(pixels, geometry, size, PixelFormat(dtype, CLIP_MEAN, CLIP_STD), flip)
+
+
+def resized_again(view: np.ndarray, geometry: Geometry, dtype: str) -> np.ndarray:
+    """A field's own uint8 (3, F, H, W) view, as an encoder's processor would resize it."""
+    output = patch_output(geometry, view.shape[2:], view.shape[1], dtype, flip=False)
+    for index in range(view.shape[1]):
+        render(view[:, index].transpose(1, 2, 0), output, index)
+    return output.pixels
 
 
 def cut_patches(patches: Patches, pixels: np.ndarray) -> tuple[np.ndarray, tuple[int, int, int]]:

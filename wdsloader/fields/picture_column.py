@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,11 +16,11 @@ from wdsloader.fields.clips import UnopenedClip
 from wdsloader.fields.field import Field
 from wdsloader.fields.kind import BatchColumn, BatchField
 from wdsloader.fields.member_bytes import Wanted
-from wdsloader.fields.patches import cut_patches, patch_output
+from wdsloader.fields.patches import cut_patches, patch_output, resized_again
 from wdsloader.fields.recipe import PixelBuffer
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import PICTURE, Shape, blank_records
-from wdsloader.geometry.geometry import WHOLE, Box
+from wdsloader.geometry.geometry import Box
 from wdsloader.lazy import torch
 from wdsloader.media.masks import MaskReader
 from wdsloader.media.output import UINT8, BoundCall, Output, PixelFormat
@@ -89,9 +90,10 @@ class PictureColumn(BatchColumn):
         self._clip_threads, recipe = clip_threads, self.rows.recipe
         self._buffer.pixels = self.rows.lease(*self._buffer.spec)
         is_ordinary = not (recipe.transform or recipe.patches or self.field.kind.name == "mask")
-        self._bind_plain = recipe.decoder.plain_binder(self._buffer.format) if is_ordinary else None
-        is_whole = (self._pictures["box"] == WHOLE).all(axis=2)
-        self._are_plain = is_whole & ~self._are_clips & ~self._dropped[:, None]
+        self._bind_plain = None
+        if is_ordinary:
+            self._bind_plain = recipe.decoder.plain_binder(self._buffer.format)
+        self._are_plain = ~self._are_clips & ~self._dropped[:, None]
 
     def is_slow(self, row: int) -> bool:
         return self._has_clips[row]
@@ -123,17 +125,18 @@ class PictureColumn(BatchColumn):
             self._members["height"][at],
             self._members["width"][at],
             self._pictures["geometry"][at],
+            self._pictures["box"][at],
             self._drawn[at],
             rows.table.rows["flip"][at[0]],
         )
-        for row, slot, is_plain, height, width, geometry, size, flip in zip(
+        for row, slot, is_plain, height, width, geometry, box, size, flip in zip(
             *map(np.ndarray.tolist, facts), strict=True
         ):
             try:
                 call = None
                 if is_plain and bind_plain:
                     data, out = rows.data.of(name, row, slot), self._buffer.view(row, slot, size)
-                    call = bind_plain(data, (height, width), out, geometry, flip)
+                    call = bind_plain(data, (height, width), out, geometry, flip, box)
                 calls.append((row, slot, call or self._bind(row, slot), call is not None))
             except Exception as error:
                 rows.blame(row, name, error)
@@ -157,7 +160,10 @@ class PictureColumn(BatchColumn):
             pixels, format = np.empty(pixels.shape, np.uint8), UINT8
         frame, box = tuple(picture["frame"].tolist()), Box(*picture["box"].tolist())
         outputs = [Output(pixels, picture["geometry"], frame, format, flip, box)]
-        if picture["patches"]:
+        if picture["patches"] and self.rows.field(self.name, row).resize:
+            view = np.empty((3, *pixels.shape[1:]), np.uint8)
+            outputs.append(replace(outputs[0], pixels=view, format=UINT8))
+        elif picture["patches"]:
             stored = self._members["height"].item(row, slot), self._members["width"].item(row, slot)
             dtype = recipe.format.dtype
             outputs.append(patch_output(picture["patches"], stored, size[0], dtype, flip))
@@ -219,7 +225,12 @@ class PictureColumn(BatchColumn):
         count, patches = self._frames(row, slot), self.rows.recipe.patches
         outputs = self._outputs.pop((row, slot), ())
         if patches and len(outputs) > 1:
-            values, grid = cut_patches(patches, outputs[1].pixels[:, :count])
+            pixels, geometry = outputs[1].pixels[:, :count], self._pictures["patches"][row, slot]
+            if outputs[1].format == UINT8:  # It is the field's own view, and not yet the encoder's.
+                pixels = resized_again(pixels, geometry, self.rows.recipe.format.dtype)
+                if self._dropped[row]:
+                    pixels[:] = 0
+            values, grid = cut_patches(patches, pixels)
             is_video = self._pictures["size"].item(row, slot, 0) > 1
             self.patches.setdefault(row, []).append(PatchRows(values, grid, is_video))
         kind, frames = self.field.kind, self.rows.clips.frames.item(row)
@@ -263,6 +274,9 @@ def _store(name: str, clip: Any, out: np.ndarray, format: PixelFormat) -> None:
             )
         clip = (clip.float() * 255).round().to(torch.uint8)
     levels = clip.detach().contiguous().numpy()
+    unscaled = partial(resample, resized=out.shape[2:], filter="nearest")
     for index in range(out.shape[1]):
         picture = levels[:, index].transpose(1, 2, 0)
-        resample(picture, out[:, index], resized=picture.shape[:2], filter="nearest", format=format)
+        unscaled(picture[..., :3], out[:3, index], format=format)
+        if len(out) == 4:
+            unscaled(picture[..., 3:], out[3:, index], format=format.of_alpha)

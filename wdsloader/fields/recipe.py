@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from wdsloader.fields.dropout import Dropout
-from wdsloader.fields.patches import Patches
+from wdsloader.fields.patches import PATCH_KEYS, Patches
 from wdsloader.geometry.frames import Frames
 from wdsloader.geometry.policy import ResizePolicy
 from wdsloader.media.formats import ReadSpan
@@ -85,5 +85,10 @@ class Recipe:
     @property
     def added_keys(self) -> list[str]:
         """Batch keys that come only with their options, so that a field may otherwise have one."""
-        options = {"dropped": self.dropout, "tokens": self.tokens, "cu_seqlens": self.pack}
+        options: dict[str, Any] = {
+            "dropped": self.dropout,
+            "tokens": self.tokens,
+            "cu_seqlens": self.pack,
+        }
+        options |= dict.fromkeys(PATCH_KEYS, self.patches)
         return [key for key, option in options.items() if option]

@@ -93,6 +93,11 @@ class FrameTimes(NamedTuple):
             return 0.0
         return len(self.times) / self.seconds
 
+    @property
+    def edges(self) -> np.ndarray:
+        """When each frame begins, and when the last ends."""
+        return np.append(self.times, self.seconds)
+
     def retimed(self, clock: "FrameTimes") -> "FrameTimes":
         """This clip with each frame shown when that of `clock` is, as far as both go."""
         count = len(self.times)
@@ -146,7 +151,7 @@ def select_frames(
     fps = (rule.fps or rates[lead]) / stride
     chosen = frames[picked]
     if rule.fps is None:
-        end = np.append(clip.times, clip.seconds)[chosen[-1] + 1]
+        end = clip.edges[chosen[-1] + 1]
     else:
         end = clip.times[chosen[0]] + (picked[-1] - picked[0] + 1) / rule.fps
     return PickedFrames(lead, chosen, clip.times[chosen], float(fps), float(end))

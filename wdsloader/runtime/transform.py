@@ -58,9 +58,19 @@ class _Torchvision:
     def __call__(self, sample: Any) -> dict[str, Any]:
         from torchvision import tv_tensors
 
-        wrappers = {False: tv_tensors.Video, True: tv_tensors.Mask}
-        clips = {n: wrappers[mask](sample[n].transpose(0, 1)) for n, mask in sample.aligned.items()}
-        return sample | {n: clip.transpose(0, 1) for n, clip in self.transform(clips).items()}
+        wrapped = {}
+        for name, is_mask in sample.aligned.items():
+            wrapper = tv_tensors.Mask if is_mask else tv_tensors.Video
+            wrapped[name] = _time_first_or_back(sample[name], wrapper)
+        results = self.transform(wrapped)
+        return sample | {name: _time_first_or_back(clips) for name, clips in results.items()}
+
+
+def _time_first_or_back(clips: Any, wrapper: Callable[[Any], Any] = lambda clip: clip) -> Any:
+    """Swap C and F of a clip, or of each of a list."""
+    if isinstance(clips, list):
+        return [wrapper(clip.transpose(0, 1)) for clip in clips]
+    return wrapper(clips.transpose(0, 1))
 
 
 def as_sample_function(transform: Any) -> Any:

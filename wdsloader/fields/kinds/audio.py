@@ -49,7 +49,8 @@ class Audio(TensorKind):
 
         field, wave = rows.field(name, row), None
         if rows.slots(name, row):
-            rate, seconds = field.sample_rate or _DEFAULT_RATE, rows.clips.seconds(row)
+            rate = field.sample_rate or _DEFAULT_RATE
+            seconds = rows.clips.seconds(row, rows.table.member(name, row).suffix)
             wave = decode_sound(rows.data.of(name, row), rate, seconds, field.channels)
         if wave is None and not field.optional:
             raise SampleFault("has no audio track: make the field optional to keep such samples")

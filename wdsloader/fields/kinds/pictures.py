@@ -13,6 +13,7 @@ import numpy as np
 
 from wdsloader.fields.field import DEFAULT_FIELDS, Field
 from wdsloader.fields.kind import BatchColumn, BatchField, Candidates, Kind, PlannedSamples
+from wdsloader.fields.pairing import aligned_fields
 from wdsloader.fields.patches import Patches, patch_geometry
 from wdsloader.fields.picture_column import PictureColumn, mask_reader
 from wdsloader.fields.rows import BatchRows
@@ -32,7 +33,7 @@ _ATTENTION_MASK = re.compile("att|text|prompt|token|emb")
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    """`pixels` is uint8 (3, F, H, W), upright, in sRGB. `times` are seconds from the first frame.
+    """`pixels` is uint8 (C, F, H, W), upright, in sRGB. `times` are seconds from the first frame.
 
     An image has one frame and an `fps` of 0. A clip of variable rate has its mean.
     """
@@ -44,9 +45,9 @@ class Clip:
 
 class Pixels(Kind):
     member_kinds: ClassVar[tuple[str, ...]] = PICTURE_KINDS
-    settings: ClassVar[tuple[str, ...]] = ("dtype", "patches")
+    settings: ClassVar[tuple[str, ...]] = ("dtype", "patches", "channels")
     has_tokens = True
-    channels = 3
+    channels = 3  # unless the field says 4
 
     def pixel_format(self, field: Field, loaders: PixelFormat) -> PixelFormat:
         if field.dtype in (None, loaders.dtype):
@@ -55,11 +56,17 @@ class Pixels(Kind):
             raise ValueError(f"pixels are {', '.join(ARRAY_DTYPES)}, not {field.dtype}")
         if field.dtype == "uint8":
             return UINT8
-        normalised = PixelFormat("", (0.5,) * 3, (0.5,) * 3) if loaders == UINT8 else loaders
-        return replace(normalised, dtype=field.dtype)
+        if loaders == UINT8:
+            return PixelFormat(field.dtype, (0.5,) * 3, (0.5,) * 3)
+        return replace(loaders, dtype=field.dtype)
+
+    def is_many(self, field: Field) -> bool:
+        return self.takes_several and field.is_pattern
 
     def check(self, field: BatchField, fields: Any, recipe: Any) -> None:
         self.pixel_format(field.spec, recipe.format)
+        if field.spec.channels not in (None, 3, 4):
+            raise ValueError(f"the field {field.name} is a picture, so it has 3 channels, or 4")
 
     def planned_extents(self, name: str, stored: np.ndarray, samples: PlannedSamples) -> np.ndarray:
         extents = np.empty((*stored.shape, 4), np.int64)
@@ -88,7 +95,7 @@ class Pixels(Kind):
 
     def column(self, field: BatchField, rows: BatchRows) -> BatchColumn:
         format = self.pixel_format(field.spec, rows.recipe.format)
-        return PictureColumn(field, rows, self.channels, format)
+        return PictureColumn(field, rows, field.spec.channels or self.channels, format)
 
     def decode(self, name: str, rows: BatchRows, row: int) -> Any:
         """At the stored size. A batch's pictures are drawn by its column instead."""
@@ -97,19 +104,24 @@ class Pixels(Kind):
         field, clips = rows.field(name, row), []
         for slot in rows.slots(name, row):
             data, member = rows.data.of(name, row, slot), rows.table.member(name, row, slot)
-            pixels, fps, times = decode_whole(data, member, mask_reader(field))
+            pixels, fps, times = decode_whole(data, member, mask_reader(field), field.channels == 4)
             clips.append(Clip(torch.from_numpy(pixels), fps, times))
-        return clips if field.is_pattern else next(iter(clips), None)
+        if self.is_many(field):
+            return clips
+        return next(iter(clips), None)
 
     def has_mask(self, field: BatchField) -> bool:
-        return field.irregular
+        return field.irregular or field.many
 
 
 def _plan_patches(name: str, table: BatchTable, patches: Patches) -> None:
     members, pictures = table.members[name], table.pictures[name]
+    sizes = np.stack([members["height"], members["width"]], axis=2)
+    if table.readings[0].fields[name].resize:
+        sizes = pictures["size"][..., 1:]
     by_size: dict[tuple[int, int], Geometry] = {}
     for row, slot in np.argwhere(table.are_read(name)).tolist():
-        size = members["height"].item(row, slot), members["width"].item(row, slot)
+        size = sizes.item(row, slot, 0), sizes.item(row, slot, 1)
         try:
             if size not in by_size:
                 draws = Draws(pictures["draws"].item(row, slot))
@@ -120,7 +132,10 @@ def _plan_patches(name: str, table: BatchTable, patches: Patches) -> None:
 
 
 class Picture(Pixels):
+    """It has the source's geometry and instants. A pattern gives a list of such pictures."""
+
     name = "picture"
+    takes_several = True
     settings = (*Pixels.settings, "fit", "sync")
     lead = 2
     is_aligned = True
@@ -128,6 +143,17 @@ class Picture(Pixels):
     def claims(self, found: Candidates) -> bool:
         is_absent = not found.named and not found.field.columns
         return found.has(*PICTURE_KINDS) or (is_absent and found.name in ("source", "target"))
+
+    def check(self, field: BatchField, fields: Any, recipe: Any) -> None:
+        super().check(field, fields, recipe)
+        specs = {name: one.spec for name, one in fields.items()}
+        others = [name for name in aligned_fields(specs)[1:] if specs[name].kind == "picture"]
+        measured = [name for name in others if specs[name].fit == "measured"]
+        if field.spec.fit == "measured" and (field.many or len(measured) > 1 or not others):
+            raise ValueError(
+                f'the field {field.name} has fit="measured", which is for a source\'s one target: '
+                "`audit` measures no other picture"
+            )
 
 
 class Mask(Pixels):
@@ -173,9 +199,6 @@ class Reference(Pixels):
     def claims(self, found: Candidates) -> bool:
         field = found.field
         return field.resize is not None or (field.is_pattern and found.has(*PICTURE_KINDS))
-
-    def is_many(self, field: Field) -> bool:
-        return field.is_pattern
 
     def has_mask(self, field: BatchField) -> bool:
         return True

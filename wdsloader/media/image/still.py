@@ -1,14 +1,13 @@
 """Still pictures: bytes to upright sRGB pixels."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from wdsloader.errors import SampleFault
-from wdsloader.geometry.geometry import Geometry, Size
+from wdsloader.geometry.geometry import WHOLE, Box, Geometry, Size
 from wdsloader.limits import MAX_PIXELS
 from wdsloader.media.formats import CLIP_FORMATS, Data, identify, looks_like_picture
 from wdsloader.media.image import compiled
@@ -22,7 +21,7 @@ from wdsloader.media.orientation import UPRIGHT, turn_upright, upright_size
 from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainBinder
 from wdsloader.media.packing import gunzipped
 from wdsloader.media.resample.render import bind_render, bind_render_file, render
-from wdsloader.media.resample.scaling import whole_file_drawing
+from wdsloader.media.resample.scaling import file_drawing
 
 DEFAULT_JPEG_MARGIN = 1.5
 
@@ -57,11 +56,10 @@ def bind_image(
     where that still leaves `jpeg_margin` times the size that every output scales it to. Where only
     the full scale does, its Y, Cb and Cr planes may be scaled before they become RGB.
     """
-    shrinkage = _shrinkage(size, outputs)
+    shrinkage = min(_output_shrinkage(size, output) for output in outputs)
     room = shrinkage / jpeg_margin
-    format = None if mask else _drawn_in_one_call(data, size)
-    if format:
-        reduction = _reduction(size, UPRIGHT, room) if format == "jpeg" else 1
+    if not mask and (format := _drawn_in_one_call(data, size)):
+        reduction = _reduction(format, size, UPRIGHT, room)
         as_ycbcr = shrinkage >= max(jpeg_margin, _MIN_YCBCR_SHRINKAGE)
         decoder = compiled.MODULES[format].decoder
         if draw := bind_render_file(decoder, data, size, reduction, outputs, as_ycbcr):
@@ -70,45 +68,58 @@ def bind_image(
 
 
 def plain_jpeg_binder(format: PixelFormat, jpeg_margin: float) -> PlainBinder | None:
-    """`bind_image` for the whole of many ordinary JPEGs, with all that they share settled once."""
+    """`bind_image` for many ordinary JPEGs, with all that they share settled once."""
     if not compiled.in_kernel("jpeg"):
         return None
     is_bare = compiled.MODULES["jpeg"].is_bare
-    draw, mix, encoding = whole_file_drawing(compiled.MODULES["jpeg"].decoder, format)
+    draw, mix, encoding = file_drawing(compiled.MODULES["jpeg"].decoder, format)
+    whole = list(WHOLE)
 
-    def bind(data: Data, size: Size, out: np.ndarray, geometry: Geometry, flip: bool) -> Any:
+    def bind(
+        data: Data, size: Size, out: np.ndarray, geometry: Geometry, flip: bool, edges: list[float]
+    ) -> Any:
         is_plain = not geometry.rotated and geometry.fill is None and len(out) == 3
         if not (is_plain and size[0] * size[1] <= MAX_PIXELS and is_bare(data, size)):
             return None
+        shown: tuple[float, float] = size
+        part: tuple[Any, ...] = ()
+        if edges != whole:
+            box = Box(*edges).in_pixels(*size)
+            shown = box.size
+            part = shown, box[:2]
         resized, filter = geometry.resized, geometry.filter
-        reduction, as_ycbcr = _jpeg_scale(size, (*resized,), filter, jpeg_margin)
+        reduction, as_ycbcr = _jpeg_scale(size, shown, (*resized,), filter, jpeg_margin)
         own_mix = mix if as_ycbcr else b""
-        window = out[:, 0], resized, geometry.offset, filter, flip, own_mix, encoding
+        window = out[:, 0], resized, geometry.offset, filter, flip, own_mix, encoding, *part
         return functools.partial(draw, data, size, reduction, (window,))
 
     return bind
 
 
 @functools.lru_cache(4096)
-def _jpeg_scale(size: Size, resized: Size, filter: str, jpeg_margin: float) -> tuple[int, bool]:
+def _jpeg_scale(
+    size: Size, shown: tuple[float, float], resized: Size, filter: str, jpeg_margin: float
+) -> tuple[int, bool]:
     """As `bind_image` chooses: the reduction, and whether planes are scaled before they are RGB."""
-    whole = Output(np.empty(0), Geometry(resized, (0, 0), resized, filter), size)
-    shrinkage = _shrinkage(size, [whole])
+    shrinkage = _shrinkage(shown, resized, filter)
     as_ycbcr = shrinkage >= max(jpeg_margin, _MIN_YCBCR_SHRINKAGE)
-    return _reduction(size, UPRIGHT, shrinkage / jpeg_margin), as_ycbcr
+    return _reduction("jpeg", size, UPRIGHT, shrinkage / jpeg_margin), as_ycbcr
 
 
 def _drawn_in_one_call(data: Data, size: Size) -> str | None:
     """The format, if the kernel has its decoder and the picture is upright sRGB of this size."""
+    if size[0] * size[1] > MAX_PIXELS:
+        return None
     if compiled.in_kernel("jpeg") and compiled.MODULES["jpeg"].is_bare(data, size):
-        return "jpeg" if size[0] * size[1] <= MAX_PIXELS else None
-    format = identify(data) if looks_like_picture(data) else ""
-    if not compiled.in_kernel(format):
+        return "jpeg"
+    if not looks_like_picture(data) or not compiled.in_kernel(format := identify(data)):
         return None
     header = read_header(format, data)
     if (header.size, header.orientation) != (size, UPRIGHT) or header.progressive:
         return None
-    return None if changes_colour(header.profile, header.channels) else format
+    if changes_colour(header.profile, header.channels):
+        return None
+    return format
 
 
 def _bind_any(
@@ -122,8 +133,8 @@ def _bind_any(
             f"does not match the index: it is {height}x{width}, not {size[0]}x{size[1]}; "
             "run `wdsloader index` on its folder"
         )
-    reduction = _reduction(size, header.orientation, room) if format == "jpeg" else 1
-    extent = (height / reduction, width / reduction) if reduction > 1 else None
+    reduction = _reduction(format, size, header.orientation, room)
+    extent = (height / reduction, width / reduction)
     alpha = any(output.has_alpha for output in outputs)
 
     def draw_any() -> None:
@@ -142,7 +153,10 @@ def _bind_any(
             is_sound = decode(data).shape == picture.shape
         except ValueError:
             is_sound = False
-        for step in steps if is_sound else [draw_any]:
+        if not is_sound:
+            draw_any()
+            return
+        for step in steps:
             step()
 
     return draw_plain_jpeg
@@ -152,7 +166,9 @@ def _inspect(data: Data) -> tuple[str, Header]:
     format = identify(data)
     if format in CLIP_FORMATS:
         raise SampleFault("is a video, not an image")
-    return format, (read_header if format in PARSERS else read_pillow_header)(format, data)
+    if format in PARSERS:
+        return format, read_header(format, data)
+    return format, read_pillow_header(format, data)
 
 
 def _decode(
@@ -166,7 +182,8 @@ def _decode(
 ) -> np.ndarray:
     if format == "jpeg":
         picture = decode_jpeg(data, header, reduction, reuse)
-        picture = mask.levels(Layers(picture)) if mask else picture
+        if mask:
+            picture = mask.levels(Layers(picture))
     elif format == "png":
         picture = decode_png(data, header, mask, reuse, alpha)
     else:
@@ -177,22 +194,25 @@ def _decode(
     return picture
 
 
-def _shrinkage(size: Size, outputs: Sequence[Output]) -> float:
-    """How many times smaller than `size` the largest output is, on either axis."""
-    least = math.inf
-    for output in outputs:
-        geometry = output.geometry
-        if geometry.filter in ("nearest", "bilinear_aliased"):  # These pick out single pixels.
-            return 1
-        rows, columns = geometry.resized[::-1] if geometry.rotated else geometry.resized
-        down, across = output.box.size
-        least = min(least, down * size[0] / rows, across * size[1] / columns)
-    return least
+def _shrinkage(shown: tuple[float, float], resized: Size, filter: str) -> float:
+    """How many times smaller a picture becomes, on the axis where that is least."""
+    if filter in ("nearest", "bilinear_aliased"):  # These pick out single pixels.
+        return 1
+    return min(shown[0] / resized[0], shown[1] / resized[1])
 
 
-def _reduction(size: Size, orientation: int, room: float) -> int:
+def _output_shrinkage(size: Size, output: Output) -> float:
+    geometry, (height, width) = output.geometry, output.box.in_pixels(*size).size
+    if geometry.rotated:
+        height, width = width, height
+    return _shrinkage((height, width), geometry.resized, geometry.filter)
+
+
+def _reduction(format: str, size: Size, orientation: int, room: float) -> int:
+    if format != "jpeg" or room < 2:
+        return 1
     height, width = size
-    for reduction in (8, 4, 2) if room >= 2 else ():
+    for reduction in (8, 4, 2):
         # A last row that is only partly picture must not be turned into the first.
         keeps_edges = height % reduction == 0 == width % reduction or orientation in _KEEPS_CORNER
         if keeps_edges and reduction <= min(room, min(size) / _MIN_REDUCED_SIDE):

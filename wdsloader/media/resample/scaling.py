@@ -72,6 +72,12 @@ def normalisation(format: PixelFormat) -> tuple[np.ndarray, np.ndarray]:
     return centre.astype(np.float32), scale.astype(np.float32)
 
 
+def channel_affine(format: PixelFormat) -> np.ndarray:
+    """`normalisation` as (2, 4), with a column for alpha."""
+    colours, alpha = np.stack(normalisation(format)), np.stack(normalisation(format.of_alpha))
+    return np.hstack([colours, alpha[:, :1]])
+
+
 @functools.lru_cache(maxsize=64)
 def normalisation_table(format: PixelFormat) -> np.ndarray:
     """What each channel's levels are stored as: read-only (3, 256) of the format's array type."""
@@ -195,7 +201,9 @@ def bind_decoding(
     JPEG's planes may be scaled before they become RGB. The call returns False, and writes nothing,
     if `decoder` declines the file.
     """
-    mix, checked = _ycbcr_mix("bt601", True, 3) if as_ycbcr else b"", []
+    mix, checked = b"", []
+    if as_ycbcr:
+        mix = _ycbcr_mix("bt601", True, 3)
     for output, out, offset in windows:
         geometry, encoding = output.geometry, _encoding(output.format)
         window = [out, geometry.resized, offset, geometry.filter, output.flip, mix, encoding]
@@ -206,7 +214,7 @@ def bind_decoding(
     return functools.partial(_kernel.draw, backend(), decoder, data, size, reduction, (*checked,))
 
 
-def whole_file_drawing(decoder: object, format: PixelFormat) -> tuple[Any, bytes, Any]:
+def file_drawing(decoder: object, format: PixelFormat) -> tuple[Any, bytes, Any]:
     """What all calls of `bind_decoding` in one format share: the call, the mix and the encoding."""
     draw = functools.partial(_kernel.draw, backend(), decoder)
     return draw, _ycbcr_mix("bt601", True, 3), _encoding(format)
@@ -278,7 +286,9 @@ def _ycbcr_mix(matrix: str, full_range: bool, channels: int) -> bytes:
         raise ValueError(f"matrix must be one of {', '.join(MATRICES)}, not {matrix!r}")
     red, blue = MATRICES[matrix]
     green = 1 - red - blue
-    luma, chroma, black = (1.0, 1.0, 0) if full_range else (255 / 219, 255 / 224, 16)
+    luma, chroma, black = 255 / 219, 255 / 224, 16
+    if full_range:
+        luma, chroma, black = 1.0, 1.0, 0
     to_red, to_blue = 2 * (1 - red) * chroma, 2 * (1 - blue) * chroma
     rows = [
         (luma, 0.0, to_red),
