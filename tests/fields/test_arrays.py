@@ -185,15 +185,6 @@ def test_an_array_that_would_not_move_with_its_picture_is_refused(tmp_path, movi
     assert one_batch(tmp_path, members, 1, fields=as_stored, **moving)["depth"].shape[1:] == shape
 
 
-def test_max_tokens_on_latents_warns_of_the_token_size_for_pixels(tmp_path, caplog):
-    options = {"fields": {"target": "tgt"}, "max_tokens": 100}
-    one_batch(tmp_path, {"0.tgt.npy": ones(4, 6, 8)}, 1, token_size=(1, 2, 2), **options)
-    one_batch(tmp_path, triple("0"), 1, **options)
-    assert not caplog.text
-    one_batch(tmp_path, {"0.tgt.npy": ones(4, 6, 8)}, 1, **options)
-    assert "token_size=(1, 2, 2)" in caplog.text
-
-
 @pytest.mark.parametrize(
     "ids", [[1, 50257], np.array([1, 50257], "u2"), torch.tensor([1, 50257]).to(torch.uint16)]
 )

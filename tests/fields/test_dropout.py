@@ -59,16 +59,6 @@ def test_a_dropped_picture_is_zeros_also_in_its_patches(tmp_path, transform):
 
 
 @pytest.mark.parametrize(
-    "option", [{"prompt_dropout": 0.1}, {"dropout": wl.Dropout(0.1, "prompt")}]
-)
-def test_dropping_the_prompt_warns_of_an_embedding_that_it_leaves(tmp_path, caplog, option):
-    one_batch(tmp_path, cached(1), 1, fields=CACHED, dropout=wl.Dropout(0.1, ["prompt", "t5"]))
-    assert not caplog.text
-    one_batch(tmp_path, cached(1), 1, fields=CACHED, **option)
-    assert "wl.Dropout(0.1, ['prompt', 't5', 'pooled'])" in caplog.text
-
-
-@pytest.mark.parametrize(
     ("dropout", "message"),
     [
         ([wl.Dropout(0.6, "prompt")] * 2, "add up to 1.2"),

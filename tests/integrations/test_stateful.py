@@ -74,6 +74,7 @@ def test_it_resumes_on_other_ranks_and_goes_on_to_the_next_epoch(data, workers, 
     assert_same_batches([*moved, *moved], [*direct, *direct])
 
 
+@pytest.mark.slow
 def test_workers_get_the_samples_that_were_appended_before_a_restart(tmp_path):
     def start():
         loader = wl.Loader(changing.folder, batch_size=4, resampled=True)

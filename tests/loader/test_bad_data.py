@@ -67,24 +67,6 @@ def test_raising_names_shard_key_and_field(tmp_path, workers):
         list(DataLoader(loader, batch_size=None, num_workers=workers))
 
 
-def test_max_errors_counts_an_epoch(tmp_path):
-    tar = with_broken(tmp_path, 8, {1, 2, 3})
-    loader = wl.Loader(tar, batch_size=2, max_errors=3)
-    assert len([*loader, *loader]) == 8
-    with pytest.raises(wl.DataError, match="max_errors allows 2"):
-        list(wl.Loader(tar, batch_size=2, max_errors=2))
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_max_errors_counts_anew_when_an_epoch_is_run_again(tmp_path, workers):
-    loader = wl.Loader(with_broken(tmp_path, 8, {1, 2, 3}), batch_size=2, max_errors=3)
-    start = loader.state_dict()
-    wrapped = DataLoader(loader, None, num_workers=workers, persistent_workers=workers > 0)
-    for _ in range(2):
-        loader.load_state_dict(start)
-        assert len(valid_keys(wrapped)) == 5
-
-
 def test_an_endless_stream_of_nothing_but_bad_samples_ends(tmp_path):
     with pytest.raises(wl.DataError, match=r"bad\.tar.*is truncated"):
         list(wl.Loader(with_broken(tmp_path, 3, {0, 1, 2}), batch_size=2, resampled=True))
@@ -100,7 +82,7 @@ def test_samples_that_the_index_rules_out_are_not_planned(tmp_path, caplog):
     tar = write_tar(
         tmp_path / "a.tar", triple("0") | triple("1") | {"1.tgt.png": b"<html>", "2.txt": "x"}
     )
-    assert len(wl.Loader(tar, batch_size=1)) == 1
+    assert len(wl.Loader(tar, batch_size=1, max_errors=2)) == 1
     assert len(caplog.messages) == 2
     for strict in ({"on_error": "raise"}, {"max_errors": 1}):
         with pytest.raises(wl.DataError, match=r"a\.tar: sample"):

@@ -97,7 +97,7 @@ def test_the_position_moves_only_with_batches_that_are_handed_over(images):
     assert_same_batches(loader, second)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("saved_at", "first_epoch"), [(2, 0), (4, 1), (5, 1), (5, 0), (6, 1)])
 def test_the_usual_loop_trains_no_epoch_twice_after_a_resume(
     images, workers, saved_at, first_epoch

@@ -33,6 +33,7 @@ def test_workers_give_the_same_batches_and_follow_the_parent(mixed, workers, met
     assert_same_batches(wrapped, first[3:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "persistent"), [(1, False), (2, False), (2, True)])
 @pytest.mark.parametrize("mode", [{}, {"resampled": True, "batches_per_epoch": 3}])
 def test_workers_go_on_to_the_next_epoch_by_themselves(images, workers, persistent, mode):
