@@ -1,46 +1,41 @@
 """Adds or replaces a data set's columns from a table, in a new version. No tar is touched."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shard_tools.build.presets import KEY_NAMES
-from shard_tools.cli.console import counted, track
+from shard_tools.cli.console import counted
 from shard_tools.edit.changing import change
-from shard_tools.edit.matching import Matches, find_samples, is_identity, proof_columns
+from shard_tools.edit.matching import Matches, check_same_samples, find_samples, proof_columns
 from shard_tools.inspect.opening import shape_fields, stored_indexes
-from shard_tools.inspect.reading import column_names
-from shard_tools.tables.column_kinds import (
-    TwoReadings,
-    column_types,
-    is_scalar,
-    kind_of,
-    to_array,
-)
-from shard_tools.tables.formats import plain_name, python_values
+from shard_tools.inspect.prompts import StoredPrompts
+from shard_tools.tables.column_kinds import TwoReadings, column_types, is_scalar, kind_of, to_array
+from shard_tools.tables.formats import plain_name
 from shard_tools.tables.listings import ABSENT, Listing, Source
 from wdsloader import DataError
-from wdsloader.dataset.format.columns import is_hidden
+from wdsloader.dataset.column_types import common_type, told_type
+from wdsloader.dataset.format.columns import LIVE, is_hidden
 from wdsloader.dataset.format.find_index import index_url, is_current
 from wdsloader.dataset.format.index import OWN_COLUMNS
 from wdsloader.dataset.format.shapes import leading_shapes
+from wdsloader.dataset.format.table_files import concatenate
 from wdsloader.dataset.locate import locate
 from wdsloader.dataset.origin import open_set
 from wdsloader.dataset.shards import Place
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.commit import Draft, upgraded
+from wdsloader.dataset.versions.commit import upgraded
+from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_newest
+from wdsloader.dataset.versions.names import is_prose, names_a_picture
 from wdsloader.dataset.where import SHAPE_COLUMNS
 from wdsloader.storage import Storage, parent, redact
 
 _UNKNOWN_KEPT = 10
-
-Write = Callable[[int, dict[str, pa.Array]], None]  # takes a shard's number and its new columns
 
 
 @dataclass
@@ -57,6 +52,14 @@ class AnnotateResult:
     columns: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     version: int | None = None
+
+
+class _Edit(NamedTuple):
+    """New values of one column."""
+
+    name: str
+    places: np.ndarray
+    values: pa.Array
 
 
 def annotate(
@@ -76,19 +79,20 @@ def annotate(
     storage = Storage(storage_options)
     whole = _open(storage, data)
     job = _Annotation(storage, Listing(storage, table, key, [on], bare=False), on, columns)
-    results = [job.apply(whole, lambda *_: None)] if len(whole.homes) != 1 else []
+    results = [] if len(whole.homes) == 1 else [job.plan(whole)[0]]
     for home in whole.homes:
         shards = [shard for shard in whole.shards if shard.home is home]
         if home.folder:
-            edit = partial(_edit, job, {shard.record.path for shard in shards})
-            results.append((done := change(storage, home.folder, "annotate", edit))[0])
-            results[-1].version = done[1]
+            is_all = len(shards) == len(home.manifest.shards)
+            edit = partial(_edit_draft, job, None if is_all else [one.number for one in shards])
+            result, result.version = change(storage, home.folder, "annotate", edit)
         else:
-            results.append(_edit_indexes(storage, job, Table(shards)))
-    if not results[0].matched:
-        example = job.table.names[0].text
+            result = _edit_indexes(storage, job, Table(shards))
+        results.append(result)
+    if not (results and results[0].matched):
+        example = job.listing.names[0].text
         raise DataError(
-            f"{job.table.label}: no row, such as {example!r}, matches any sample's {on}"
+            f"{job.listing.label}: no row, such as {example!r}, matches any sample's {on}"
         )
     return results[0]
 
@@ -103,206 +107,179 @@ def _open(storage: Storage, data: Place | Sequence[Place]) -> Table:
     return open_set(storage, data)
 
 
-def _edit(job: "_Annotation", paths: set[str], draft: Draft) -> AnnotateResult:
-    numbers = [number for number, record in enumerate(draft.records) if record.path in paths]
-    data = Table([draft.base.shards[number] for number in numbers])
-    return job.apply(data, lambda n, new: draft.set_columns(draft.base.places([numbers[n]]), new))
+def _edit_draft(job: "_Annotation", numbers: list[int] | None, draft: Draft) -> AnnotateResult:
+    """Only these shards, or all."""
+    table = draft.base if numbers is None else Table([draft.base.shards[n] for n in numbers])
+    result, edits = job.plan(table)
+    places = draft.base.places(numbers)
+    for edit in edits:
+        draft.set_columns(places[edit.places], {edit.name: edit.values})
+    draft.follows_split_rule = False
+    return result
 
 
-def _edit_indexes(storage: Storage, job: "_Annotation", data: Table) -> AnnotateResult:
+def _edit_indexes(storage: Storage, job: "_Annotation", table: Table) -> AnnotateResult:
     """Tars with no manifest have no versions, and keep their columns in their indexes."""
-    for url, index in zip(data.urls, stored_indexes(storage, data.urls), strict=True):
+    for url, index in zip(table.urls, stored_indexes(storage, table.urls), strict=True):
         if not is_current(storage, url, index):
             raise DataError(f"{redact(url)}: its index is stale. Run `wdsloader index` first.")
+    result, edits = job.plan(table)
+    columns = {edit.name: _whole_column(storage, table, edit) for edit in edits}
+    for number, index in enumerate(stored_indexes(storage, table.urls)):
+        if columns and table.samples[number]:
+            own = {name: values.take(table.places([number])) for name, values in columns.items()}
+            storage.write_file(index_url(table.urls[number]), index.with_columns(own).to_bytes())
+    return result
 
-    def write(number: int, columns: dict[str, pa.Array]) -> None:
-        (index,) = stored_indexes(storage, [data.urls[number]])
-        storage.write_file(index_url(data.urls[number]), index.with_columns(columns).to_bytes())
 
-    return job.apply(data, write)
+def _whole_column(storage: Storage, table: Table, edit: _Edit) -> pa.ChunkedArray:
+    others = np.setdiff1d(table.places(), edit.places)
+    values = concatenate(edit.name, [edit.values, table.stored_column(storage, others, edit.name)])
+    return values.take(np.argsort(np.concatenate([edit.places, others])))
 
 
 class _Annotation:
+    """A user's table, with a type for each column that is to be copied."""
+
     def __init__(
-        self, storage: Storage, table: Listing, on: str, columns: Sequence[str] | None
+        self, storage: Storage, listing: Listing, on: str, columns: Sequence[str] | None
     ) -> None:
-        self._storage, self.table, self._on = storage, table, on
+        self._storage, self.listing, self._on = storage, listing, on
         self._asked = {plain_name(name) for name in columns or ()}
-        if lacking := sorted(self._asked - set(map(plain_name, table.columns))):
-            raise DataError(f"{table.label}: it has no column {lacking[0]!r}")
-        self._kinds = {
-            name: self._kinds_of(name)
-            for name in table.columns
-            if plain_name(name) in self._asked or not (self._asked or name in KEY_NAMES)
-        }
-        if not self._kinds:
-            raise DataError(f"{table.label}: it has no column besides the key")
+        if lacking := sorted(self._asked - set(map(plain_name, listing.columns))):
+            raise DataError(f"{listing.label}: it has no column {lacking[0]!r}")
+        if self._asked:
+            names = [name for name in listing.columns if plain_name(name) in self._asked]
+        else:
+            names = [name for name in listing.columns if name not in KEY_NAMES]
+        if not names:
+            raise DataError(f"{listing.label}: it has no column besides the key")
+        self._kinds = {name: self._kinds_of(name) for name in names}
         try:
             self._types = column_types(self._kinds)
         except TwoReadings as error:
-            raise DataError(f"{table.label}: {error}. Write them as 1250 or 1.25.") from None
+            raise DataError(f"{listing.label}: {error}. Write them as 1250 or 1.25.") from None
 
     def _kinds_of(self, name: str) -> set[str]:
-        values = [value for value in self.table.columns[name] if value is not ABSENT]
-        is_reserved = name in OWN_COLUMNS or is_hidden(name)
-        if is_reserved or not all(map(is_scalar, values)):
-            cause = "has a reserved name" if is_reserved else "is not text or a number"
-            raise DataError(f"{self.table.label}: {name!r} {cause}. Choose columns with --column.")
-        from_text = self.table.from_text and not (_is_prose(name) or is_identity(name))
+        values = [value for value in self.listing.columns[name] if value is not ABSENT]
+        advice = "Choose columns with --column."
+        if name in OWN_COLUMNS or is_hidden(name):
+            raise DataError(f"{self.listing.label}: {name!r} has a reserved name. {advice}")
+        if not all(map(is_scalar, values)):
+            raise DataError(f"{self.listing.label}: {name!r} is not text or a number. {advice}")
+        from_text = self.listing.from_text and not (is_prose(name) or names_a_picture(name))
         return {kind_of(value, from_text) for value in values}
 
-    def apply(self, data: Table, write: Write) -> AnnotateResult:
-        storage, known = self._storage, column_names(self._storage, data)
-        checks = [name for name in proof_columns(known) if name not in self._asked]
-        every = find_samples(storage, data, self.table, [self._on], checks)
-        unknown, matches = every.unmatched(self.table), self._one_row_each(data, every)
-        result = AnnotateResult(data.live, len(matches.row), len(unknown), unknown[:_UNKNOWN_KEPT])
+    def plan(self, table: Table) -> tuple[AnnotateResult, list[_Edit]]:
+        storage, listing = self._storage, self.listing
+        every = find_samples(storage, table, listing, [self._on])
+        unknown, matches = every.unmatched(listing), self._one_row_each(table, every)
+        proofs = [name for name in proof_columns(table, listing) if name not in self._asked]
+        if self._on == "key":
+            check_same_samples(storage, table, listing, matches, proofs)
+        result = AnnotateResult(
+            table.live, len(matches.place), len(unknown), unknown[:_UNKNOWN_KEPT]
+        )
         if not result.matched:
-            return result
-        new = {}  # by name: the table's values, where it has any, and whether none stay
-        for name in self._kinds:
-            is_shape = name in SHAPE_COLUMNS and name not in known
-            if name in checks or (is_shape and self._only_repeats(data, matches, name)):
-                continue
-            given = np.array([value is not ABSENT for value in self.table.columns[name]])
-            lacking = result.samples - int(given[matches.name].sum())
-            old = self._stored_type(data, name) if lacking and name in known else None
-            values = self._array(name, self._type_of(name, old))
-            new[name], result.columns[name] = (values, given, old is None), str(values.type)
-            if is_shape:
-                result.notes.append(
-                    f"a filter tests the table's {name} as 'column:{name}', and the picture's own "
-                    f"as 'picture:{name}'"
-                )
-            if _is_prose(name) and values.type == pa.string():
-                result.notes += self._blanks(name, matches, lacking if old is None else 0)
-        if not new:
-            raise DataError(f"{self.table.label}: it has no column that the data set lacks")
-        if every.unchecked:
-            result.notes.append(
-                "the keys are row numbers, which name other samples after a rebuild, and nothing "
-                "shows that the table is about this build. Start from `wdsloader export` and keep "
-                "its target_hash column, which is then checked."
-            )
-        kept = [name for name, (_, _, replaces) in new.items() if not replaces]
-        for shard in track(data.contents(storage, kept), "Writing", len(data.shards)):
-            own = matches.within(shard.number)
-            rows = np.full(len(shard.table), -1)
-            rows[matches.row[own]] = matches.name[own]
-            write(shard.number, {n: _merged(shard.table, n, rows, *new[n]) for n in new})
-        return result
+            return result, []
+        found = (self._edit(table, matches, name) for name in self._kinds if name not in proofs)
+        edits = [edit for edit in found if edit is not None]
+        if not edits:
+            raise DataError(f"{listing.label}: it has no column that the data set lacks")
+        for edit in edits:
+            result.columns[edit.name] = str(edit.values.type)
+            result.notes += self._notes(table, matches, edit)
+        return result, edits
 
-    def _one_row_each(self, data: Table, matches: Matches) -> Matches:
-        """Leaves out removed samples, and refuses what is in doubt."""
-        keep, table = np.ones(len(matches.row), bool), self.table
-        for shard, rows, _ in matches.by_shard(self._storage, data, []):
-            keep[matches.within(shard.number)] = ~shard.removed[rows]
-        shards, rows, names = (array[keep] for array in matches[:3])
-        again = np.flatnonzero((np.diff(shards) == 0) & (np.diff(rows) == 0)) + 1
-        for one, other in zip(names[again - 1], names[again], strict=True):
-            if any(
-                repr(table.columns[n][one]) != repr(table.columns[n][other]) for n in self._kinds
-            ):
+    def _one_row_each(self, table: Table, matches: Matches) -> Matches:
+        """Leaves out samples that are not there, and refuses what could be read two ways."""
+        listing = self.listing
+        matches = matches.take(table.status(self._storage, matches.place) == LIVE)
+        # A value of the user's own may stand for many samples, as a scene's name does.
+        if self._on == "key" or names_a_picture(self._on):
+            for name, _ in matches.ambiguous():
                 raise DataError(
-                    f"{table.label}: the {self._on} {table.names[one].text!r} is given twice, "
+                    f"{listing.label}: several samples have the {self._on} "
+                    f"{listing.names[name].text!r}, so it is ambiguous. Give whole paths, hashes, "
+                    "or keys with a column `shard` that has each tar's name."
+                )
+        again = np.flatnonzero(np.diff(matches.place) == 0) + 1
+        for one, other in zip(matches.name[again - 1], matches.name[again], strict=True):
+            columns = (listing.columns[name] for name in self._kinds)
+            if any(repr(values[one]) != repr(values[other]) for values in columns):
+                raise DataError(
+                    f"{listing.label}: the {self._on} {listing.names[one].text!r} is given twice, "
                     "with different values"
                 )
-        matches = Matches(np.delete(shards, again), np.delete(rows, again), np.delete(names, again))
-        if self._on == "key" and (several := np.flatnonzero(np.bincount(matches.name) > 1)).size:
-            raise DataError(
-                f"{table.label}: several samples have the key {table.names[several[0]].text!r}. "
-                "Give the table a column `shard` with each tar's name, or repack the samples with "
-                "`wdsloader build`."
-            )
-        return matches
+        return matches.take(np.delete(np.arange(len(matches.place)), again))
 
-    def _only_repeats(self, data: Table, matches: Matches, name: str) -> bool:
-        """Whether the table's height, say, only repeats what the set knows."""
-        type = self._types[name].type
-        if name in self._asked or not _is_number(type):
-            return False
-        given = self._array(name, type).to_numpy(zero_copy_only=False)
-        for number in np.unique(matches.shard).tolist():
-            members, own = data.shapes(self._storage, data.places([number])), matches.within(number)
-            shapes = leading_shapes(members, shape_fields(data.layouts))
-            if (abs(shapes[name][matches.row[own]] - given[matches.name[own]]) > 0.01).any():
-                return False
-        return True
+    def _edit(self, table: Table, matches: Matches, name: str) -> _Edit | None:
+        """None if the column only repeats what the samples themselves hold, as `export`'s do."""
+        cells = self.listing.columns[name]
+        matches = matches.take(np.array([cell is not ABSENT for cell in cells])[matches.name])
+        places, given = matches.place, [cells[row] for row in matches.name.tolist()]
+        is_new = name not in table.columns
+        if name == "prompt" and name not in self._asked:
+            # A copy would hide the stored prompt, also after `build --overwrite` has mended that.
+            stored = StoredPrompts(self._storage, table).at(places)
+            given = [None if new == old else new for new, old in zip(given, stored, strict=True)]
+            if is_new and all(prompt is None for prompt in given):
+                return None
+        old_type = _stored_type(self._storage, table, name)
+        covers_all = len(places) == table.live
+        new_type = self._types[name].type if covers_all else self._type_beside(name, old_type)
+        values = to_array(given, new_type, self._types[name].decimal)
+        if is_new and name in SHAPE_COLUMNS and self._repeats_shapes(table, name, places, values):
+            return None
+        if covers_all and old_type not in (pa.null(), new_type):  # Removed rows have the old type.
+            rows = np.full(table.rows, -1)
+            rows[places] = np.arange(len(places))
+            return _Edit(name, table.places(), values.take(pa.array(rows, mask=rows < 0)))
+        return _Edit(name, places, values)
 
-    def _stored_type(self, data: Table, name: str) -> pa.DataType | None:
-        found = (
-            data.read_columns(self._storage, data.places(group), [name]).get(name)
-            for group in data.groups()
-        )
-        types = [one.type for one in found if one is not None and one.null_count < len(one)]
-        return (
-            pa.float64()
-            if len(set(types)) > 1 and all(map(_is_number, types))
-            else [*types, None][0]
-        )
-
-    def _type_of(self, name: str, old: pa.DataType | None) -> pa.DataType:
+    def _type_beside(self, name: str, old: pa.DataType) -> pa.DataType:
         """Values that stay must fit the column too."""
         new = self._types[name].type
-        if old is None:
-            return new
-        if self._kinds[name] <= {"blank"} or old in (new, pa.string()):
+        if old == pa.string() or (self._kinds[name] <= {"blank"} and old != pa.null()):
             return old
-        if _is_number(old) and _is_number(new):
-            return pa.float64()
-        if {old, new} == {pa.date32(), pa.timestamp("us")}:
-            return pa.timestamp("us")
-        raise DataError(
-            f"{self.table.label}: the column {name!r} is {new}, but the samples that the table "
-            f"lacks have {old}. Mend its values, or give it another name."
-        )
+        try:
+            return common_type(name, [old, new])
+        except DataError:
+            raise DataError(
+                f"{self.listing.label}: the column {name!r} is {new}, but the samples that the "
+                f"table lacks have {old}. Mend its values, or give it another name."
+            ) from None
 
-    def _array(self, name: str, type: pa.DataType) -> pa.Array:
-        values = [None if value is ABSENT else value for value in self.table.columns[name]]
-        return to_array(values, type, self._types[name].decimal)
+    def _repeats_shapes(
+        self, table: Table, name: str, places: np.ndarray, values: pa.Array
+    ) -> bool:
+        is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+        if name in self._asked or not is_number:
+            return False
+        shapes = leading_shapes(table.shapes(self._storage, places), shape_fields(table.layouts))
+        return not (abs(shapes[name] - values.to_numpy(zero_copy_only=False)) > 0.01).any()
 
-    def _blanks(self, name: str, matches: Matches, lacking: int) -> list[str]:
-        values = self.table.columns[name]
-        blank = [
-            row
-            for row in matches.name.tolist()
-            if kind_of(values[row], False) == "blank" or not str(values[row]).strip()
+    def _notes(self, table: Table, matches: Matches, edit: _Edit) -> list[str]:
+        name = edit.name
+        if name in SHAPE_COLUMNS and name not in table.columns:
+            return [
+                f"a filter tests the table's {name} as 'column:{name}', and the picture's own as "
+                f"'picture:{name}'"
+            ]
+        if not is_prose(name) or name == "prompt" or edit.values.type != pa.string():
+            return []
+        cells = self.listing.columns[name]
+        texts = (cells[row] for row in matches.name.tolist())
+        filled = sum(one not in (ABSENT, None) and bool(str(one).strip()) for one in texts)
+        blank = (len(matches.name) if name in table.columns else table.live) - filled
+        if not blank:
+            return []
+        return [
+            f"the column {name!r} is blank for {counted(blank, 'sample')}. The field "
+            f'"column:{name};txt" falls back to the stored prompt.'
         ]
-        found = []
-        if blank:
-            example = self.table.names[blank[0]].text
-            found.append(f"is blank for {counted(len(blank), 'sample')}, such as {example}")
-        if lacking:
-            found.append(f"has no value for {counted(lacking, 'sample')}")
-        hint = f'The field "column:{name};txt" falls back to the stored prompt.'
-        return [f"the column {name!r} {' and '.join(found)}. {hint}"] * bool(found)
 
 
-def _merged(
-    table: pa.Table,
-    name: str,
-    rows: np.ndarray,
-    values: pa.Array,
-    given: np.ndarray,
-    replaces: bool,
-) -> pa.Array:
-    """`rows` has each sample's place in `values`, or -1."""
-    has_new = (rows >= 0) & given[rows]
-    new = values.take(pa.array(rows, mask=~has_new))
-    if replaces or name not in table.column_names:
-        return new
-    old = table[name]
-    if old.type != values.type:
-        old = to_array(python_values(old), values.type)
-    return pc.if_else(has_new, new, old)
-
-
-def _is_prose(name: str) -> bool:
-    return any(
-        word in plain_name(name).split("_")[-1]
-        for word in ("prompt", "instruct", "txt", "caption", "text")
-    )
-
-
-def _is_number(type: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(type) or pa.types.is_floating(type))
+def _stored_type(storage: Storage, table: Table, name: str) -> pa.DataType:
+    parts = (table.stored_column(storage, table.places(group), name) for group in table.groups())
+    return common_type(name, map(told_type, parts))

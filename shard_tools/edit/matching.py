@@ -1,163 +1,195 @@
 """Finds the samples that a user's list or table names, however its names were saved."""
 
-import re
-import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shard_tools.cli.console import track
-from shard_tools.inspect.reading import column_names
-from shard_tools.tables.listings import ABSENT, Listing, Name
+from shard_tools.tables.listings import ABSENT, Listing
 from wdsloader import DataError
-from wdsloader.dataset.table import Contents, Table
+from wdsloader.dataset.format.columns import PURGED
+from wdsloader.dataset.format.editor import grouped
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.history import time_of_making
+from wdsloader.dataset.versions.names import (
+    TOMBSTONE,
+    TOMBSTONE_ENTRY,
+    form_hash,
+    forms_of_name,
+    forms_of_value,
+    hash_column,
+    names_a_picture,
+    picture_of,
+)
 from wdsloader.storage import Storage, file_name
 
-# A spreadsheet drops a number's leading zeros, and pandas may add ".0".
-_NUMBER = re.compile(r"0*(\d+?)(?:\.0+)?", re.ASCII)
-_ROW_NUMBER = re.compile(r"\d{9}", re.ASCII)  # the key that `build` gives by default
-_ABSOLUTE = re.compile(r"/|\w:/|\w+://")
-_SHA256 = re.compile(r"[0-9a-fA-F]{64}\b")
+_ORIGINAL_KEY = "original_key"  # the input's, where `build` had to give another
+_PROOFS = ("target_hash", "target_path", "source_hash", "source_path")
 
 
 class Matches(NamedTuple):
-    """Three parallel arrays, in the order of the samples. `name` is a row of the listing."""
+    """Parallel arrays. The listing's row `name` fits the sample at `place`.
 
-    shard: np.ndarray
-    row: np.ndarray
+    `picture` is the hash of the picture by which it fits, or 0 if it does so by something else.
+    """
+
+    place: np.ndarray
     name: np.ndarray
-    # The keys are row numbers, and the listing has nothing that shows them to be this build's.
-    unchecked: bool = False
+    picture: np.ndarray
 
-    def within(self, shard: int) -> slice:
-        return slice(*np.searchsorted(self.shard, [shard, shard + 1]))
-
-    def by_shard(
-        self, storage: Storage, data: Table, columns: Sequence[str]
-    ) -> Iterator[tuple[Contents, np.ndarray, np.ndarray]]:
-        """Each shard that has any, with their rows there and in the listing."""
-        for shard in data.contents(storage, columns, np.unique(self.shard).tolist()):
-            own = self.within(shard.number)
-            yield shard, self.row[own], self.name[own]
+    def take(self, chosen: np.ndarray) -> "Matches":
+        return Matches(*(column[chosen] for column in self))
 
     def unmatched(self, listing: Listing) -> list[str]:
         rows = np.setdiff1d(np.arange(len(listing.names)), self.name).tolist()
         return list(dict.fromkeys(listing.names[row].text for row in rows))
 
-
-def is_identity(column: str) -> bool:
-    """Whether it is named like the columns in which `build` says where a picture came from."""
-    return column.endswith(("_hash", "_path"))
-
-
-def proof_columns(known: Sequence[str]) -> list[str]:
-    """Those of a set's columns that show whether a table is about this build of it."""
-    fields = [field for field in ("target", "source") if f"{field}_hash" in known]
-    return [
-        name for field in fields for name in (f"{field}_hash", f"{field}_path") if name in known
-    ]
+    def ambiguous(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each name that fits several samples, unless by one picture, with their places."""
+        repeated = self.take(np.bincount(self.name)[self.name] > 1)
+        for name, positions in grouped(repeated.name):
+            own = repeated.take(positions)
+            places = np.unique(own.place)
+            pictures = np.unique(own.picture[own.picture != 0])
+            fits_all = (
+                len(np.unique(own.place[own.picture == one])) == len(places) for one in pictures
+            )
+            if len(places) > 1 and not any(fits_all):
+                yield name, places
 
 
 def find_samples(
-    storage: Storage, data: Table, listing: Listing, on: Sequence[str], checks: Sequence[str]
+    storage: Storage,
+    table: Table,
+    listing: Listing,
+    on: Sequence[str],
+    *,
+    is_takedown: bool = False,
 ) -> Matches:
-    """Match the listing's names with the columns `on`. Removed samples are found too.
+    """Match the listing's names with the columns `on`. Removed and purged samples are found too.
 
-    Where the listing has the set's columns `checks`, a matched sample must agree with them.
+    A name that some sample has exactly fits no other.
     """
-    known = column_names(storage, data)
+    known = ["key", *table.columns]
     if unknown := [column for column in on if column not in known]:
         raise DataError(f"--on names {unknown[0]!r}, but the data set has {', '.join(known)}")
-    columns = [*on, *["original_key"] * ("key" in on and "original_key" in known)]
-    names, numbered = _Names(listing.names, on), "key" in on
-    found = array("q")  # for each match: the shard, its row, the name, and whether it is exact
-    for shard in track(data.contents(storage, columns), "Matching", len(data.shards)):
-        for column in set(columns).intersection(shard.table.column_names):
-            for row, value in enumerate(shard.table[column].to_pylist()):
-                for name, is_exact in names.lookup(value, shard.url):
-                    found.extend((shard.number, row, name, is_exact))
-                    numbered = numbered and column == "key" and bool(_ROW_NUMBER.fullmatch(value))
-    table = np.array(found, np.int64).reshape(-1, 4)
-    exact = table[:, 3] > 0
-    table = table[exact | ~np.isin(table[:, 2], table[exact, 2])]
-    matches = Matches(*np.unique(table[:, :3], axis=0).T)
-    checks = [column for column in checks if column in listing.columns]
-    checked = "key" in on and checks and _check(storage, data, listing, matches, checks)
-    return matches._replace(unchecked=numbered and not checked)
+    columns = list(on)
+    if "key" in on and _ORIGINAL_KEY in known:
+        columns.append(_ORIGINAL_KEY)
+    found = array("Q")  # for each match: the place, the name, the picture, and whether it is exact
+    for column in columns:
+        # A key that the input repeated may mean any of its samples, unless the table shows which.
+        may_be_exact = column in on or (is_takedown and not proof_columns(table, listing))
+        for place, name, picture, is_exact in _search(storage, table, listing, column):
+            found.extend((place, name, picture, is_exact and may_be_exact))
+    rows = np.array(found, np.uint64).reshape(-1, 4)
+    if "key" in on:
+        rows = rows[_are_in_named_shard(storage, table, listing, rows[:, 0], rows[:, 1])]
+    is_exact = rows[:, 3] > 0
+    rows = rows[is_exact | ~np.isin(rows[:, 1], rows[is_exact, 1])]
+    places, names, pictures = np.unique(rows[:, :3], axis=0).T
+    return Matches(places.astype(np.int64), names.astype(np.int64), pictures)
 
 
-def _check(
-    storage: Storage, data: Table, listing: Listing, matches: Matches, checks: list[str]
-) -> bool:
-    """False if there was nothing to compare."""
-    compared = False
-    for shard, rows, names in matches.by_shard(storage, data, checks):
-        for column in shard.table.column_names[1:]:
-            for row, name, stored in zip(
-                rows, names, shard.table[column].take(rows).to_pylist(), strict=True
-            ):
-                if not stored or (given := listing.columns[column][name]) in (ABSENT, None, ""):
-                    continue
-                compared = True
-                if given != stored and not any(_Names([Name(str(given))], [column]).lookup(stored)):
-                    raise DataError(
-                        f"{listing.label}: it seems to be about another build of this data set. "
-                        f"Its {column} for the key {shard.table['key'][row]} is {given!r}, and the "
-                        f"sample's is {stored!r}. To match by that column, add --on {column}."
-                    )
-    return compared
+def _search(
+    storage: Storage, table: Table, listing: Listing, column: str
+) -> Iterator[tuple[int, int, int, bool]]:
+    names: dict[str, list[int]] = defaultdict(list)
+    for number, name in enumerate(listing.names):
+        for form in forms_of_name(column, name.text):
+            names[form].append(number)
+    wanted = [column, hash_column(column)] if names_a_picture(column) else [column]
+    for group in track(groups := list(table.groups()), "Matching", len(groups)):
+        places = table.places(group)
+        values = {n: c.to_pylist() for n, c in table.read_columns(storage, places, wanted).items()}
+        for row, value in enumerate(values[column]):
+            for form in () if value is None else forms_of_value(column, value):
+                if form in names:
+                    picture = picture_of(column, {name: own[row] for name, own in values.items()})
+                    for number in names[form]:
+                        yield int(places[row]), number, picture, form[0] == "="
+    if table.has_column(TOMBSTONE):
+        forms = {form_hash(column, form): form for form in names}
+        for place, form_number, picture in tombstone_entries(storage, table):
+            if form := forms.get(form_number):
+                yield from ((place, number, picture, form[0] == "=") for number in names[form])
 
 
-class _Names:
-    """A name that some sample has exactly matches no other.
-
-    Failing that, a number matches whatever its leading zeros, the end of a path (such as a file
-    name) matches a whole one, and an absolute path matches the relative one that it ends with.
-    """
-
-    def __init__(self, names: Sequence[Name], on: Sequence[str]) -> None:
-        self._names = names
-        self._has_paths = any(column.endswith("_path") for column in on)
-        self._has_hashes = any(column.endswith("_hash") for column in on)
-        self._exact: dict[str, list[int]] = defaultdict(list)
-        self._loose: dict[str, list[int]] = defaultdict(list)
-        for number, name in enumerate(names):
-            text = self._spell(name.text)
-            self._exact[text].append(number)
-            if (found := _NUMBER.fullmatch(text)) and found[1] != text:
-                self._loose[found[1]].append(number)
-            elif self._has_paths and _ABSOLUTE.match(text):
-                for ending in _endings(text):
-                    self._loose[ending].append(number)
-
-    def lookup(self, value: Any, url: str = "") -> Iterator[tuple[int, bool]]:
-        """The names of a sample of the tar at `url`, and whether each is exact."""
-        if value is None:
-            return
-        text = self._spell(str(value))
-        if found := _NUMBER.fullmatch(text):
-            near = [*self._exact.get(found[1], ()), *self._loose.get(found[1], ())]
-        else:
-            near = list(self._loose.get(text, ()))
-            for ending in _endings(text) if self._has_paths else ():
-                near += self._exact.get(ending, ())
-        exact = self._exact.get(text, ())
-        for number in {*exact, *near}:
-            shard = "" if self._has_hashes or self._has_paths else self._names[number].shard
-            if not shard or f"/{url}".endswith(f"/{shard}"):
-                yield number, self._spell(self._names[number].text) == text
-            elif file_name(shard) == file_name(url):  # The set has been moved.
-                yield number, False
-
-    def _spell(self, text: str) -> str:
-        text = unicodedata.normalize("NFC", text.strip())  # macOS lists é as two characters.
-        if self._has_hashes and (digest := _SHA256.match(text)):
-            return digest[0].lower()  # sha256sum writes the file's name after it.
-        return text.replace("\\", "/").removeprefix("./") if self._has_paths else text
+def tombstone_entries(storage: Storage, table: Table) -> Iterator[tuple[int, int, int]]:
+    """The place, form and picture of each."""
+    places = table.places([n for n, shard in enumerate(table.shards) if shard.record.purged])
+    places = places[table.status(storage, places) == PURGED]
+    stored = table.stored_column(storage, places, TOMBSTONE).to_pylist()
+    for place, tombstone in zip(places.tolist(), stored, strict=True):
+        for form, picture in np.frombuffer(tombstone or b"", TOMBSTONE_ENTRY).tolist():
+            yield place, form, picture
 
 
-def _endings(path: str) -> list[str]:
-    return [path[slash.end() :] for slash in re.finditer("/", path)]
+def _are_in_named_shard(
+    storage: Storage, table: Table, listing: Listing, places: np.ndarray, names: np.ndarray
+) -> np.ndarray:
+    """A table's column `shard` tells apart samples that have one key."""
+    if not any(name.shard for name in listing.names):
+        return np.ones(len(places), bool)
+    places = places.astype(np.int64)
+    numbers, tars = table.locate(places)[0].tolist(), table.locations(storage, places)[0].tolist()
+    closeness = np.full(len(places), 2)
+    for position, name in enumerate(names.tolist()):
+        if named := listing.names[name].shard:
+            shard = table.shards[numbers[position]]
+            urls = {
+                shard.url,
+                shard.home.urls[tars[position]] if tars[position] >= 0 else shard.url,
+            }
+            closeness[position] = max(_closeness(url, named) for url in urls)
+    is_certain = closeness == 2
+    return is_certain | ((closeness == 1) & ~np.isin(names, names[is_certain]))
+
+
+def _closeness(url: str, named: str) -> int:
+    if f"/{url}".endswith(f"/{named}"):
+        return 2
+    return int(file_name(named) == file_name(url))  # The set may have been moved.
+
+
+def proof_columns(table: Table, listing: Listing) -> list[str]:
+    """Those of both the set and the listing that show which sample a row is about."""
+    return [name for name in _PROOFS if name in listing.columns and name in table.columns]
+
+
+def check_same_samples(
+    storage: Storage, table: Table, listing: Listing, matches: Matches, proofs: Sequence[str]
+) -> None:
+    """Refuse keys that were taken from another build, where they named other samples."""
+    is_proven = False
+    for column, stored in table.read_columns(storage, matches.place, proofs).items():
+        for position, value in enumerate(stored.to_pylist()):
+            given = listing.columns[column][matches.name[position]]
+            if not value or given in (ABSENT, None, ""):
+                continue
+            is_proven = True
+            if given != value and not {*forms_of_name(column, given)} & {
+                *forms_of_value(column, value)
+            }:
+                raise DataError(
+                    f"{listing.label}: it seems to be about another build of this data set. Its "
+                    f"{column} for the key {listing.names[matches.name[position]].text} is "
+                    f"{given!r}, and the sample's is {value!r}. To match by that column, add "
+                    f"--on {column}."
+                )
+    if not is_proven and _predates_keys(storage, table, listing, matches):
+        raise DataError(
+            f"{listing.label}: it is older than this data set, whose keys are row numbers, so they "
+            "may name the samples of an earlier build. Match by a picture, with --on target_hash "
+            "or --on target_path. If the set is only a copy, `touch` the file."
+        )
+
+
+def _predates_keys(storage: Storage, table: Table, listing: Listing, matches: Matches) -> bool:
+    shards = [table.shards[n] for n in np.unique(table.locate(matches.place)[0]).tolist()]
+    homes = {shard.home for shard in shards if shard.record.numbered and shard.home.folder}
+    made = (time_of_making(storage, home.folder, home.manifest) for home in homes)
+    return bool(listing.modified) and any(time and time > listing.modified for time in made)

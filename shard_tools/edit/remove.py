@@ -1,10 +1,9 @@
-"""Takes samples out of a data set, and on request out of its tars."""
+"""Takes samples out of a data set and of all that was computed from it, and can erase them."""
 
-import hashlib
-import tarfile
-from collections.abc import Mapping, Sequence
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,27 +11,29 @@ import numpy as np
 from shard_tools.build.write.editions import write_tab_manifest
 from shard_tools.cli.console import counted
 from shard_tools.edit.changing import change, set_folder
-from shard_tools.edit.matching import Matches, find_samples, is_identity, proof_columns
+from shard_tools.edit.matching import Matches, check_same_samples, find_samples, proof_columns
 from shard_tools.tables.listings import Listing, Source
 from wdsloader import DataError
-from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.manifest import Manifest
-from wdsloader.dataset.format.scan import scan_shard
-from wdsloader.dataset.shards import Place
-from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.commit import Draft
-from wdsloader.dataset.versions.history import list_versions, read_newest
-from wdsloader.dataset.versions.purge import purge as purge_tars
-from wdsloader.storage import Storage, file_name
+from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.table import Table, is_taken_down
+from wdsloader.dataset.versions import purge as purging
+from wdsloader.dataset.versions.draft import Draft
+from wdsloader.dataset.versions.history import read_newest
+from wdsloader.dataset.versions.names import names_a_picture, picture_of
+from wdsloader.dataset.versions.takedown import forget_computed, pass_on
+from wdsloader.storage import Storage, redact
 
 _EXAMPLES = 5
 
 
 @dataclass
 class RemoveResult:
-    """`samples` are left. `unmatched` has every name that fits no sample, not even a removed one.
+    """`samples` are left, and `purged` counts those that this call erased.
 
-    `purged` counts the samples whose bytes this call took out of the tars.
+    `computed` has the folders of the computed sets that lack the samples too. `unmatched` has the
+    names that `allow_unmatched` let pass.
     """
 
     samples: int = 0
@@ -40,6 +41,7 @@ class RemoveResult:
     already_removed: int = 0
     purged: int = 0
     unmatched: list[str] = field(default_factory=list)
+    computed: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     version: int = 0
 
@@ -51,122 +53,146 @@ def remove(
     on: str | Sequence[str] = "key",
     key: str | None = None,
     purge: bool = False,
+    all_matches: bool = False,
+    allow_unmatched: bool = False,
+    forget: Place | Sequence[Place] = (),
     storage_options: Mapping[str, Any] | None = None,
 ) -> RemoveResult:
-    """Make a version without the samples that `keys` names: a file, a table or an iterable.
+    """Take down the samples that `keys` names: a file, a table or an iterable.
 
-    The names are matched with the set's columns `on`; in a table they stand in the column `key`.
-    `purge` then rewrites the tars without any removed sample, also those of earlier calls.
+    Args:
+        on: The set's columns to match the names with.
+        key: The column of a table in which the names stand.
+        purge: Also erase every removed sample from the folder, those of earlier calls too.
+        all_matches: Let a name remove several samples, and a picture's copies under other names.
+        allow_unmatched: Go on if a name fits no sample, or some samples can't be searched.
+        forget: Computed sets that have been deleted, and are not to be looked for again.
     """
-    if keys is None and not purge:
+    if isinstance(forget, str | os.PathLike):
+        forget = [forget]
+    if keys is None and not (purge or forget):
         raise ValueError("give the list of samples to remove, or --purge to erase earlier ones")
-    storage, on = Storage(storage_options), [on] if isinstance(on, str) else list(on)
+    storage, columns = Storage(storage_options), [on] if isinstance(on, str) else list(on)
     folder, result = set_folder(storage, data), RemoveResult()
     before = read_newest(storage, folder) or Manifest()
-    if purge and before.detached:
-        raise DataError(f"{data}: its tars lie elsewhere, so they can't be purged. Drop --purge.")
-    if keys is not None:
-        listing = Listing(storage, keys, key, on, bare=True)
-        built = min((one.time or 0 for one in list_versions(storage, folder)[:1]), default=0)
-        edit = partial(_remove, storage, listing, on, (listing.modified or built) < built)
-        result, result.version = change(storage, folder, "remove", edit)
     if purge:
-        after = purge_tars(storage, folder, partial(_rewrite, storage))
-        write_tab_manifest(storage, folder, after)
-        result.samples, result.version = after.samples, after.number
-        result.purged = sum(s.purged for s in after.shards) - sum(s.purged for s in before.shards)
-    return result
-
-
-def _remove(
-    storage: Storage, listing: Listing, on: list[str], list_is_older: bool, draft: Draft
-) -> RemoveResult:
-    data = draft.base
-    matches = find_samples(storage, data, listing, on, proof_columns(data.columns))
-    result = RemoveResult(unmatched=matches.unmatched(listing))
-    # A purged sample leaves no key to match, and the same command must be able to run again.
-    was_purged = any(shard.record.purged for shard in data.shards)
-    if not len(matches.name) and not was_purged:
+        purging.check_purgeable(folder, before)
+    for place in forget:
+        forget_computed(storage, folder, absolute(place))
+    if keys is not None:
+        listing = Listing(storage, keys, key, columns, bare=True)
+        removal = _Removal(storage, listing, columns, all_matches, allow_unmatched)
+        result, _ = change(storage, folder, "remove", removal.apply)
+    followed = pass_on(storage, folder, erase=False)  # at once, since a purge may take hours
+    if purge:
+        write_tab_manifest(storage, folder, purging.purge(storage, folder))
+        followed = pass_on(storage, folder, erase=True)
+    if failed := [one for one in followed if one.fault]:
         raise DataError(
-            f"{listing.label}: no name in it, such as {listing.names[0].text!r}, matches any "
-            f"sample's {' or '.join(on)}, so nothing was removed. --on names the data set's column "
-            "to match, and --key a table's."
+            f"{redact(folder)}: the samples are out of it, but not out of all that was computed "
+            "from it. Run this again once these can be reached:\n"
+            + "\n".join(f"  {redact(one.folder)}: {one.fault}" for one in failed)
+            + f"\nIf one has been deleted, add --forget {shlex.quote(redact(failed[0].folder))}. "
+            "If it has been moved, first run `precompute` with its new place."
         )
-    for shard, rows, _ in matches.by_shard(storage, data, []):
-        count = draft.remove(data.starts[shard.number] + (rows := np.unique(rows)))
-        result.removed += count
-        result.already_removed += len(rows) - count
-    result.samples = draft.manifest.samples
-    if result.unmatched and was_purged:
-        result.notes.append("samples that were purged earlier can no longer be matched")
-    if matches.unchecked and list_is_older:
-        result.notes.append(
-            "the list is older than this data set's versions, and the keys are row numbers, which "
-            "name other samples after a rebuild. Check that the list is about this build."
-        )
-    if on == ["key"] and (several := np.flatnonzero(np.bincount(matches.name) > 1)).size:
-        result.notes.append(
-            f"several samples have the key {listing.names[several[0]].text!r}, and all of them "
-            "were removed. A table with the columns key and shard names one."
-        )
-    if "key" not in on and (unseen := _without_values(storage, data, on)):
-        result.notes.append(
-            f"{counted(unseen, 'sample')} could not be searched, having no {' or '.join(on)}"
-        )
-    if "key" not in on and (copies := _copies_left(storage, data, listing, matches, on)):
-        result.notes.append(
-            f"the same pictures are still in {counted(len(copies), 'sample')}, such as "
-            f"{', '.join(copies[:_EXAMPLES])}: under another name, or in another field. Give --on "
-            "once for each _hash column to remove every copy."
-        )
+    after = read_newest(storage, folder) or before
+    result.samples, result.version = after.samples, after.number
+    result.purged = sum(s.purged for s in after.shards) - sum(s.purged for s in before.shards)
+    result.computed = [redact(one.folder) for one in followed]
     return result
 
 
-def _without_values(storage: Storage, data: Table, on: list[str]) -> int:
-    """Samples from an older `build`, or from tars that were only indexed, have no path or hash."""
-    count = 0
-    for shard in data.contents(storage, on):
-        held = (shard.table[name] for name in on if name in shard.table.column_names)
-        count += int((~np.any([shard.removed, *(one.is_valid() for one in held)], axis=0)).sum())
-    return count
+@dataclass
+class _Removal:
+    storage: Storage
+    listing: Listing
+    on: list[str]
+    all_matches: bool
+    allow_unmatched: bool
+
+    def apply(self, draft: Draft) -> RemoveResult:
+        storage, table = self.storage, draft.base
+        matches = find_samples(storage, table, self.listing, self.on, is_takedown=True)
+        if "key" in self.on:
+            new = matches.take(~is_taken_down(draft.status(matches.place)))
+            check_same_samples(
+                storage, table, self.listing, new, proof_columns(table, self.listing)
+            )
+        unmatched = matches.unmatched(self.listing)
+        copies, unsearched = _scan_pictures(storage, table, matches, self.on)
+        problems: list[str] = []
+        if not self.allow_unmatched:
+            problems += self._gaps(unmatched, unsearched)
+        if not self.all_matches:
+            problems += self._excesses(table, matches, copies)
+        if problems:
+            raise DataError(f"{self.listing.label}: nothing was removed. " + "\n".join(problems))
+        places = np.union1d(matches.place, copies)
+        removed = draft.remove(places)
+        return RemoveResult(
+            removed=removed, already_removed=len(places) - removed, unmatched=unmatched
+        )
+
+    def _gaps(self, unmatched: list[str], unsearched: int) -> Iterator[str]:
+        """Why the takedown might miss a sample."""
+        on = " or ".join(self.on)
+        if unmatched:
+            shown = ", ".join(map(repr, unmatched[:_EXAMPLES]))
+            yield (
+                f"No sample's {on} matches {counted(len(unmatched), 'name')}, such as {shown}. "
+                "--on names the data set's column to match, and --key a table's. To remove the "
+                "others, add --allow-unmatched."
+            )
+        if unsearched:
+            yield (
+                f"{counted(unsearched, 'sample')} can't be searched by {on}, which only `build` "
+                "records. Remove by key, or add --allow-unmatched to pass them over."
+            )
+
+    def _excesses(self, table: Table, matches: Matches, copies: np.ndarray) -> Iterator[str]:
+        """Why the takedown might hit a sample that was not meant."""
+        is_pending = ~is_taken_down(table.status(self.storage, matches.place))
+        pending = set(matches.name[is_pending].tolist())
+        ambiguous = [(name, own) for name, own in matches.ambiguous() if name in pending]
+        if ambiguous:
+            name, places = ambiguous[0]
+            verb = "is" if len(ambiguous) == 1 else f"and {len(ambiguous) - 1:,} more names are"
+            yield (
+                f"{self.listing.names[name].text!r} {verb} ambiguous: it matches several different "
+                f"samples ({self._shown(table, places)}). Give whole paths, hashes, or a table "
+                "with the columns key and shard. To remove them all, add --all-matches."
+            )
+        elif len(copies):
+            yield (
+                f"The same pictures are in {counted(len(copies), 'more sample')} "
+                f"({self._shown(table, copies)}), under a different name or in another field. Add "
+                "--all-matches to remove those too, or remove by key."
+            )
+
+    def _shown(self, table: Table, places: np.ndarray) -> str:
+        keys = table.stored_column(self.storage, places[:_EXAMPLES], "key").to_pylist()
+        more = ["..."] if len(places) > _EXAMPLES else []
+        return ", ".join([key or "one that is purged" for key in keys] + more)
 
 
-def _copies_left(
-    storage: Storage, data: Table, listing: Listing, matches: Matches, on: list[str]
-) -> list[str]:
-    """The keys of samples that stay, though they hold a picture that was taken down."""
-    hashed = [name for name in data.columns if name.endswith("_hash")]
-    gone, taken = set(), set()
-    for column in filter(is_identity, on):  # Each by itself, to know which picture was meant.
-        own = f"{column.rpartition('_')[0]}_hash"
-        found = find_samples(storage, data, listing, [column], []) if on[1:] else matches
-        for shard, rows, _ in found.by_shard(storage, data, [own]) if own in hashed else ():
-            gone |= {(shard.number, row) for row in rows.tolist()}
-            taken |= set(shard.table[own].take(rows).drop_null().to_pylist())
-    copies = []
-    for shard in data.contents(storage, hashed) if taken else ():
-        hashes = zip(*(shard.table[name].to_pylist() for name in hashed), strict=True)
-        for row, held in enumerate(hashes):
-            if taken.intersection(held) and not (shard.removed[row] or (shard.number, row) in gone):
-                copies.append(shard.table["key"][row].as_py())
-    return copies
-
-
-def _rewrite(storage: Storage, url: str, index: ShardIndex, path: str) -> tuple[ShardIndex, str]:
-    """Only the members of samples that stay are copied, so no stray file keeps a removed one."""
-    name = file_name(url).lower()
-    mode: Any = "w:xz" if name.endswith("xz") else "w:bz2" if name.endswith("bz2") else "w:gz"
-    with (
-        storage.unpacked(url) as (source, packed),
-        tarfile.open(path, mode if packed else "w") as tar,
-    ):
-        for row in range(len(index)):
-            for member in sorted(index.members(row), key=lambda member: member.offset):
-                if ":" not in member.suffix:  # else a tensor in a file that is a member too
-                    info = tarfile.TarInfo(f"{index.key(row)}.{member.suffix}")
-                    info.size = member.length
-                    source.seek(member.offset)
-                    tar.addfile(info, source)
-    with open(path, "rb") as file:
-        index = scan_shard(Storage(), path, checksums=True)
-        return index, hashlib.file_digest(file, "sha256").hexdigest()
+def _scan_pictures(
+    storage: Storage, table: Table, matches: Matches, on: Sequence[str]
+) -> tuple[np.ndarray, int]:
+    """The other samples that hold a matched picture, and how many have no path or hash at all."""
+    if not any(map(names_a_picture, on)):
+        return np.zeros(0, np.int64), 0
+    pictures = set(matches.picture[matches.picture != 0].tolist())
+    copies, unsearched = [], 0
+    for group in table.groups():
+        places = table.places(group)
+        status = table.status(storage, places)
+        columns = table.read_columns(storage, places, filter(names_a_picture, table.columns))
+        is_described = np.any([np.asarray(one.is_valid()) for one in columns.values()], axis=0)
+        unsearched += int(((status == LIVE) & ~is_described).sum())
+        may_be_copy = ~is_taken_down(status) & ~np.isin(places, matches.place)
+        for name in filter(lambda name: name.endswith("_hash"), columns):
+            digests = columns[name].filter(may_be_copy).to_pylist()
+            for place, digest in zip(places[may_be_copy].tolist(), digests, strict=True):
+                if digest and picture_of(name, {name: digest}) in pictures:
+                    copies.append(place)
+    return np.unique(np.array(copies, np.int64)), unsearched

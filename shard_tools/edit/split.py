@@ -1,29 +1,36 @@
-"""Puts each sample on the training or the validation side, by a hash."""
+"""Holds samples out for validation."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
 
-from shard_tools.cli.console import counted, track
 from shard_tools.edit.changing import change, set_folder
-from wdsloader import DataError
+from wdsloader import DataError, Field
 from wdsloader.checks import check_positive
+from wdsloader.dataset.format.columns import LIVE
+from wdsloader.dataset.select import SPLIT
 from wdsloader.dataset.shards import Place
-from wdsloader.dataset.versions.commit import Draft
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.draft import Draft
+from wdsloader.dataset.versions.split import SOURCE, Rule, apply_rule
+from wdsloader.fields.member_matching import describe_suffixes, find_members
+from wdsloader.media.members import PICTURE_KINDS
 from wdsloader.storage import Storage
 
-_COLUMN = "split"
+_FRACTION = 0.01
 
 
 @dataclass
 class SplitResult:
+    """`val` counts the samples marked "val", and `test` those held out under any other name."""
+
     samples: int = 0
     train: int = 0
     val: int = 0
+    test: int = 0
     notes: list[str] = field(default_factory=list)
     version: int = 0
 
@@ -31,53 +38,65 @@ class SplitResult:
 def split(
     data: Place,
     *,
-    fraction: float = 0.01,
-    group: str = "key",
+    fraction: float | None = None,
+    group: str | None = None,
+    source: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> SplitResult:
     """Write the column `split`: "val" for about `fraction` of the groups, and else "train".
 
-    The side follows from the value in the column `group` alone. So a group stays together, also
-    across data sets and appended samples, and a larger fraction only adds groups to "val".
+    The set keeps the rule, and applies it to samples that are added later. An option that is not
+    given stays as it was. Samples that were already marked for validation or test never move.
+
+    Args:
+        fraction: At first 0.01.
+        group: The column whose values form the groups. At first it is the source picture.
+        source: The suffix of the source picture, if that is not `src`.
     """
-    if check_positive("--fraction", fraction) >= 1:
+    if fraction is not None and check_positive("--fraction", fraction) >= 1:
         raise ValueError(f"--fraction lies between 0 and 1, such as 0.01 for 1%, not {fraction}")
+    given = {"fraction": fraction and float(fraction), "group": group, "source": source}
     storage = Storage(storage_options)
-    edit = partial(_split, storage, fraction, group)
+    edit = partial(_split, storage, {name: one for name, one in given.items() if one is not None})
     result, version = change(storage, set_folder(storage, data), "split", edit)
     return replace(result, version=version)
 
 
-def _split(storage: Storage, fraction: float, group: str, draft: Draft) -> SplitResult:
-    data, result = draft.base, SplitResult()
-    if group == _COLUMN or group not in ("key", *data.columns):
-        known = ", ".join(name for name in ("key", *data.columns) if name != _COLUMN)
-        raise DataError(f"--group names {group!r}, but the columns to group by are {known}")
-    ungrouped = moved = 0
-    wanted = [group, *[_COLUMN] * (_COLUMN in data.columns)]
-    for shard in track(data.contents(storage, wanted), "Splitting", len(data.shards)):
-        table, sides = shard.table.to_pydict(), []
-        for row, (key, value) in enumerate(zip(table["key"], table[group], strict=True)):
-            is_blank = value in (None, "") or value != value
-            sides.append("val" if _place(key if is_blank else value) < fraction else "train")
-            if not shard.removed[row]:
-                result.samples += 1
-                result.val += sides[-1] == "val"
-                ungrouped += is_blank
-                moved += _COLUMN in table and table[_COLUMN][row] not in (None, sides[-1])
-        draft.set_columns(data.places([shard.number]), {_COLUMN: pa.array(sides, pa.string())})
-    result.train = result.samples - result.val
-    if ungrouped:
-        result.notes.append(f"{counted(ungrouped, 'sample')} had no {group}, and went by their key")
-    if moved:
-        result.notes.append(f"{counted(moved, 'sample')} had another split before")
-    if not (result.train and result.val):
-        result.notes.append("one side has no sample: there are too few groups for this fraction")
+def _split(storage: Storage, given: dict[str, Any], draft: Draft) -> SplitResult:
+    table = draft.base
+    rule = Rule(**{"fraction": _FRACTION, **draft.manifest.split, **given})
+    if rule.group == "source_hash":  # It says the same as no group, which also knows near copies.
+        rule = rule._replace(group=None)
+    _check_grouping(table, rule)
+    draft.follows_split_rule = False
+    sides, is_out = apply_rule(storage, draft, rule, regroup=True)
+    is_live = table.status(storage, table.places()) == LIVE
+    held_out, val = int((is_live & is_out).sum()), int((is_live & (sides == "val")).sum())
+    result = SplitResult(table.live, table.live - held_out, val, held_out - val)
+    if not result.train:
+        raise DataError(
+            "no sample would be left to train on: all share their group with one that is held "
+            "out. Give a smaller --fraction, or a finer --group."
+        )
+    if not np.any(is_live & is_out):
+        result.notes.append("no sample is held out yet: there are too few groups for this fraction")
     return result
 
 
-def _place(value: Any) -> float:
-    """From 0 to 1. It must never change, or validation samples would move into training."""
-    if isinstance(value, float) and value.is_integer():  # An append may widen the column's type.
-        value = int(value)
-    return int.from_bytes(hashlib.sha256(str(value).encode()).digest()[:6], "big") / 2**48
+def _check_grouping(table: Table, rule: Rule) -> None:
+    known = [name for name in ("key", *table.columns) if name != SPLIT]
+    if rule.group is not None and rule.group not in known:
+        raise DataError(
+            f"--group names {rule.group!r}, but the columns to group by are {', '.join(known)}"
+        )
+
+    def has(suffix: str) -> bool:
+        return any(find_members(Field(suffix, kind="bytes"), layout) for layout in table.layouts)
+
+    has_pairs = any(sum(slot.kind in PICTURE_KINDS for slot in one) > 1 for one in table.layouts)
+    is_in_doubt = rule.source != SOURCE or (has_pairs and not rule.group and not has("tgt"))
+    if is_in_doubt and not has(rule.source):
+        raise DataError(
+            f"no sample has the source picture {rule.source!r} to group by. The members found are "
+            f"{describe_suffixes(table.layouts)}. Name one with --source, or a column with --group."
+        )

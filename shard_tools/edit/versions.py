@@ -2,15 +2,17 @@
 
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from wdsloader.checks import check_int
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.shards import Place, absolute
-from wdsloader.dataset.versions.history import clean_versions, list_versions
+from wdsloader.dataset.versions.clean import clean_versions
+from wdsloader.dataset.versions.history import Version, list_versions
 from wdsloader.storage import Storage, file_name, parent
 
 _DAYS = 90  # longer than most jobs
@@ -41,24 +43,29 @@ def versions(
     """
     if not clean and (keep, days) != (None, None):
         raise ValueError("--keep and --days say what a clean-up leaves: add --clean")
-    days = (_DAYS if keep is None else 0) if days is None else days
+    if days is None:
+        days = _DAYS if keep is None else 0
     keep = 1 if keep is None else check_int("--keep", keep)
     if not days >= 0:
         raise ValueError(f"--days must be 0 or more, not {days}")
     storage, folder = Storage(storage_options), absolute(data)
     folder = parent(folder) if file_name(folder) == MANIFEST_NAME else folder
-    found, result = list_versions(storage, folder), VersionsResult()
+    result = VersionsResult()
     if clean:
-        since = time.time() - days * 86_400
-        recent = [
-            one.number
-            for one, successor in itertools.pairwise(found)
-            if days and (successor.time is None or successor.time >= since)
-        ]
-        cleaned = clean_versions(storage, folder, min([found[-keep:][0].number, *recent]))
-        result = VersionsResult([], cleaned.versions, cleaned.files, cleaned.bytes)
-    for one in found:
-        if one.number not in result.deleted:
-            made = one.time and datetime.fromtimestamp(one.time, UTC).isoformat(timespec="seconds")
-            result.versions.append(one._asdict() | {"time": made})
+        list_versions(storage, folder)  # which refuses a folder that is no data set
+        cleaned = clean_versions(storage, folder, partial(_oldest_kept, keep, days))
+        result = VersionsResult([], cleaned.versions, *cleaned.deleted)
+    for one in list_versions(storage, folder):
+        made = one.time and datetime.fromtimestamp(one.time, UTC).isoformat(timespec="seconds")
+        result.versions.append(one._asdict() | {"time": made})
     return result
+
+
+def _oldest_kept(keep: int, days: float, found: Sequence[Version]) -> int:
+    since = time.time() - days * 86_400
+    recent = [
+        one.number
+        for one, successor in itertools.pairwise(found)
+        if days and (successor.time is None or successor.time >= since)
+    ]
+    return min([found[-keep:][0].number, *recent])

@@ -84,11 +84,10 @@ def stats(
     result = Stats(
         shards=sum(not shard.record.retired for shard in source.shards),
         bytes=sum(shard.record.size for shard in source.shards if not shard.record.retired),
-        version=source.manifest.number
-        if [h.folder != "" for h in source.homes] == [True]
-        else None,
         removed=sum(shard.record.removed for shard in source.shards),
     )
+    if len(source.homes) == 1 and source.homes[0].folder:
+        result.version = source.manifest.number
     counts = {name: np.zeros(len(edges), np.int64) for name, edges in _EDGES.items()}
     shapes: Counter[tuple[int, ...]] = Counter()
     columns: dict[str, ColumnSummary] = defaultdict(ColumnSummary)

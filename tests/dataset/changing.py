@@ -29,15 +29,15 @@ class Killed(BaseException):
 @contextmanager
 def killed_after(writes):
     """Let so many writes and deletions through, as if the tool had then got SIGKILL."""
-    names = ("write_file", "put_file", "create_file", "delete_file")
+    names = ("write_file", "put_file", "copy_file", "create_file", "delete_file")
     real, left = {name: getattr(Storage, name) for name in names}, [writes]
 
     def counted(method):
-        def call(*arguments):
+        def call(*arguments, **options):
             left[0] -= 1
             if left[0] < 0:
                 raise Killed
-            return method(*arguments)
+            return method(*arguments, **options)
 
         return call
 

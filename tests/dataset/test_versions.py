@@ -14,7 +14,7 @@ from tests.dataset.changing import FORMAT_1, GOOD, ChangingSet, killed_after
 from tests.samples import assert_same_batches, triple, valid_keys, write_set, write_tar
 from tests.servers import HttpServer
 from wdsloader.dataset.versions.commit import commit
-from wdsloader.dataset.versions.history import clean_versions, list_versions
+from wdsloader.dataset.versions.history import list_versions
 from wdsloader.storage import Storage
 
 pytestmark = pytest.mark.slow
@@ -103,25 +103,6 @@ def test_a_change_is_made_again_on_the_version_that_won(data):
     assert set(data.stored()) == set(data.scores) - {"new0000"}
 
 
-def test_a_purge_that_is_killed_anywhere_leaves_a_whole_set(data, tmp_path):
-    gone, kept = ["new0001", "new0012"], sorted(set(data.scores) - {"new0001", "new0012"})
-    data.remove(gone)
-    for writes in range(30):
-        folder = shutil.copytree(data.folder, tmp_path / str(writes))
-        running, ended = loader_of(wl.Shards(folder, version=2), on_error="raise"), False
-        with killed_after(writes):
-            ended = shard_tools.remove(folder, purge=True)
-        assert sorted(valid_keys(loader_of(folder))) == kept
-        assert set(kept) <= set(valid_keys(running))
-        shard_tools.remove(folder, purge=True)
-        files = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
-        assert not any(b"edit new0001" in one for one in files)
-        assert sorted(valid_keys(loader_of(folder))) == kept
-        if ended:
-            return
-    pytest.fail("the purge never ended")
-
-
 def test_a_job_reads_on_through_a_purge(data):
     running = loader_of(data.folder, on_error="raise", shuffle=False, bucket=False)
     batches = iter(running)
@@ -139,9 +120,9 @@ def test_old_versions_open_until_they_are_cleaned_up(data, tmp_path):
     data.rescore({second[6]: 0.0})
     assert keys_of(wl.Shards(data.folder, version=2)) == second[3:]
     assert keys_of(wl.Shards(data.folder, version=1)) == second[3:9]
-    cleaned = clean_versions(Storage(), data.folder, 5)
-    assert (cleaned.versions, numbers(data.folder)) == ([1, 2, 3, 4], [5])
-    assert cleaned.files and data.stored() == data.scores
+    cleaned = shard_tools.versions(data.folder, clean=True, keep=1)
+    assert (cleaned.deleted, numbers(data.folder)) == ([1, 2, 3, 4], [5])
+    assert cleaned.deleted_files and data.stored() == data.scores
     for version, message in [(2, "version 2 has been cleaned up"), (9, "9 does not exist")]:
         with pytest.raises(wl.DataError, match=message):
             keys_of(wl.Shards(data.folder, version=version))

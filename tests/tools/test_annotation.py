@@ -1,3 +1,4 @@
+import os
 import shutil
 from datetime import date
 
@@ -88,7 +89,7 @@ def test_a_pattern_of_tables_with_dates_and_blank_captions(out):
     write_files(out.parent, {"t/0.csv": head + "0,a,2024-03-01\n", "t/1.csv": head + "1, ,\n"})
     result = annotate(out, out.parent / "t/*.csv")
     assert result.columns == {"caption": "string", "day": "date32[day]"}
-    assert "blank for 1 sample, such as 1 and has no value for 1 sample" in result.notes[0]
+    assert "blank for 2 samples" in result.notes[0]
     annotate(out, [{"key": 2, "day": date(2023, 1, 2)}])
     assert [row["day"] for row in columns(out, "day").values()] == [
         date(2024, 3, 1),
@@ -113,7 +114,7 @@ def test_a_tables_height_never_hides_the_pictures(out):
     ]
 
 
-def test_a_table_of_another_build_is_refused_or_doubted(out, tmp_path):
+def test_a_table_of_another_build_is_refused(out, tmp_path):
     export(out, tmp_path / "all.parquet")
     rows = pq.read_table(tmp_path / "all.parquet").drop_columns("prompt").to_pylist()
     rows = [row | {"n": number} for number, row in enumerate(rows)]
@@ -126,7 +127,25 @@ def test_a_table_of_another_build_is_refused_or_doubted(out, tmp_path):
         annotate(again, rows)
     annotate(again, rows, on="target_hash", columns=["n"])
     assert list(columns(again, "n").values()) == [{"n": 1}, {"n": 2}]
-    assert "row numbers" in annotate(again, [{"key": 0, "n": 0}]).notes[0]
+    os.utime(old := table(out, "key,n\n0,5\n"), (1e9, 1e9))
+    with pytest.raises(wl.DataError, match="earlier build"):
+        annotate(again, old)
+
+
+def test_of_an_exported_table_only_the_prompts_that_were_mended_are_kept(out, tmp_path):
+    export(out, path := tmp_path / "all.parquet")
+    rows = pq.read_table(path).to_pylist()
+    rows[1]["prompt"] = "mended"
+    annotate(out, rows)
+    assert [row["prompt"] for row in columns(out, "prompt").values()] == [None, "mended", None]
+    export(out, path)
+    assert pq.read_table(path).to_pylist() == rows
+
+
+def test_a_column_that_is_set_whole_may_change_its_type(out):
+    remove(out, ["0"])
+    assert annotate(out, [{"key": key, "score": "high"} for key in (1, 2)]).matched == 2
+    assert [row["score"] for row in columns(out).values()] == [None, "high", "high"]
 
 
 def test_tars_of_several_sets_and_tars_with_no_manifest(out, tmp_path):

@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import pyarrow.parquet as pq
 import pytest
 
@@ -48,11 +50,80 @@ def test_groups_stay_on_their_side_as_the_set_grows(tmp_path):
     assert (first.val, first.train, first.notes) == (2 * len(val), 200 - 2 * len(val), [])
     assert sorted(val)[:4] == [8, 9, 39, 46]  # for ever, or validation samples would be trained on
     build([pair | {"scene": float(n)} for n in range(100)], out, append=True, workers=1)
-    assert split(out, fraction=0.2, group="scene").val == 3 * len(val)
     assert all((r["split"] == "val") == (r["scene"] in val) for r in rows(out, table).values())
     chosen = wl.Shards(out, where=[("split", "==", "val")])
     assert len(wl.Loader(chosen, batch_size=1)) == 3 * len(val)
-    assert "had another split" in split(out, fraction=0.5, group="scene").notes[0]
+    assert split(out).val == 3 * len(val)
+    more, fewer = (split(out, fraction=fraction).val for fraction in (0.5, 0.1))
+    assert more > 3 * len(val) > fewer > 0
+
+
+def edits_of(sources):
+    """Samples whose prompt is the number of their source picture, and a serial number."""
+    return [
+        {"src": picture(source), "tgt": picture(1000 + n), "prompt": f"{source} {n}"}
+        for n, source in enumerate(sources)
+    ]
+
+
+def sides_of_sources(data):
+    sides = defaultdict(set)
+    for sample in wl.read(data, fields={"prompt": "txt", "split": "column:split"}):
+        sides[int(sample["prompt"].split()[0])].add(sample["split"])
+    return sides
+
+
+@pytest.mark.parametrize("is_built", [True, False], ids=["built", "only indexed"])
+def test_edits_of_one_source_stay_together_also_when_they_come_later(is_built, tmp_path):
+    def add(name, samples):
+        if is_built:
+            return build(samples, tmp_path, append=name != "a", workers=1)
+        members = {}
+        for n, sample in enumerate(samples):
+            files = zip(("src.jpg", "tgt.jpg"), (sample["src"], sample["tgt"]), strict=True)
+            members |= {f"{name}{n}.{suffix}": data for suffix, data in files}
+            members[f"{name}{n}.txt"] = sample["prompt"].encode()
+        write_tar(tmp_path / f"{name}.tar", members)
+        index(tmp_path, workers=1)
+
+    samples = edits_of([*range(12), *range(12), *range(24)])
+    add("a", samples[:24])
+    split(tmp_path, fraction=0.4)
+    add("b", samples[24:])
+    sides = sides_of_sources(tmp_path)
+    assert {tuple(sides[source]) for source in range(12)} == {("train",), ("val",)}
+    assert {tuple(sides[source]) for source in range(12, 24)} == {("train",), ("val",)}
+
+
+def test_a_publishers_rows_never_move_and_keep_their_sources_out_of_training(tmp_path):
+    build(edits_of([0, 0, 1, 2, 3]), tmp_path, workers=1)
+    given = ["Test", "train", "val", "hard", "train"]
+    annotate(tmp_path, [{"key": key, "split": side} for key, side in enumerate(given)])
+    for fraction in (0.002, 0.001):
+        done = split(tmp_path, fraction=fraction)
+        assert (done.train, done.val, done.test) == (2, 2, 1)
+    assert sides_of_sources(tmp_path) == {0: {"Test", "val"}, 1: {"val"}, 2: {"hard"}, 3: {"train"}}
+
+
+def test_copies_that_audit_has_found_join_their_held_out_source(tmp_path):
+    build(edits_of(range(20)), tmp_path, workers=1)
+    split(tmp_path, fraction=0.3)
+    before = sides_of_sources(tmp_path)
+    annotate(tmp_path, [{"key": key, "source_group": f"g{key % 10}"} for key in range(20)])
+    split(tmp_path)
+    after = sides_of_sources(tmp_path)
+    assert any(before[n] != before[n + 10] for n in range(10))
+    for n in range(10):
+        assert after[n] == after[n + 10] == {max(before[n] | before[n + 10])}
+
+
+def test_a_split_that_cant_be_right_is_refused(tmp_path):
+    write_tar(tmp_path / "a.tar", {"0.in.jpg": picture(), "0.out.jpg": picture(1)})
+    index(tmp_path, workers=1)
+    with pytest.raises(wl.DataError, match="--source"):
+        split(tmp_path)
+    with pytest.raises(wl.DataError, match="left to train on"):
+        split(tmp_path, fraction=0.999, source="in")
 
 
 @pytest.mark.parametrize("flag", ["--fraction=0", "--fraction=5", "--group=nope"])

@@ -1,7 +1,9 @@
 import hashlib
 import json
 import os
+import shutil
 import tarfile
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,7 +13,9 @@ import wdsloader as wl
 from shard_tools import annotate, build, export, index, remove, split, stats, verify, versions
 from tests.samples import valid_keys
 from tests.servers import bucket, s3_server  # noqa: F401
+from tests.storage.test_writing import unsupported
 from tests.tools.making import picture, snapshot, stored, write_csv, write_files, write_tar
+from tests.tools.racing import files_holding
 from tests.tools.running import call
 
 
@@ -59,56 +63,138 @@ def test_a_list_that_cant_be_used_changes_nothing(text, message, out):
     assert snapshot(out) == before
 
 
-def test_what_matches_nothing_is_reported_and_a_repeat_makes_no_version(out, capsys):
-    keys = listing(out, "k.txt", "1\n77\n")
-    code, text, error = call(capsys, "remove", out, keys)
+def test_a_name_that_fits_nothing_is_an_error_and_a_repeat_makes_no_version(out, capsys):
+    keys, before = listing(out, "k.txt", "1\n77\n"), snapshot(out)
+    code, _, error = call(capsys, "remove", out, keys)
+    assert (code, "'77'" in error, snapshot(out) == before) == (1, True, True)
+    code, text, error = call(capsys, "remove", out, keys, "--allow-unmatched")
     assert (code, "Removed 1 sample." in text, ": 77" in error) == (0, True, True)
-    again = json.loads(call(capsys, "remove", out, keys, "--json")[1])
+    again = json.loads(call(capsys, "remove", out, keys, "--allow-unmatched", "--json")[1])
     assert (again["removed"], again["already_removed"], again["unmatched"]) == (0, 1, ["77"])
     assert again["version"] == 2
 
 
 @pytest.mark.parametrize("name", ["img/2a.jpg", "2a.jpg", ".\\img\\2a.jpg", "/mnt/in/img/2a.jpg"])
-def test_by_path(name, out):
-    result = remove(out, [name, "a.jpg", "other/3a.jpg"], on="source_path")
-    assert result.unmatched == ["a.jpg", "other/3a.jpg"]
+def test_by_path_and_again_after_a_purge(name, out):
+    names, options = [name, "a.jpg", "other/3a.jpg"], {"on": "source_path", "purge": True}
+    assert remove(out, names, allow_unmatched=True, **options).unmatched == names[1:]
     assert left(out) == [0, 1, 3, 4, 5]
+    before = snapshot(out)
+    assert remove(out, [name], **options).already_removed == 1
+    assert snapshot(out) == before
 
 
-def test_copies_of_a_picture_are_named_and_go_by_its_hash(tmp_path):
-    write_files(tmp_path, {"a.jpg": picture(1), "b.jpg": picture(2), "copy.jpg": picture(1)})
-    rows = "src,tgt,prompt\na.jpg,b.jpg,x\nb.jpg,copy.jpg,y\nb.jpg,b.jpg,z\n"
-    write_files(tmp_path, {"pairs.csv": rows})
-    build(tmp_path / "pairs.csv", out := tmp_path / "out", workers=1)
-    (note,) = remove(out, ["a.jpg"], on=["source_path", "target_path"]).notes
-    assert "1 sample, such as 000000001" in note
+def built_from(folder, pictures, rows):
+    """`pictures` maps names to seeds, and `rows` has each sample's source and target."""
+    lines = [f"{source},{target},edit" for source, target in rows]
+    files = {name: picture(seed) for name, seed in pictures.items()}
+    write_files(folder, files | {"pairs.csv": "\n".join(["src,tgt,prompt", *lines])})
+    build(folder / "pairs.csv", folder / "out", workers=1)
+    return folder / "out"
+
+
+def test_a_name_never_passes_to_another_picture(tmp_path):
+    names = ["cat.jpg", "pets/cat.jpg", "a/dog.jpg", "b/dog.jpg"]
+    pictures = {name: seed for seed, name in enumerate([*names, "t.jpg"])}
+    out = built_from(tmp_path, pictures, [(name, "t.jpg") for name in names])
+    for _ in range(2):
+        remove(out, ["cat.jpg"], on="source_path", purge=True)
+    remove(out, ["a/dog.jpg"], on="source_path", purge=True)
+    with pytest.raises(wl.DataError, match=r"'dog\.jpg' is ambiguous.*one that is purged"):
+        remove(out, ["dog.jpg"], on="source_path")
+    assert left(out) == [1, 3]
+
+
+def test_a_picture_goes_with_all_its_samples_and_no_copy_is_left_unnoticed(tmp_path):
+    rows = [("a.jpg", "b.jpg"), ("a.jpg", "c.jpg"), ("b.jpg", "copy.jpg"), ("b.jpg", "c.jpg")]
+    out = built_from(tmp_path, {"a.jpg": 1, "b.jpg": 2, "c.jpg": 3, "copy.jpg": 1}, rows)
+    with pytest.raises(wl.DataError, match=r"in 1 more sample \(000000002\)"):
+        remove(out, ["a.jpg"], on=["source_path", "target_path"])
+    by_path = shutil.copytree(out, tmp_path / "by_path")
+    remove(by_path, ["a.jpg"], on="source_path", all_matches=True)
     line = f"{hashlib.sha256(picture(1)).hexdigest().upper()}  a.jpg"
-    assert remove(out, [line], on=["source_hash", "target_hash"]).notes == []
-    assert left(out) == [2]
+    remove(out, [line], on=["source_hash", "target_hash"])
+    assert left(out) == left(by_path) == [3]
 
 
-def test_a_takedown_by_path_says_which_samples_have_none(out):
+def test_a_takedown_by_path_is_refused_if_samples_have_none(out):
     write_tar(out / "z.tar", {"z.src.jpg": picture(), "z.tgt.jpg": picture(), "z.txt": b"edit"})
     index(out, workers=1)
-    notes = remove(out, ["1a.jpg"], on="source_path").notes
-    assert notes == ["1 sample could not be searched, having no source_path"]
+    with pytest.raises(wl.DataError, match="1 sample can't be searched by source_path"):
+        remove(out, ["1a.jpg"], on="source_path")
 
 
-def test_an_exact_key_matches_no_other_and_a_repeated_one_is_noted(tmp_path):
-    for name in "ab":
-        write_tar(tmp_path / f"{name}.tar", {f"{key}.jpg": picture() for key in ("7", "07", "8")})
+def test_an_exact_key_matches_no_other_and_a_repeated_one_is_refused(tmp_path):
+    for seed, name in enumerate("ab"):
+        members = {f"{key}.jpg": picture(seed + 2 * len(key)) for key in ("7", "07", "008")}
+        write_tar(tmp_path / f"{name}.tar", members)
     index(tmp_path, workers=1)
     assert remove(tmp_path, [{"key": "8", "shard": "b.tar"}]).removed == 1
-    result = remove(tmp_path, ["7"])
-    assert (result.removed, "several samples" in result.notes[0]) == (2, True)
+    with pytest.raises(wl.DataError, match="several different samples"):
+        remove(tmp_path, ["7"])
+    assert remove(tmp_path, ["7"], all_matches=True).removed == 2
     write_tar(tmp_path / "c.tar", {"8.jpg": picture()})
     with pytest.raises(wl.DataError, match=r"lacks c\.tar"):
         remove(tmp_path, ["8"])
 
 
-def test_a_list_from_before_the_build_is_doubted(out):
-    os.utime(keys := listing(out, "k.txt", "1\n"), (1e9, 1e9))
-    assert "row numbers" in remove(out, keys).notes[0]
+def test_row_numbers_from_before_the_build_are_refused_but_not_those_from_before_a_purge(out):
+    keys = listing(out, "k.txt", "1\n")
+    remove(out, ["0", "2", "4"], purge=True)
+    versions(out, clean=True, keep=1)
+    assert remove(out, keys).removed == 1
+    os.utime(keys := listing(out, "k.txt", "3\n"), (1e9, 1e9))
+    with pytest.raises(wl.DataError, match="earlier build"):
+        remove(out, keys)
+
+
+def test_a_purge_leaves_no_text_in_any_version_and_keeps_permissions(out):
+    for number in range(2):
+        annotate(out, [{"key": key, "about": f"SECRET-{key}-{number}"} for key in range(6)])
+    write_files(out, {"rejects.jsonl": "img/3a.jpg", ".build-x/a": "edit 3", "notes.md": "mine"})
+    for path in out.rglob("*"):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    private = {path for path in out.rglob("*") if path.is_file()}
+    remove(out, ["3"], purge=True)
+    assert files_holding(out, "SECRET-3", "img/3a.jpg", "edit 3", "000000003") == []
+    assert {path.stat().st_mode & 0o777 for path in private if path.exists()} == {0o600}
+    assert (out / "notes.md").exists()
+    fields = {"about": "column:about", "target": "tgt"}
+    old = wl.read(wl.Shards(out, version=2), fields=fields)
+    assert sorted(one["about"] for one in old) == [f"SECRET-{key}-0" for key in (0, 1, 2, 4, 5)]
+    assert (
+        stats(out, version=2).samples
+        == export(out, out.parent / "t.parquet", version=2).samples
+        == 5
+    )
+
+
+def test_a_purge_gives_damage_no_new_checksum(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {f"{key}.txt": key.encode() * 20_000 for key in "xyz"})
+    index(tmp_path, checksums=True, workers=1)
+    tar.write_bytes(tar.read_bytes().replace(b"yyy", b"yay", 1))
+    with pytest.raises(wl.DataError, match="sample y is damaged"):
+        remove(tmp_path, ["x"], purge=True)
+    assert remove(tmp_path, ["y"], purge=True).purged == 2
+
+
+@pytest.mark.parametrize("left_behind", [b"", b'{\n "format": "wdsloader-manifest",\n "vers'])
+def test_a_version_file_that_an_interrupted_write_left_blocks_nothing(left_behind, out):
+    (out / "_wdsloader/versions/000002.json").write_bytes(left_behind)
+    assert left(out) == [0, 1, 2, 3, 4, 5]
+    remove(out, ["1"], purge=True)
+    assert left(out) == [0, 2, 3, 4, 5]
+    assert versions(out, clean=True, keep=1).deleted[:2] == [1, 3]
+
+
+def test_a_store_that_is_not_exclusive_takes_a_first_build_and_then_one_tool(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", unsupported)
+    build(write_csv(tmp_path / "in", 3), out := tmp_path / "out", workers=1)
+    for change in (partial(remove, out, ["1"], purge=True), partial(versions, out, clean=True)):
+        with pytest.raises(wl.DataError, match="one_writer"):
+            change()
+        change(storage_options={"one_writer": True})
+    assert left(out) == [0, 2]
 
 
 def test_a_purge_erases_the_bytes_while_a_job_runs(out):
@@ -122,7 +208,7 @@ def test_a_purge_erases_the_bytes_while_a_job_runs(out):
     assert not any(one["src.jpg"] in data for one in gone for data in snapshot(out).values())
     assert verify(out, decode=True, workers=1).faults == []
     assert sorted(map(int, valid_keys(running))) == left(out) == [0, 2, 3, 5]
-    assert remove(out, ["4"], purge=True).unmatched == ["4"]
+    assert remove(out, ["4"], purge=True).version == result.version
     annotate(out, [{"key": 5, "score": 9, "height": 24}])
     assert left(wl.Shards(out, where=[("score", ">", 1)])) == [5]
     remove(out, ["0"], purge=True)
@@ -154,7 +240,7 @@ def test_old_versions_are_listed_opened_and_cleaned_up(out, capsys):
     assert "add --clean" in call(capsys, "versions", out, "--keep=1")[2]
     cleaned = versions(out, clean=True, keep=2)
     assert (cleaned.deleted, cleaned.deleted_files) == ([1], 1)
-    assert left(wl.Shards(out, version=2)) == [0, 1, 2, 3, 4, 5]
+    assert left(wl.Shards(out, version=2)) == [1, 2, 3, 4, 5]
     assert "Deleted 1 version" in call(capsys, "versions", out, "--clean", "--days=0")[1]
     assert verify(out, workers=1).faults == []
 

@@ -105,7 +105,7 @@ class Selection:
         columns = table.read_columns(storage, places, self._where.wanted)
         chosen = self._where.keeps(columns, shapes, chosen)
         if self.holds_out:
-            chosen &= ~_are_held_out(table.read_columns(storage, places, [SPLIT])[SPLIT])
+            chosen &= ~are_held_out(table.read_columns(storage, places, [SPLIT])[SPLIT])
         self._record(group, places, chosen, chosen & usable)
 
     def _record(
@@ -174,8 +174,8 @@ def _has_training_rows(storage: Storage, table: Table) -> bool:
     """Whether the set has a column `split`, and a sample that it does not hold out."""
     for group in table.groups() if SPLIT in table.columns else ():
         places = table.places(group)
-        are_held_out = _are_held_out(table.read_columns(storage, places, [SPLIT])[SPLIT])
-        if (~are_held_out & (table.status(storage, places) == LIVE)).any():
+        is_out = are_held_out(table.read_columns(storage, places, [SPLIT])[SPLIT])
+        if (~is_out & (table.status(storage, places) == LIVE)).any():
             return True
     return False
 
@@ -185,7 +185,7 @@ def is_held_out(split: object) -> bool:
     return isinstance(split, str) and bool(_HELD_OUT.fullmatch(split.strip().lower()))
 
 
-def _are_held_out(splits: pa.ChunkedArray) -> np.ndarray:
+def are_held_out(splits: pa.ChunkedArray) -> np.ndarray:
     import pyarrow.compute as pc  # slow to import
 
     names = [name for name in splits.unique().to_pylist() if is_held_out(name)]

@@ -1,11 +1,13 @@
 """Manifests of formats 1 and 2, as far as their own text can be converted."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from wdsloader.dataset.format.columns import STATUS
 
+OLD_COLUMNS = "_wdsloader/columns"  # where format 2 keeps its columns
 _RENAMED = {"place": "tables", "purged_digest": "tar_digest"}
 
 
@@ -18,6 +20,11 @@ def convert_manifest(stored: dict[str, Any]) -> dict[str, Any]:
         return stored | first | {"shards": shards}
     segments = [_convert_segment(segment) for segment in stored["segments"]]
     return stored | {"shards": shards, "segments": segments}
+
+
+def is_old_shapes_file(path: str) -> bool:
+    """Formats 1 and 2 keep them beside the tars."""
+    return bool(re.fullmatch(r"shapes-[0-9a-f]{12,}\.bin", path))
 
 
 def digest_of_shards(digests: Iterable[str]) -> str:

@@ -25,15 +25,26 @@ def command(
         typer.Option(metavar="COLUMN", help="A table's column to match.  [default: as --on]"),
     ] = None,
     purge: Annotated[
-        bool,
-        typer.Option("--purge", help="Also erase all removed samples from the tars, for good."),
+        bool, typer.Option("--purge", help="Also erase all removed samples, for good.")
     ] = False,
+    all_matches: Annotated[
+        bool,
+        typer.Option("--all-matches", help="Let a name remove several samples, and their copies."),
+    ] = False,
+    allow_unmatched: Annotated[
+        bool, typer.Option("--allow-unmatched", help="Go on if a name fits no sample.")
+    ] = False,
+    forget: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FOLDER", help="A computed set that you have deleted."),
+    ] = None,
     storage_option: flags.StorageOptions = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Make a new version of a data set without some samples.
+    """Take samples out of a data set, and out of every set that was computed from it.
 
-    Jobs that start or resume afterwards never see them. Names that match nothing are reported.
+    Running jobs stop delivering them within a minute. A name that fits several samples, or none,
+    is an error.
 
     \b
     Example:
@@ -48,23 +59,23 @@ def command(
         on=on or "key",
         key=key,
         purge=purge,
+        all_matches=all_matches,
+        allow_unmatched=allow_unmatched,
+        forget=forget or (),
         storage_options=flags.parse_storage_options(storage_option),
     )
     if unmatched := result.unmatched:
-        more = ", ... (--json lists all)" * (len(unmatched) > _UNMATCHED_SHOWN)
-        shown = ", ".join(unmatched[:_UNMATCHED_SHOWN])
-        warn(f"no sample matches {counted(len(unmatched), 'name')} of the list: {shown}{more}")
-    for note in result.notes:
-        warn(note)
+        shown = unmatched[:_UNMATCHED_SHOWN]
+        if len(unmatched) > _UNMATCHED_SHOWN:
+            shown.append("... (--json lists all)")
+        warn(f"no sample matches {counted(len(unmatched), 'name')} of the list: {', '.join(shown)}")
     if as_json:
         return print_json(result)
-    again = f" ({result.already_removed:,} had been removed before)" * bool(result.already_removed)
-    say(
-        f"Removed {counted(result.removed, 'sample')}{again}. "
-        f"Version {result.version} has {counted(result.samples, 'sample')}."
-    )
+    say(f"Removed {counted(result.removed, 'sample')}.")
+    if result.already_removed:
+        say(f"{result.already_removed:,} had been removed before.")
     if purge:
-        say(
-            f"Erased {counted(result.purged, 'sample')} from the tars. Older versions keep their "
-            "keys and columns until `wdsloader versions --clean` deletes those."
-        )
+        say(f"Erased {counted(result.purged, 'sample')} from the folder.")
+    for folder in result.computed:
+        say(f"Did the same in {folder}, which was computed from it.")
+    say(f"Version {result.version} has {counted(result.samples, 'sample')}.")

@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """List the versions of a data set, or clean up old ones.
 
-    Keep every version that a running job or a checkpoint still reads.
+    Keep every version that a running job still reads.
 
     \b
     Example:

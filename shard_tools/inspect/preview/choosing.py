@@ -10,6 +10,7 @@ from shard_tools.precompute.inventory import STAMP_COLUMN
 from shard_tools.tables.formats import python_values
 from shard_tools.tables.listings import Listing
 from wdsloader import DataError, Shards
+from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.origin import open_set
 from wdsloader.dataset.shards import split_data
@@ -42,13 +43,10 @@ def narrowed(options: dict[str, Any], keys: list[str] | None, where: WhereOption
 def _stored_keys(storage: Storage, data: Table, keys: list[str]) -> dict[str, str]:
     """Each key as the set spells it, with the user's spelling."""
     listing = Listing(storage, keys, None, ["key"], bare=True)
-    matches = find_samples(storage, data, listing, ["key"], [])
-    return {
-        shard.table["key"][row].as_py(): keys[name]
-        for shard, rows, names in matches.by_shard(storage, data, [])
-        for row, name in zip(rows.tolist(), names.tolist(), strict=True)
-        if not shard.removed[row]
-    }
+    matches = find_samples(storage, data, listing, ["key"])
+    matches = matches.take(data.status(storage, matches.place) == LIVE)
+    stored = data.stored_column(storage, matches.place, "key").to_pylist()
+    return {key: keys[name] for key, name in zip(stored, matches.name.tolist(), strict=True)}
 
 
 def _open(storage: Storage, shards: Shards) -> Table:

@@ -4,6 +4,8 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from wdsloader.dataset.format.index import NewerFormat
 from wdsloader.dataset.format.manifest import (
@@ -14,11 +16,27 @@ from wdsloader.dataset.format.manifest import (
     read_manifest,
 )
 from wdsloader.dataset.versions.draft import Draft
-from wdsloader.dataset.versions.history import newest_after, publish, version_url
+from wdsloader.dataset.versions.history import (
+    OWN_FOLDER,
+    holds_version,
+    newest_after,
+    publish,
+    read_version_file,
+    version_url,
+)
+from wdsloader.dataset.versions.split import with_rule_applied
+from wdsloader.dataset.versions.sweep import sweep_staged, sweep_versions
 from wdsloader.errors import DataError
-from wdsloader.storage import Storage, join, redact
+from wdsloader.storage import FileChanged, Storage, join, redact
+
+T = TypeVar("T")
 
 _ATTEMPTS = 50
+_UNEXPLAINED = 3  # attempts that may miss a file, though no version has followed
+
+
+class _Overtaken(DataError):
+    """Another tool has created the version."""
 
 
 def commit(storage: Storage, folder: str, note: str, change: Callable[[Draft], None]) -> Manifest:
@@ -27,27 +45,65 @@ def commit(storage: Storage, folder: str, note: str, change: Callable[[Draft], N
     If another tool commits first, `change` is called again with that tool's version as its base.
     A folder with no manifest starts empty.
     """
+    return until_undisturbed(storage, folder, partial(_try_commit, storage, folder, note, change))
+
+
+def until_undisturbed(storage: Storage, folder: str, step: Callable[[Manifest], T]) -> T:
+    """`step(newest version)`, again if it fails because another tool has come between.
+
+    Such a tool has made a later version, or has replaced or deleted a file that the step needed.
+    """
+    unexplained = 0
     for attempt in range(_ATTEMPTS):
         base = upgraded(storage, folder)
         if base.number:
-            storage.check_changeable(join(folder, "_wdsloader"))
-        draft = Draft(storage, folder, base)
-        change(draft)
-        manifest = draft.finish()
-        if manifest is None:
-            return base
-        manifest.number, manifest.note = base.number + 1, note
-        if create_version(storage, folder, manifest):
-            return manifest
+            storage.check_changeable(join(folder, OWN_FOLDER))
+        try:
+            return step(base)
+        except DataError as error:
+            newest = newest_after(storage, folder, base)
+            if newest is base and not isinstance(error, _Overtaken):
+                unexplained += 1
+                if not isinstance(error, FileChanged) or unexplained > _UNEXPLAINED:
+                    raise
+        _forget_tars(storage, folder, base)
+        if newest.purges != base.purges:  # What the step has written may hold a purged sample.
+            sweep_staged(storage, folder, newest)
+            sweep_versions(storage, folder, newest)
         time.sleep(random.uniform(0, min(1, 0.02 * attempt)))
     raise DataError(f"{redact(folder)}: other tools keep changing it, so nothing was changed")
 
 
+def _forget_tars(storage: Storage, folder: str, manifest: Manifest) -> None:
+    for record in manifest.shards:
+        storage.forget(join(folder, record.path))
+
+
+def _try_commit(
+    storage: Storage, folder: str, note: str, change: Callable[[Draft], None], base: Manifest
+) -> Manifest:
+    draft = Draft(storage, folder, base)
+    change(draft)
+    manifest = draft.finish()
+    if manifest is None:
+        return base
+    if draft.follows_split_rule:
+        manifest = with_rule_applied(storage, folder, base, manifest)
+    manifest.number, manifest.note = base.number + 1, note
+    if not create_version(storage, folder, manifest):
+        raise _Overtaken
+    return manifest
+
+
 def create_version(storage: Storage, folder: str, manifest: Manifest) -> bool:
-    created = storage.create_file(version_url(folder, manifest.number), manifest.to_bytes())
-    if created:
-        publish(storage, folder, manifest)
-    return created
+    """False if another tool was first. A number whose file holds no version is passed over."""
+    while not storage.create_file(version_url(folder, manifest.number), manifest.to_bytes()):
+        data = read_version_file(storage, folder, manifest.number)
+        if data is None or holds_version(data):
+            return False
+        manifest.number += 1
+    publish(storage, folder, manifest)
+    return True
 
 
 def upgraded(storage: Storage, folder: str, *, mend: bool = False) -> Manifest:

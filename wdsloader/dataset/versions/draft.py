@@ -52,6 +52,7 @@ class Draft:
         own = replace(self.base.manifest, info=copy.deepcopy(base.info), split=dict(base.split))
         self._tables = TableEditor(storage, folder, own)
         self.manifest, self.records = self._tables.manifest, self._tables.manifest.shards
+        self.follows_split_rule = True  # unless the user sets the column `split` by hand
         self.wants_version = False  # even if nothing changes
         self._tombstones: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
         self._guests: dict[int, list[np.ndarray]] | None = None  # by tar, rows of other shards

@@ -1,130 +1,211 @@
-"""Takes removed samples out of their tars, which keep their names.
+"""Erases removed samples from everything under a set's folder.
 
-A tar can't be replaced in the same instant as its manifest. So one version points to the new tar
-under a staged name, the tar is replaced, and the next version points back.
+A file that holds such a sample is replaced by the same file without it, under the same name. The
+new file is staged first, and copied from there. A later purge deletes what was staged before it
+copies anything itself, so a slow purge can't put back what a faster one has erased.
+
+A tar and its index can't be replaced in the same instant as the manifest. So one version points to
+the staged tar, the tar is replaced, and the next version points back.
 """
 
+import hashlib
 import os
+import tarfile
 import tempfile
 import uuid
-from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsloader.dataset.format.columns import CONTENT, KEY_HASH, PURGED, REMOVED
 from wdsloader.dataset.format.find_index import index_url
+from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.index import ShardIndex
-from wdsloader.dataset.format.manifest import Manifest, ShardRecord
-from wdsloader.dataset.table import is_taken_down
-from wdsloader.dataset.versions.commit import Draft, commit, upgraded
+from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.format.scan import scan_shard
+from wdsloader.dataset.home import Home
+from wdsloader.dataset.table import Table, is_taken_down
+from wdsloader.dataset.versions.commit import commit, until_undisturbed
+from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import STAGED
+from wdsloader.dataset.versions.names import TOMBSTONE, tombstones
+from wdsloader.dataset.versions.parts import files_of_doomed_parts
+from wdsloader.dataset.versions.scrub import scrub_versions
+from wdsloader.dataset.versions.sweep import sweep_staged, sweep_versions, sweep_work_files
 from wdsloader.errors import DataError
-from wdsloader.limits import MAX_INDEX_BYTES
 from wdsloader.storage import Storage, file_name, join, redact
 
-# Writes, to a local path, a tar with only the rows of an index. Gives its index and SHA-256.
-Rewrite = Callable[[str, ShardIndex, str], tuple[ShardIndex, str | None]]
-
 _STAGED_BYTES = 64 * 2**30  # of tars that exist twice at one time
-_COPY_BYTES = 2**24
 
 
-def purge(storage: Storage, folder: str, rewrite: Rewrite) -> Manifest:
-    """Rewrite every shard that still holds removed samples. Finishes a purge that was killed."""
-    manifest = upgraded(storage, folder)
+def check_purgeable(folder: str, manifest: Manifest) -> None:
     if manifest.detached:
-        raise DataError(f"{redact(folder)}: its tars lie elsewhere, so they can't be purged")
-    while True:
-        manifest = _settle(storage, folder, manifest)
-        written: list[str] = []
-        before = manifest.number
-        manifest = commit(
-            storage, folder, "purge", partial(_stage, storage, folder, rewrite, written)
+        raise DataError(
+            f"{redact(folder)}: its tars lie elsewhere, so they can't be purged. Drop --purge."
         )
-        _delete(storage, folder, set(written) - {record.staged for record in manifest.shards})
-        if manifest.number == before:
+
+
+def purge(storage: Storage, folder: str, origin_keys: np.ndarray | None = None) -> Manifest:
+    """Erase every removed sample, and finish any purge that was killed. Gives the newest version.
+
+    `origin_keys` are the hashes of the keys that the origin of a computed set has purged.
+    """
+    strays = np.zeros(0, np.uint64) if origin_keys is None else origin_keys
+    while True:
+        manifest = commit(storage, folder, "purge", partial(_stage, storage, folder, strays))
+        if not any(record.staged for record in manifest.shards):
             break
-    # What a killed purge left may hold samples that have been removed since.
-    if storage.is_folder(staged := join(folder, STAGED)):
-        paths = {f"{STAGED}/{file_name(url)}" for url in storage.list_folder(staged)}
-        _delete(storage, folder, {path for path in paths if _version(path) < manifest.number})
-    return manifest
-
-
-def _version(path: str) -> int:
-    """The version that a staged file was written for."""
-    number = path.removeprefix(f"{STAGED}/").partition("-")[0]
-    return int(number) if number.isdecimal() else 2**63
-
-
-def _stage(
-    storage: Storage, folder: str, rewrite: Rewrite, written: list[str], draft: Draft
-) -> None:
-    if any(record.staged for record in draft.records):  # by another purge
-        return
-    size = 0
-    for number, record in enumerate(draft.records):
-        places, rows = draft.places_in_tar(number)
-        stays = ~is_taken_down(draft.status(places))
-        if record.retired or stays.sum() == record.samples_in_tar or size > _STAGED_BYTES:
-            continue
-        home, kept = draft.base.homes[0], np.sort(rows[stays])
-        ((_, old),) = home.indexes(storage, [number])
-        written.append(f"{STAGED}/{draft.manifest.number + 1}-{uuid.uuid4().hex}")
-        with tempfile.TemporaryDirectory() as scratch:
-            old = old.take(kept)
-            index, sha256 = rewrite(home.file(number), old, tar := os.path.join(scratch, "a.tar"))
-            if not index.keys.equals(old.keys):
-                raise DataError(f"{redact(home.urls[number])}: its keys would change")
-            storage.put_file(tar, url := join(folder, written[-1]))
-        index = index.with_columns({name: old.table[name] for name in old.columns})
-        storage.write_file(index_url(url), index.to_bytes())
-        draft.purge(places[~stays])
-        draft.replace_tar(number, index, kept, sha256, written[-1])
-        size += index.tar.size
-    for number in range(len(draft.records)) if not size else ():
-        places = draft.base.places([number])
-        draft.purge(places[is_taken_down(draft.status(places))])
-
-
-def _settle(storage: Storage, folder: str, manifest: Manifest) -> Manifest:
-    """Give the staged tars their own names."""
-    staged = [record for record in manifest.shards if record.staged]
-    if not staged:
+        until_undisturbed(storage, folder, partial(_settle, storage, folder))
+    if not (manifest.purges or len(strays)):
         return manifest
-    try:
-        for record in staged:
-            _copy_back(storage, folder, record)
-    except DataError:
-        if (newest := upgraded(storage, folder)).number == manifest.number:
-            raise
-        return _settle(storage, folder, newest)  # Another purge may have done it.
-    paths = {record.staged for record in staged}
+    return until_undisturbed(storage, folder, partial(_clear_up, storage, folder, strays))
+
+
+class _Marks(NamedTuple):
+    """The hashes by which the copies of purged samples are found."""
+
+    keys: np.ndarray
+    contents: np.ndarray
+
+    @classmethod
+    def of(cls, storage: Storage, table: Table, strays: np.ndarray) -> "_Marks":
+        places = _taken_down(storage, table)
+        contents = table.hashes(storage, places, CONTENT)
+        return cls(
+            np.union1d(table.hashes(storage, places, KEY_HASH), strays), contents[contents != 0]
+        )
+
+
+def _stage(storage: Storage, folder: str, strays: np.ndarray, draft: Draft) -> None:
+    check_purgeable(folder, draft.manifest)
+    marks = _Marks.of(storage, draft.base, strays)
+    if not len(marks.keys):
+        return
+    is_begun = _erase_rows(storage, draft) or not draft.manifest.purges
+    if is_begun or files_of_doomed_parts(storage, folder, draft.manifest, strays):
+        draft.manifest.purges += 1
+    staged_bytes = sum(record.size for record in draft.records if record.staged)
+    for number in range(len(draft.records)):
+        if staged_bytes > _STAGED_BYTES:
+            break
+        if (kept := _rows_to_keep(storage, draft, number, marks)) is not None:
+            _stage_tar(storage, folder, draft, number, kept)
+            staged_bytes += draft.records[number].size
+
+
+def _taken_down(storage: Storage, table: Table) -> np.ndarray:
+    places = table.places([n for n, shard in enumerate(table.shards) if shard.record.removed])
+    return places[is_taken_down(table.status(storage, places))]
+
+
+def _erase_rows(storage: Storage, draft: Draft) -> bool:
+    """Says whether there were any."""
+    taken = _taken_down(storage, draft.base)
+    places = taken[draft.status(taken) == REMOVED]
+    if len(places):
+        columns = draft.base.read_columns(storage, places)
+        draft.set_columns(places, {TOMBSTONE: tombstones(columns)})
+        draft.purge(places)
+    return bool(len(places))
+
+
+def _rows_to_keep(storage: Storage, draft: Draft, number: int, marks: _Marks) -> np.ndarray | None:
+    """Of a tar's index. None if the tar holds nothing of a purged sample."""
+    record = draft.records[number]
+    if record.retired:
+        return None
+    places, rows = draft.places_in_tar(number)
+    kept = np.sort(rows[draft.status(places) != PURGED])
+    if len(kept) < len(rows):
+        return kept
+    if len(rows) == record.samples_in_tar:
+        return None
+    # It has rows that no sample uses: copies, and members that have been replaced since.
+    ((_, index),) = draft.base.homes[0].indexes(storage, [number])
+    is_copy = np.isin(name_hashes(index.keys), marks.keys)
+    is_copy |= np.isin(index.content_hashes(), marks.contents)
+    return kept if np.delete(is_copy, rows).any() else None
+
+
+def _stage_tar(storage: Storage, folder: str, draft: Draft, number: int, kept: np.ndarray) -> None:
+    home, record = draft.base.homes[0], draft.records[number]
+    ((_, old),) = home.indexes(storage, [number])
+    staged = f"{STAGED}/{draft.manifest.number + 1}-{uuid.uuid4().hex}/shard"
+    with tempfile.TemporaryDirectory() as scratch, Storage() as local:
+        path = os.path.join(scratch, "shard.tar")
+        _copy_samples(storage, home, number, old, kept, path)
+        index = scan_shard(local, path, checksums=old.has_checksums)
+        _check_copy(home.urls[number], old, kept, index)
+        with open(path, "rb") as file:
+            sha256 = record.sha256 and hashlib.file_digest(file, "sha256").hexdigest()
+        storage.put_file(path, join(folder, staged), like=home.file(number))
+    index = index.with_columns({name: old.table[name].take(kept) for name in old.columns})
+    storage.write_file(
+        index_url(join(folder, staged)), index.to_bytes(), like=home.index_file(number)
+    )
+    draft.replace_tar(number, index, kept, sha256, staged)
+
+
+def _copy_samples(
+    storage: Storage, home: Home, number: int, index: ShardIndex, rows: np.ndarray, path: str
+) -> None:
+    """Only the members of these rows are copied, so that no stray file keeps a removed sample."""
+    mode: Any = _mode(file_name(home.urls[number]).lower(), index.tar.packed)
+    with storage.unpacked(home.file(number)) as (source, _), tarfile.open(path, mode) as tar:
+        for row in rows.tolist():
+            for member in sorted(index.members(row), key=lambda member: member.offset):
+                if ":" not in member.suffix:  # else an array inside another member
+                    info = tarfile.TarInfo(f"{index.key(row)}.{member.suffix}")
+                    info.size = member.length
+                    source.seek(member.offset)
+                    try:
+                        tar.addfile(info, source)
+                    except OSError as error:
+                        cause = error.strerror or error
+                        url = redact(home.urls[number])
+                        raise DataError(f"{url}: it can't be copied to {path} ({cause})") from None
+
+
+def _mode(name: str, is_packed: bool) -> str:
+    if not is_packed:
+        return "w"
+    return next((f"w:{ending}" for ending in ("xz", "bz2") if name.endswith(ending)), "w:gz")
+
+
+def _check_copy(url: str, old: ShardIndex, kept: np.ndarray, new: ShardIndex) -> None:
+    """Damage must not get a fresh checksum."""
+    if new.keys.to_pylist() != old.keys.take(kept).to_pylist():
+        raise DataError(f"{redact(url)}: its keys would change, so it is not purged")
+    damaged = np.flatnonzero(new.content_hashes() != old.content_hashes()[kept])
+    if len(damaged):
+        raise DataError(
+            f"{redact(url)}: its sample {new.key(int(damaged[0]))} is damaged, so it is not "
+            "purged. Restore the tar, or remove that sample too."
+        )
+
+
+def _settle(storage: Storage, folder: str, manifest: Manifest) -> None:
+    """Give the staged tars their own names."""
+    sweep_staged(storage, folder, manifest)
+    staged = {record.staged: record.path for record in manifest.shards if record.staged}
+    for source, path in staged.items():
+        storage.copy_file(join(folder, source), join(folder, path))
+        storage.copy_file(index_url(join(folder, source)), index_url(join(folder, path)))
 
     def point_back(draft: Draft) -> None:
         for number, record in enumerate(draft.records):
-            if record.staged in paths:
+            if record.staged in staged:
                 draft.records[number] = record._replace(staged=None)
 
-    manifest = commit(storage, folder, "purge", point_back)
-    _delete(storage, folder, paths)
-    return _settle(storage, folder, manifest)
+    sweep_staged(storage, folder, commit(storage, folder, "purge", point_back))
 
 
-def _copy_back(storage: Storage, folder: str, record: ShardRecord) -> None:
-    source, target = join(folder, record.staged or ""), join(folder, record.path)
-    with tempfile.NamedTemporaryFile() as copy, storage.open(source) as file:
-        while chunk := file.read(_COPY_BYTES):
-            copy.write(chunk)
-        copy.flush()
-        # Read last: it is gone if another purge has finished, and then the copy may be out of date.
-        if (index := storage.read_file(index_url(source), MAX_INDEX_BYTES)) is None:
-            raise DataError(f"{redact(index_url(source))}: the index is missing")
-        storage.put_file(copy.name, target)
-    storage.write_file(index_url(target), index)
-
-
-def _delete(storage: Storage, folder: str, paths: set[str] | set[str | None]) -> None:
-    for path in filter(None, paths):
-        storage.delete_file(index_url(join(folder, path)))
-        storage.delete_file(join(folder, path))
+def _clear_up(storage: Storage, folder: str, strays: np.ndarray, manifest: Manifest) -> Manifest:
+    for url in files_of_doomed_parts(storage, folder, manifest, strays):
+        storage.delete_file(url)
+    sweep_staged(storage, folder, manifest)
+    scrub_versions(storage, folder, manifest)
+    sweep_work_files(storage, folder, manifest)
+    sweep_versions(storage, folder, manifest)
+    return manifest

@@ -50,6 +50,12 @@ class LocalWriter:
         return sorted(os.path.join(parent, name) for parent, _, names in walk for name in names)
 
 
+def remove_empty_folders(folder: str) -> None:
+    for parent, _, _ in os.walk(local_path(folder), topdown=False):
+        with suppress(OSError):
+            os.rmdir(parent)
+
+
 def _opened(source: bytes | str) -> BinaryIO:
     return io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")
 

@@ -1,0 +1,57 @@
+"""Reads the prompts that are stored in a set's tars."""
+
+import numpy as np
+
+from shard_tools.inspect.opening import present_fields
+from shard_tools.inspect.reading import member_places
+from wdsloader import Field
+from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.home import Tar
+from wdsloader.dataset.table import Table
+from wdsloader.errors import SampleFault
+from wdsloader.media.members import Member
+from wdsloader.media.text import decode_json, decode_text
+from wdsloader.storage import ByteRange, Storage
+
+
+class StoredPrompts:
+    """A sample that has none, or one that is `unreadable`, gives None."""
+
+    def __init__(self, storage: Storage, table: Table, field: Field | None = None) -> None:
+        self._storage, self._table = storage, table
+        self._field = present_fields({"prompt": field or Field("txt")}, table.layouts).get("prompt")
+        self.unreadable = 0
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        prompts = np.full(len(places), None, object)
+        if self._field is not None:
+            for positions, tar, index, rows in self._table.indexed(self._storage, places):
+                prompts[positions] = self.in_tar(tar, index.take(rows))
+        return prompts
+
+    def in_tar(self, tar: Tar, index: ShardIndex) -> list[str | None]:
+        prompts: list[str | None] = [None] * len(index)
+        if self._field is None:
+            return prompts
+        places = member_places(index, self._field)
+        rows = np.flatnonzero(places >= 0).tolist()
+        members = [index.members(row)[places[row] - index.starts[row]] for row in rows]
+        spans = [
+            ByteRange(tar.file, one.offset, one.length, tar.size, tar.packed) for one in members
+        ]
+        for row, member, pending in zip(rows, members, self._storage.fetch(spans), strict=True):
+            data = bytes(pending.result())
+            try:
+                prompts[row] = _decode(data, member, self._field.path)
+            except (SampleFault, LookupError, TypeError, ValueError):
+                self.unreadable += 1
+        return prompts
+
+
+def _decode(data: bytes, member: Member, path: str) -> str:
+    if member.kind != "json":
+        return decode_text(data, member.suffix)
+    value = decode_json(data, member.suffix)
+    for step in filter(None, path.split(".")):
+        value = value[int(step) if isinstance(value, list) else step]
+    return str(value[0] if isinstance(value, list) else value)

@@ -1,0 +1,200 @@
+"""Carries a set's takedowns into the sets that were computed from it.
+
+`precompute` registers its output with the origin before it writes, and looks at the origin after
+each commit. `remove` commits first, and then looks at what is registered. So one of the two always
+sees the other.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsloader.dataset.format.columns import KEY_HASH, PURGED
+from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.table import Table, is_taken_down
+from wdsloader.dataset.versions.commit import commit
+from wdsloader.dataset.versions.draft import Draft
+from wdsloader.dataset.versions.history import COMPUTED, OWN_FOLDER, read_newest
+from wdsloader.dataset.versions.purge import purge
+from wdsloader.errors import DataError
+from wdsloader.storage import Storage, is_remote, join, redact
+from wdsloader.storage.urls import origin as server_of
+from wdsloader.storage.urls import scheme
+
+_INPUT_REVISION = "wds:input_revision"  # of the sample that a result was computed from
+_BEGUN = f"{OWN_FOLDER}/begun"
+_STORES = ("file", "memory", "s3", "s3a", "gs", "gcs")
+
+
+class Registered(NamedTuple):
+    """`places` are where a computed set may lie: beside the origin as before, or where it was."""
+
+    marker: str
+    places: list[str]
+    source: str
+
+
+class Followed(NamedTuple):
+    """What became of one computed set. `fault` says why it could not be changed."""
+
+    folder: str
+    fault: str | None = None
+
+
+def register_computed(storage: Storage, origin: str, folder: str, source: str) -> None:
+    """`source` is that of the manifest in `folder`. A read-only origin is left alone."""
+    places = [redact(folder)]
+    if not (is_remote(origin) or is_remote(folder)):
+        places.insert(0, os.path.relpath(os.path.realpath(folder), os.path.realpath(origin)))
+    name = hashlib.sha256(os.fsencode(places[0])).hexdigest()[:16]
+    url = join(origin, f"{COMPUTED}/{name}.json")
+    data = json.dumps({"places": places, "source": source}).encode()
+    storage.create_file(join(folder, _BEGUN), b"precompute\n")
+    with suppress(DataError):
+        if storage.read_file(url, 2**16) != data:
+            storage.write_file(url, data)
+
+
+def forget_computed(storage: Storage, origin: str, folder: str) -> None:
+    """Stop looking for a computed set that has been deleted."""
+    if read_newest(storage, folder):
+        raise DataError(f"--forget names {redact(folder)}, but a data set is still there")
+    spellings = {folder.rstrip("/"), os.path.realpath(folder)}
+    for registered in registered_sets(storage, origin):
+        if spellings.intersection(registered.places):
+            storage.delete_file(registered.marker)
+
+
+def registered_sets(storage: Storage, origin: str) -> list[Registered]:
+    found = []
+    for url in storage.list_tree(join(origin, COMPUTED)):
+        if url.endswith(".json") and (data := storage.read_file(url, 2**16)):
+            try:
+                stored = json.loads(data)
+                places = [_resolved(origin, place) for place in stored["places"]]
+                found.append(Registered(url, list(dict.fromkeys(places)), stored["source"]))
+            except (ValueError, LookupError, TypeError):
+                raise DataError(f"{redact(url)}: it is damaged. Delete it.") from None
+    return found
+
+
+def _resolved(origin: str, place: str) -> str:
+    if scheme(place) != "file" or is_remote(origin):
+        return place
+    return os.path.normpath(os.path.join(os.path.realpath(origin), place))
+
+
+def pass_on(storage: Storage, origin: str, *, erase: bool) -> list[Followed]:
+    """Take the origin's removed samples out of all that was computed from it, directly or not.
+
+    With `erase` those sets are purged too. One that fails does not stop the others.
+    """
+    return list(_pass_on(storage, origin, erase, {origin}))
+
+
+def _pass_on(storage: Storage, origin: str, erase: bool, seen: set[str]) -> Iterator[Followed]:
+    for registered in registered_sets(storage, origin):
+        try:
+            folder = _find(storage, origin, registered)
+            if folder is None or folder in seen:
+                continue
+            takedowns = _Takedowns(storage, origin)
+            takedowns.remove_from(folder)
+            if erase:
+                takedowns.purge_from(folder, registered.source)
+        except DataError as error:
+            yield Followed(registered.places[0], str(error))
+        else:
+            yield Followed(folder)
+            yield from _pass_on(storage, folder, erase, seen | {folder})
+
+
+def _find(storage: Storage, origin: str, registered: Registered) -> str | None:
+    """None if another set has taken its place."""
+    is_replaced = False
+    for place in registered.places:
+        # A file in a data set is not trusted to name a command or a host.
+        if scheme(place) not in _STORES and server_of(place) != server_of(redact(origin)):
+            raise DataError("it lies on another server, so run `wdsloader remove` on it by itself")
+        if manifest := read_newest(storage, place):
+            if manifest.source == registered.source:
+                return place
+            is_replaced = True
+        elif _is_begun(storage, place):
+            return place
+    if not is_replaced:
+        raise DataError("no data set is there")
+    return None
+
+
+def _is_begun(storage: Storage, folder: str) -> bool:
+    """Whether a `precompute` has started there. A bare folder may be a mount that is missing."""
+    return storage.stat(join(folder, _BEGUN)) is not None
+
+
+def follow_origin(storage: Storage, folder: str, origin: str) -> None:
+    """Remove the results whose samples the origin has taken down, and purge those it has purged."""
+    manifest, takedowns = read_newest(storage, folder), _Takedowns(storage, origin)
+    if manifest is None or not len(takedowns.places):
+        return
+    after = takedowns.remove_from(folder)
+    must_purge = takedowns.is_purge_due(folder, after)
+    if must_purge:
+        takedowns.purge_from(folder, manifest.source)
+    if must_purge or after.number != manifest.number:
+        for followed in pass_on(storage, folder, erase=must_purge):
+            if followed.fault:
+                raise DataError(f"{redact(followed.folder)}: {followed.fault}")
+
+
+class _Takedowns:
+    """Those of an origin's newest version."""
+
+    def __init__(self, storage: Storage, origin: str) -> None:
+        self._storage = storage
+        self._table = table = Table.of(storage, origin, read_newest(storage, origin) or Manifest())
+        places = table.places([n for n, shard in enumerate(table.shards) if shard.record.removed])
+        status = table.status(storage, places)
+        self.places, self._purged = places[is_taken_down(status)], places[status == PURGED]
+
+    def remove_from(self, folder: str) -> Manifest:
+        def remove(draft: Draft) -> None:
+            draft.remove(_results_of(self._storage, draft.base, self._table, self.places))
+
+        manifest = read_newest(self._storage, folder)
+        if manifest is None or not len(self.places):
+            return manifest or Manifest()
+        return commit(self._storage, folder, "remove", remove)
+
+    def is_purge_due(self, folder: str, manifest: Manifest) -> bool:
+        results = Table.of(self._storage, folder, manifest)
+        places = _results_of(self._storage, results, self._table, self._purged)
+        is_unfinished = any(record.staged for record in manifest.shards)
+        return is_unfinished or bool((results.status(self._storage, places) != PURGED).any())
+
+    def purge_from(self, folder: str, source: str) -> None:
+        def begin(draft: Draft) -> None:
+            draft.manifest.source = draft.manifest.source or source
+
+        if not len(self._purged):
+            return
+        if read_newest(self._storage, folder) is None:
+            commit(self._storage, folder, "purge", begin)  # A running `precompute` must notice.
+        purge(self._storage, folder, self._table.hashes(self._storage, self._purged, KEY_HASH))
+
+
+def _results_of(storage: Storage, results: Table, origin: Table, samples: np.ndarray) -> np.ndarray:
+    """By their keys. Where other samples have the same key, by what they were computed from."""
+    if not len(samples):
+        return samples
+    every = results.places()
+    keys = results.hashes(storage, every, KEY_HASH)
+    found = every[np.isin(keys, origin.hashes(storage, samples, KEY_HASH))]
+    inputs = results.hashes(storage, found, _INPUT_REVISION)
+    is_certain = np.isin(inputs, origin.revisions(storage, samples))
+    return found[is_certain | ~np.isin(keys[found], keys[found[is_certain]])]
