@@ -34,11 +34,8 @@ from wdsloader.options.loading import (
 )
 from wdsloader.options.options import Options, takes_arguments_of
 from wdsloader.plan.planner import Planner
-from wdsloader.plan.types import (
-    Cluster,
-    PlannedBatch,
-    Position,
-)
+from wdsloader.plan.position import PlannedBatch, Position
+from wdsloader.plan.types import Cluster
 from wdsloader.runtime.collate import Batch
 from wdsloader.runtime.cursor import Cursor, WorkerTurn
 from wdsloader.runtime.feed import Feed, Resources
@@ -320,7 +317,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
             torchdata.load_worker_state(cursor, state_dict, worker.id)
             return
         new_mix = cursor.new_mix if new_mix is None else new_mix
-        cursor.resume(cursor.planner.decode(state_dict["state"], new_mix=new_mix))
+        cursor.resume(state_dict["state"], new_mix)
 
     def fingerprint(self) -> str:
         """A digest of the data, options and position. Ranks that hold one plan give the same."""

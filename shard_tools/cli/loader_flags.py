@@ -40,14 +40,29 @@ State = Annotated[
         help="Begin at a saved loader state: the text of batch['state'], or a file that holds it.",
     ),
 ]
-Ranks = Annotated[int, typer.Option(metavar="N", help="How many ranks train together.")]
-RanksPerNode = Annotated[int, typer.Option(metavar="N", help="How many of them share a machine.")]
+Ranks = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="How many ranks train together.  [default: the state's, or 1]"),
+]
+RanksPerNode = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="How many share a machine.  [default: the state's, or 8]"),
+]
 
 
-def cluster(ranks: int, ranks_per_node: int, rank: int) -> dict[str, Any]:
+def cluster(
+    ranks: int | None, ranks_per_node: int | None, rank: int, state: str | None
+) -> dict[str, Any]:
     """The Loader's options for acting one rank of a run, on a machine that may have no GPU."""
-    check_int("--ranks", ranks)
-    check_int("--ranks-per-node", ranks_per_node)
-    if not 0 <= rank < ranks:
-        raise ValueError(f"with --ranks {ranks}, --rank is from 0 to {ranks - 1}, not {rank}")
-    return {"rank": rank, "world_size": ranks, "ranks_per_node": ranks_per_node, "device": None}
+    found: dict[str, Any] = {"world_size": 1, "ranks_per_node": 8}
+    if state is not None and ranks is None:
+        from shard_tools.inspect.plan import cluster_of  # It imports torch.
+
+        found = cluster_of(state)
+    if ranks is not None:
+        found["world_size"] = check_int("--ranks", ranks)
+    if ranks_per_node is not None:
+        found["ranks_per_node"] = check_int("--ranks-per-node", ranks_per_node)
+    if not 0 <= rank < (count := found["world_size"]):
+        raise ValueError(f"with --ranks {count}, --rank is from 0 to {count - 1}, not {rank}")
+    return found | {"rank": rank, "device": None}

@@ -14,7 +14,7 @@ from tests.paths import ROOT
 from tests.samples import valid_keys
 from tests.servers import bucket, s3_server  # noqa: F401
 from wdsloader.catalog.requests import describe
-from wdsloader.plan import round_planner, rounds
+from wdsloader.plan import queue, quotas, windows
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +34,7 @@ class Run:
         self.sets, self.options, self.random = sets, options, random.Random(seed)
         self.state, self.passes = None, defaultdict(list)
         self.chosen = defaultdict(list)  # by data set, what each job's version would choose
+        self.during = defaultdict(list)  # by pass, those of the jobs since it began
         self.began_with = {}  # by pass, that of the job that began it
 
     def change_something(self):
@@ -67,9 +68,11 @@ class Run:
         options |= {"storage_options": self.sets[0].options, "on_error": "raise"}
         options |= {"prefetch_bytes": 1}
         loaders = [wl.Loader(data, rank=rank, **options) for rank in range(world)]
-        alive = {key for one in self.sets for key in one.scores}
+        alive = {key for one in self.sets for key in one.good()}
         for number, one in enumerate(self.sets):
             self.chosen[number].append(one.good())
+        for number, pass_number in self.began_with:
+            self.during[number, pass_number].append(self.chosen[number][-1])
         for loader in loaders if self.state else ():
             loader.load_state_dict({"state": self.state})
         ranks = [self._batches(loader, read=changes > 0) for loader in loaders]
@@ -107,11 +110,10 @@ class Run:
             assert len(keys) == len(set(keys)), "a sample was repeated"
             if pass_number > begun[number]:
                 continue
-            versions = self.chosen[number]
-            if not self.options.get("resampled"):
-                versions = [self.began_with[number, pass_number]]
-            kept = set(self.sets[number].scores)
-            assert any(one & kept <= set(keys) <= one for one in versions), "a sample was lost"
+            # A filter's result counts at once, and an appended sample from the next pass.
+            chosen = [self.began_with[number, pass_number], *self.during[number, pass_number]]
+            always = set.intersection(*chosen) & self.chosen[number][-1]
+            assert always <= set(keys), "a sample was lost"
 
 
 def interleave(sets, options, seed, jobs):
@@ -128,11 +130,11 @@ def interleave(sets, options, seed, jobs):
 def test_no_sample_is_lost_repeated_or_delivered_after_its_removal(
     tmp_path, monkeypatch, mode, start
 ):
-    for module in (rounds, round_planner):  # so that a pass has several rounds
-        monkeypatch.setattr(module, "SMALLEST_WINDOW", 4)
-    monkeypatch.setattr(rounds, "_AMPLE_STEPS", 4)
-    monkeypatch.setattr(rounds, "_FEWEST_STEPS", 2)
-    monkeypatch.setattr(round_planner, "PIECES_PER_WINDOW", 1)
+    monkeypatch.setattr(windows, "SMALLEST_WINDOW", 4)  # so that a pass has several rounds
+    monkeypatch.setattr(quotas, "_AMPLE_STEPS", 4)
+    monkeypatch.setattr(quotas, "_FEWEST_STEPS", 2)
+    monkeypatch.setattr(quotas, "_PIECES_PER_WINDOW", 1)
+    monkeypatch.setattr(queue, "_FEWEST_DONE", 1)
     sets = [ChangingSet.of_format_1(tmp_path / "old")] if start != "format 2" else []
     if start != "format 1":
         sets.append(ChangingSet(tmp_path / "new", "b"))

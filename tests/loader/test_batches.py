@@ -91,22 +91,20 @@ def test_every_batch_has_one_template_and_its_scales(images):
         height, width = batch["source"].shape[-2:]
         assert batch["mask"][batch["valid"]].all()
         assert batch["scales"][-1] == [1, height // 16, width // 16]
-    assert loader.stats()["cropped"] > 0
     assert loader.stats()["padding"] == 0
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
-@pytest.mark.parametrize("seed", range(3))
-def test_a_filler_may_repeat_a_row_that_was_cropped(tmp_path, seed, world_size):
+def test_a_leftover_keeps_its_own_template(tmp_path, world_size):
     keys = write_set(tmp_path, [3], ((1, 32, 48), (1, 48, 32), (1, 40, 40)))
-    options = {"resize": wl.Template([(16, 16), (16, 24), (24, 16)]), "batch_size": 4, "seed": seed}
+    options = {"resize": wl.Template([(16, 16), (16, 24), (24, 16)]), "batch_size": 4}
     loaders = [
         wl.Loader(tmp_path, rank=r, world_size=world_size, **options) for r in range(world_size)
     ]
     batches = [batch for loader in loaders for batch in loader]
     assert sorted(valid_keys(batches)) == keys
-    assert all(batch["size"].tolist() == [[1, 16, 16]] * 4 for batch in batches)
-    assert sum(loader.stats()["cropped"] for loader in loaders) == 2
+    sizes = {batch["key"][0]: batch["size"].tolist() for batch in batches}
+    assert [sizes[key] for key in keys] == [[[1, *s]] * 4 for s in ((16, 24), (24, 16), (16, 16))]
 
 
 def test_several_resolutions_are_drawn_anew_each_epoch(images):

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import wdsloader as wl
-from shard_tools.inspect.loaders import summarise_plan
+from shard_tools.inspect.plan import summary
 from tests.samples import (
     assert_same_batches,
     image_bytes,
@@ -152,12 +152,11 @@ def test_a_state_notices_dropout_that_changes_the_leading_shapes(tmp_path, way):
         other.load_state_dict(one.state_dict())
 
 
-def test_cropped_rows_are_counted_as_they_are_delivered(sets):
+def test_rows_of_a_template_are_counted_as_they_are_delivered(sets):
     policy = wl.Template("infinity", "0.06M")
     loader = wl.Loader(sets[0], resize=policy, batch_size=3, tokens=["source", "target"])
     planned = [batch["tokens"].tolist() for batch in loader.plan()]
     assert planned == [batch["tokens"].tolist() for batch in loader]
-    assert loader.stats()["cropped"]
 
 
 def test_short_batches_are_never_padded_and_ranks_take_equal_steps(sets):
@@ -181,7 +180,7 @@ def test_each_data_set_has_its_own_options(sets):
     shapes = {(*set(batch["dataset"]), *batch["target"].shape) for batch in batches}
     assert shapes == {("images", 4, 3, 1, 16, 16), ("clips", 2, 3, 3, 32, 48)}
     assert {(key[0], n) for key, n in Counter(valid_keys(batches)).items()} == {("i", 1), ("c", 3)}
-    with pytest.raises(ValueError, match="own options was"):
+    with pytest.raises(ValueError, match="in data set 'clips', repeats was 3"):
         wl.Loader(sets, batch_size=2).load_state_dict(loader.state_dict())
 
 
@@ -199,23 +198,15 @@ def test_unusable_samples_do_not_fill_a_stream(tmp_path, sets, epochs, caplog):
         members |= triple(f"s{n}", frames=5 if n % 2 else 1)
     data = [wl.Shards(one, weight=1) for one in (write_tar(tmp_path / "a.tar", members), sets[1])]
     options = {"frames": wl.Frames([5]), "batch_size": 2, "resampled": True} | epochs
-    loader, planned = wl.Loader(data, **options), []
+    loader, planned = wl.Loader(data, max_errors=0.6, **options), []
     for epoch in range(16 if epochs else 1):
         loader.set_epoch(epoch)
         planned += islice(loader.plan(), 80)
     counts = Counter(valid_keys(planned))
     assert counts.total() == 160 and {counts[f"s{n}"] for n in (1, 3, 5, 7)} <= {19, 20, 21}
-    assert "passes over them" in caplog.text
+    assert "passes over such samples" in caplog.text
     with pytest.raises(wl.DataError, match="under the shortest length"):
         list(islice(wl.Loader(data, on_error="raise", **options), 20))
-
-
-def test_a_stream_with_unusable_samples_can_be_reset(sets):
-    loader = wl.Loader(sets, frames=wl.Frames([5]), batch_size=2, resampled=True)
-    planned = list(islice(loader.plan(), 30))
-    loader.load_state_dict({"state": planned[-1]["state"]})
-    loader.reset()
-    assert valid_keys(islice(loader.plan(), 30)) == valid_keys(planned)
 
 
 def test_a_stream_with_nothing_usable_is_an_error(sets):
@@ -245,7 +236,7 @@ def test_the_ranks_mean_gradient_is_that_of_one_process_on_all_samples(sets, uni
     alone = [summed_error(model, b, unit) for b in wl.Loader(sets, resize=resize, batch_size=1)]
     expected = gradient(sum(error for error, _ in alone) / sum(count for _, count in alone))
     loaders = ranks(2, sets, resize=resize, batch_size=3, accumulate=2, loss_unit=unit)
-    shares = summarise_plan(loaders[0], None, lambda runs, _: runs)["loss"]
+    shares = summary(loaders[0])["loss"]
     batches = [batch for loader in loaders for batch in loader]
     # DDP averages over the ranks, and a step sums its batches.
     total = sum(gradient(summed_error(model, b, unit)[0] * b["loss_weight"]) for b in batches) / 2

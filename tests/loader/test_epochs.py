@@ -228,14 +228,12 @@ def test_a_step_begun_before_the_process_group_starts_again_in_it(images):
         assert_same_batches(loader, wl.Loader(images[0], rank=1, world_size=2, **options))
 
 
-def test_a_state_from_the_middle_of_a_step_needs_the_process_group(images):
+def test_a_state_from_the_middle_of_a_step_waits_for_the_process_group(images):
     options = {"batch_size": 2, "accumulate": 2}
     first, *rest = wl.Loader(images[0], rank=1, world_size=2, **options)
     loader = wl.Loader(images[0], **options)
-    with pytest.raises(ValueError, match="process group has yet to start"):
-        loader.load_state_dict({"state": first["state"]})
+    loader.load_state_dict({"state": first["state"]})
     with process_group(1, 2):
-        loader.load_state_dict({"state": first["state"]})
         assert_same_batches(loader, rest)
 
 

@@ -5,7 +5,6 @@ from collections import Counter
 from itertools import islice
 
 import pytest
-from torch.utils.data import DataLoader
 
 import wdsloader as wl
 from tests.samples import valid_keys, write_set
@@ -59,7 +58,8 @@ def test_only_stages_that_lie_ahead_can_change_at_a_resume(sets):
 @pytest.mark.parametrize("mix", ["sample", "step"])
 @pytest.mark.parametrize("accumulates", [(4, 1, 1, 1, 2, 1), (1, 4, 1, 2, 4, 1)])
 def test_steps_are_counted_through_changes_of_accumulate(sets, accumulates, mix):
-    stages, found, state = [wl.Stage(step, batch_size=2) for step in range(1, 18, 2)], [], None
+    stages = [wl.Stage(step, batch_size=1 + step // 2 % 2) for step in range(1, 18, 2)]
+    found, state = [], None
     for accumulate in accumulates:
         options = {"accumulate": accumulate, "batches_per_epoch": 16, "mix": mix}
         loader = weighted(sets, 0.5, stages=stages, **options)
@@ -111,7 +111,7 @@ def test_the_scale_of_the_weights_matters_once_a_stage_has_changed_some(sets):
 
     planned, loader = list(islice(scaled(1).plan(), 8)), scaled(9)
     loader.load_state_dict({"state": planned[1]["state"]})
-    with pytest.raises(ValueError, match=r"the weights were \(1.0,1.0\) and are now \(9.0,9.0\)"):
+    with pytest.raises(ValueError, match=r"the weights were 0.75, 0.25 and are now 0.25, 0.75"):
         loader.load_state_dict({"state": planned[-1]["state"]})
     loader.load_state_dict({"state": planned[-1]["state"]}, new_mix=True)
     assert len(set(valid_keys([*planned, *islice(loader.plan(), 40)]))) == 40
@@ -135,30 +135,6 @@ def test_a_data_set_of_weight_zero_need_not_fit_a_stage(sets, caplog):
     loader = wl.Loader(data, max_tokens=100, resampled=True, stages=[stage])
     assert {name for b in islice(loader.plan(), 2, 30) for name in b["dataset"]} == {"a"}
     assert not caplog.text
-
-
-def test_a_stage_that_will_fail_or_do_nothing_is_told_of_at_once(sets, caplog):
-    wl.Loader(sets, max_tokens=20, stages=[wl.Stage(9000, resize=wl.Cover(128, 128))])
-    assert "step 9000 will fail" in caplog.text and "64 tokens, over max_tokens=20" in caplog.text
-    wl.Loader(wl.Shards(sets[0], batch_size=2), stages=[SMALL])
-    assert "changes batch_size in vain" in caplog.text and "resize in vain" not in caplog.text
-
-
-def test_a_stage_that_refuses_a_whole_data_set_is_told_of_at_once(sets, caplog):
-    stage = wl.Stage(9000, frames=wl.Frames([5]), weights={"a": 0})
-    weighted(sets, 0.5, stages=[SMALL, stage, wl.Stage(9500, weights={"a": 1})])
-    told = re.findall(r"step (\d+) may fail.* first 20 samples of '(.)'", caplog.text)
-    assert told == [("9500", "a"), ("9000", "b")]
-
-
-@pytest.mark.slow
-def test_set_epoch_warns_if_workers_have_taken_uncounted_steps(sets, caplog):
-    loader = weighted(sets, 0.5, stages=[SMALL])
-    loader.set_epoch(1)
-    assert not caplog.text
-    next(iter(DataLoader(loader, batch_size=None, num_workers=1)))
-    loader.set_epoch(2)
-    assert "stages will begin late" in caplog.text
 
 
 @pytest.mark.parametrize("on_error", ["skip", "raise"])

@@ -1,79 +1,116 @@
-"""Planners over made-up metadata."""
+"""Planners over made-up data sets."""
 
-from dataclasses import replace
+import zlib
+from dataclasses import dataclass, field, fields
 from itertools import islice
 
 import numpy as np
 
 from wdsloader.geometry.draws import mix
+from wdsloader.plan.costs import cells
 from wdsloader.plan.planner import Planner
-from wdsloader.plan.types import Cluster, DatasetCounts, PlanOptions
+from wdsloader.plan.types import Cluster, Column, PlanOptions, PlanSet
 
 SHAPES = ((1, 32, 48), (1, 48, 32), (1, 32, 32), (5, 32, 48), (9, 48, 32), (17, 32, 32))
-DEFAULTS = PlanOptions(None, None, (4, 16, 16), True, False, None, True, 0, False, None, {})
+UNUSABLE = (0, 0, 0)
 
 
-class Shapes:
-    """Gives each sample one of `shapes` by a hash, or its data set's own with `by_dataset`."""
+@dataclass(eq=False)
+class MadeUp(PlanSet):
+    """A hash of its place gives each sample one of `shapes`. Each odd stage halves the height.
 
-    def __init__(self, shapes=SHAPES, by_dataset=False):
-        self.shapes, self.by_dataset = np.array(shapes), by_dataset
-        self.calls = []
+    `filter` is "N/M", which selects about one place in N, and others for another M.
+    """
 
-    def of(self, dataset, shard, row):
-        keys = (np.broadcast_to(key, row.shape).astype(np.uint64) for key in (dataset, shard, row))
-        choice = np.broadcast_to(dataset, row.shape) if self.by_dataset else mix(*keys) >> 40
-        return self.shapes[choice % len(self.shapes)]
+    selected: np.ndarray = None
+    shapes: tuple = SHAPES
+    has_text: bool = False  # of 0 to 2 tokens, as a field with a shape of its own
+    removed: frozenset = frozenset()
+    content: str = ""  # its name, unless given
+    measured: list = field(default_factory=list)
+    passed_over: list = field(default_factory=list)
 
-    def __call__(self, slices):
-        self.calls.append(sum(s.stop - s.start for s in slices))
-        rows = [np.arange(s.start, s.stop) for s in slices]
-        dataset, _, shard, *_ = np.repeat(slices, list(map(len, rows)), axis=0).T
-        size = self.of(dataset, shard, np.concatenate(rows))
-        return np.column_stack([size, size.prod(axis=1)])
+    def __post_init__(self):
+        self.rows, self.content = np.array(self.rows, np.int64), self.content or self.name
+        self.selected = self.selected_by(self.filter)
+        self.words = {"where": self.filter, "repeats": str(self.repeats), **self.words}
+
+    def identity(self, shards):
+        return f"{self.content} {zlib.crc32(self.rows[:shards].tobytes())}"
+
+    def selected_by(self, filter):
+        flags = np.ones(self.rows.sum(), bool)
+        if filter:
+            one_in, salt = map(int, filter.split("/"))
+            flags = mix(salt, np.arange(len(flags), dtype=np.uint64)) % one_in == 0
+            flags[0] = True
+        flags[list(self.removed)] = False
+        return np.packbits(flags)
+
+    def places(self):
+        return np.flatnonzero(np.unpackbits(self.selected)).tolist()
+
+    def shape_of(self, place, stage=0):
+        choice = mix(zlib.crc32(self.content.encode()), np.asarray(place, np.uint64)) >> 40
+        size = np.array(self.shapes)[choice % len(self.shapes)]
+        size[:, 1] //= 1 + stage % 2
+        return size
+
+    def measure(self, places, passes, stage):
+        self.measured.append(len(places))
+        size = self.shape_of(places, stage)
+        if not self.has_text:
+            return np.column_stack([size, size.prod(axis=1)])
+        table = np.ones((len(size), Column.OWN_SHAPES + 4), np.int64)
+        table[:, :3], table[:, Column.PIXELS] = size, size.prod(axis=1)
+        table[:, Column.CELLS] = cells(*size.T, cell=PlanOptions.token_size)
+        table[:, Column.FORM] = table[:, Column.OWN_SHAPES] = places % 3
+        table[:, Column.TOKENS] = table[:, Column.CELLS] + places % 3
+        return table
+
+    def name_sample(self, place):
+        return f"{self.name}: sample {place}"
+
+    def report_drawn(self, drawn, places, passes, stage):
+        self.passed_over += places.tolist()
 
 
-def datasets(*counts, weights=None):
-    weights = weights or [None] * len(counts)
+def datasets(*rows, weights=None, **alike):
+    weights = weights or [None] * len(rows)
     return [
-        DatasetCounts(f"set{i}", np.array(shards, np.int64), weight, f"content{i}")
-        for i, (shards, weight) in enumerate(zip(counts, weights, strict=True))
+        MadeUp(f"set{number}", own, weight=weight, **alike)
+        for number, (own, weight) in enumerate(zip(rows, weights, strict=True))
     ]
 
 
-def planner(data, world=1, accumulate=1, per_node=8, rank=0, measure=None, **options):
+def planner(data, world=1, accumulate=1, per_node=8, rank=0, **options):
+    unsaid = ("stages", "loss_unit")
+    words = {name: str(value) for name, value in options.items() if name not in unsaid}
     cluster = Cluster(rank, world, per_node, accumulate)
-    return Planner(data, measure or Shapes(), replace(DEFAULTS, **options), cluster)
+    return Planner(data, PlanOptions(words=words, **options), cluster)
 
 
 def keys(*batches):
-    """The (data set, shard, row) of the valid rows."""
+    """The (data set, place) of the valid rows."""
     return [
-        tuple(key)
-        for b in batches
-        for key in np.column_stack([b.dataset, b.shard, b.row])[b.valid].tolist()
+        tuple(k) for b in batches for k in np.column_stack([b.dataset, b.place])[b.valid].tolist()
     ]
 
 
 def every_key(data):
-    return [
-        (index, shard, row)
-        for index, dataset in enumerate(data)
-        for shard, count in enumerate(dataset.counts)
-        for row in range(count)
-    ]
+    return [(number, place) for number, one in enumerate(data) for place in one.places()]
 
 
 def take_steps(plan, count, position=None):
     """The next steps, each as a flat list of batches."""
     steps = islice(plan.steps(position or plan.start(0)), count)
-    return [[batch for rank in step.batches for batch in rank] for step in steps]
+    return [flat(step.batches) for step in steps]
 
 
 def epoch_steps(plan, position=None):
     steps = []
     for step in plan.steps(position or plan.start(0)):
-        steps.append([batch for rank in step.batches for batch in rank])
+        steps.append(flat(step.batches))
         if steps[-1][-1].ends_epoch:
             return steps
 
@@ -84,4 +121,5 @@ def flat(steps):
 
 def whole(batch):
     """Everything about a batch, in a form that compares."""
-    return [v.tolist() if isinstance(v, np.ndarray) else v for v in vars(batch).values()]
+    values = (getattr(batch, one.name) for one in fields(batch))
+    return [value.tolist() if isinstance(value, np.ndarray) else value for value in values]

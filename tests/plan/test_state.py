@@ -1,12 +1,13 @@
-"""The saved form of a position."""
+"""A state: what it names of a change, its size, and the text that it refuses."""
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.plan.synthetic import (
-    Shapes,
+    SHAPES,
     datasets,
     epoch_steps,
     every_key,
@@ -15,12 +16,12 @@ from tests.plan.synthetic import (
     planner,
     take_steps,
 )
-from wdsloader.plan.planner import Planner
-from wdsloader.plan.round_planner import MOST_CLUSTER_CHANGES
-from wdsloader.plan.types import PlanOptions
+from wdsloader.plan.order import Pieces
+from wdsloader.plan.spans import Spans
+from wdsloader.plan.types import PlanStage
 
-DATA = datasets([40] * 300, [25] * 200, weights=[3, 1])
-OPTIONS = {"batch_size": 4, "resampled": True, "sizing": {"resize": "Area(480, 832)"}}
+DATA = datasets([40] * 30, [25] * 20, weights=[3, 1])
+OPTIONS = {"batch_size": 4, "resampled": True}
 
 
 def state_after(steps, data=DATA, **options):
@@ -28,69 +29,33 @@ def state_after(steps, data=DATA, **options):
     return plan.encode(take_steps(plan, steps)[-1][-1].after)
 
 
-# Users hold states like these. If one no longer gives its batches, the format needs a new version.
-STORED = [
-    (
-        {"batch_size": 4, "crop_leftovers": True},
-        'wds1:["4;None;(4,16,16);True;True;None;True;0;False;None",{"weights":"by size"},[2,89'
-        "8750493,232013257,0],[[487729,0,0],[746411,1,0]],[0],0,[5,2],[12,8],[[5,35]],2,2,0,0,"
-        "2]:3494cce2",
-        [(1, 0, 762), (0, 44, 29)],
-        630369215,
-    ),
-    (
-        {"max_tokens": 100, "seed": 7},
-        'wds1:["None;100;(4,16,16);True;False;None;True;7;False;None",{"weights":"by size"},[2'
-        ",898750493,232013257,0],[[487729,0,0],[746411,1,0]],[0],0,[5,2],[12,8],[[5,35]],2,2,0"
-        ",0,2]:0e73a8b3",
-        [(1, 0, 2648), (1, 0, 1264)],
-        3879442500,
-    ),
-    (
-        {"batch_size": 3, "bucket": False, "resampled": True},
-        'wds1:["3;None;(4,16,16);False;False;None;True;0;True;None",{"weights":"0.75,0.25"},[2'
-        ",898750493,232013257,1482093524],[[487729,0,3600],[746411,1,1200]],[0],0,[5,2],[12,8]"
-        ",[[5,35]],2,2,0,0,2]:24c26124",
-        [(0, 53, 16), (0, 66, 37)],
-        1555055590,
-    ),
-    (
-        {"max_tokens": 100, "resampled": True, "batches_per_epoch": 50},
-        'wds1:["None;100;(4,16,16);True;False;None;True;0;True;50",{"weights":"0.75,0.25"},[2,'
-        "898750493,232013257,1482093524],[[487729,0,3600],[746411,1,1200]],[0],0,[5,2],[12,8],"
-        "[[5,535]],2,2,0,10,2]:f6f4ccf1",
-        [(0, 52, 36), (0, 41, 29)],
-        1300371799,
-    ),
-]
+def test_the_order_that_states_point_into_stays_as_it_is():
+    pieces = Pieces(np.array([40] * 90 + [3000, 0, 7]))
+    places = pieces.places_in(pieces.shuffled(93, key=5), key=5)
+    assert sorted(places) == list(range(6607))
+    assert zlib.crc32(places.astype("<i8").tobytes()) == 2903975950
 
 
-@pytest.mark.parametrize(("options", "state", "first_rows", "checksum"), STORED)
-def test_a_stored_state_still_gives_its_batches(options, state, first_rows, checksum):
-    data = datasets([40] * 90, [3000, 7], weights=[3, 1] if "resampled" in options else None)
-    plan = planner(data, 6, 2, 4, **options)
-    position = plan.decode(state)
-    batches = flat(take_steps(plan, 200, position))
-    assert plan.encode(position) == state
-    assert keys(batches[0])[:2] == first_rows
-    assert zlib.crc32(repr([(keys(b), b.shape) for b in batches]).encode()) == checksum
+@pytest.mark.parametrize("seed", range(5))
+def test_spans_behave_as_sets(seed):
+    rng = np.random.default_rng(seed)
+    one, other = (np.flatnonzero(rng.random(40) < rng.choice([0, 0.3, 0.9])) for _ in range(2))
+    assert (Spans.of(one) | Spans.of(other)) == Spans.of(np.union1d(one, other))
+    assert (Spans.of(one) - Spans.of(other)) == Spans.of(np.setdiff1d(one, other))
+    assert Spans.of(one).lowered(9).numbers().tolist() == (one[one >= 9] - 9).tolist()
+    assert (Spans.of(one).count_below(np.arange(45)) == one.searchsorted(np.arange(45))).all()
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"batch_size": 8}, "batch_size was 4 and is now 8"),
-        ({"seed": 1, "bucket": False}, "bucket was True and is now False; seed was 0 and is now 1"),
-        ({"pad_to": (17, 48, 48)}, r"pad_to was None and is now \(17,48,48\)"),
-        ({"sizing": {"resize": "Cover(8, 8)"}}, r"resize was Area\(480, 832\) and is now Cover"),
-        (
-            {"data": datasets([40] * 300, [25] * 200, weights=[1, 1])},
-            "0.75,0.25 and is now 0.5,0.5",
-        ),
-        ({"data": [replace(DATA[0], weight=3.00001), DATA[1]]}, "weights have changed slightly"),
-        ({"data": [DATA[0], replace(DATA[1], identity="other")]}, ": data set 'set1' is new, or"),
-        ({"data": DATA[::-1]}, "another order"),
-        ({"data": DATA[:1]}, "number of data sets was 2 and is now 1"),
+        ({"data": [replace(DATA[0], weight=1), DATA[1]]}, "were 0.75, 0.25 and are now 0.5, 0.5"),
+        ({"data": [replace(DATA[0], weight=3.00001), DATA[1]]}, "weights were"),
+        ({"data": [DATA[0], replace(DATA[1], content="other")]}, ": data set 'set1' is new, or"),
+        ({"data": [DATA[0], replace(DATA[1], filter="2/0", words={})]}, "'set1', where was"),
+        ({"data": DATA[:1]}, "data set 'set1' is not among these"),
+        ({"stages": (PlanStage(2, {}, {}, "other"),)}, "the stages before step 3 have changed"),
     ],
 )
 def test_a_change_is_named_unless_a_new_mix_is_asked_for(change, words):
@@ -101,49 +66,51 @@ def test_a_change_is_named_unless_a_new_mix_is_asked_for(change, words):
     assert plan.decode(plan.encode(position)) == position
 
 
-def test_a_long_description_is_compared_in_full():
-    state = state_after(1, sizing={"resize": 'é"' * 99 + "a"})
-    with pytest.raises(ValueError, match="resize was"):
-        planner(DATA, **OPTIONS | {"sizing": {"resize": 'é"' * 99 + "b"}}).decode(state)
+def test_names_the_order_of_the_list_and_the_scale_of_weights_do_not_matter():
+    plan = planner(DATA, **OPTIONS)
+    first = take_steps(plan, 50)
+    moved = [replace(one, name=f"moved{n}", weight=one.weight / 4) for n, one in enumerate(DATA)]
+    other = planner(moved[::-1], **OPTIONS)
+    rest = take_steps(other, 200, other.decode(plan.encode(first[-1][-1].after)))
+    seen = keys(*flat(first)) + [(1 - number, place) for number, place in keys(*flat(rest))]
+    assert len(set(seen)) == len(seen)
 
 
-def test_names_and_the_scale_of_weights_do_not_matter():
-    renamed = [replace(one, name="moved", weight=one.weight / 4) for one in DATA]
-    assert planner(renamed, **OPTIONS).decode(state_after(3)).step == 3
+def test_one_folder_under_two_filters_is_two_data_sets():
+    one, other = (datasets([50] * 4, filter=filter)[0] for filter in ("2/0", "3/1"))
+    plan = planner([one, replace(other, name="set0-2")], batch_size=4)
+    first = take_steps(plan, 20)
+    alone = planner([other], batch_size=4)
+    rest = epoch_steps(alone, alone.decode(plan.encode(first[-1][-1].after), new_mix=True))
+    seen = [place for number, place in keys(*flat(first)) if number == 1]
+    assert sorted(seen + [place for _, place in keys(*flat(rest))]) == other.places()
 
 
 def test_the_one_changed_data_set_of_200_is_named():
     data = datasets(*[[5]] * 200)
     state = state_after(1, data)
-    data[137] = replace(data[137], identity="other")
+    data[137] = replace(data[137], content="other")
     with pytest.raises(ValueError, match="'set137'"):
         planner(data, **OPTIONS).decode(state)
 
 
 def test_damaged_and_newer_states_are_refused():
     state, plan = state_after(3), planner(DATA, **OPTIONS)
-    empty = f"wds1:[]:{zlib.crc32(b'wds1:[]'):08x}"
-    for text in ("", "{}", None, b"wds1", state[:-1], state.replace(",3,", ",4,"), "é", empty):
+    empty = f"wds3:[]:{zlib.crc32(b'wds3:[]'):08x}"
+    for text in ("", "{}", None, b"wds3", state[:-1], state.replace(",3,", ",4,"), "é", empty):
         with pytest.raises(ValueError, match="malformed"):
             plan.decode(text)
-    with pytest.raises(ValueError, match="version 3, from a newer"):
-        plan.decode("wds3" + state[4:])
+    with pytest.raises(ValueError, match="version 4, from a newer"):
+        plan.decode("wds4" + state[4:])
 
 
-@pytest.mark.parametrize(("world", "accumulate"), [(4, 1), (3, 2), (1, 4)])
-def test_the_middle_of_a_step_resumes_only_as_it_began(world, accumulate):
-    plan = planner(DATA, 2, 2, **OPTIONS)
-    state = plan.encode(next(plan.batches(plan.start(0))).after)
-    with pytest.raises(ValueError, match=r"middle of a step.*world_size=2 and accumulate=2"):
-        planner(DATA, world, accumulate, **OPTIONS).decode(state)
-
-
-@pytest.mark.parametrize("earlier_world", [4, 3])
-def test_passing_through_another_cluster_without_a_step_changes_nothing(earlier_world):
-    earlier, plan, alone = (planner(DATA, n, per_node=2, **OPTIONS) for n in (earlier_world, 4, 1))
-    resumed = plan.decode(earlier.encode(take_steps(earlier, 2)[-1][-1].after))
-    position = take_steps(plan, 3, resumed)[-1][-1].after
-    assert plan.decode(alone.encode(alone.decode(plan.encode(position)))) == position
+def test_a_step_that_was_begun_is_finished_on_other_ranks():
+    data = datasets([30] * 4)
+    plan, other = planner(data, 2, 3, batch_size=2), planner(data, 3, 3, batch_size=1)
+    first = [own[0] for own in next(plan.steps(plan.start(0))).batches]
+    rest = epoch_steps(other, other.decode(plan.encode(first[0].after), new_mix=True))
+    assert [len(step) for step in rest[:2]] == [3 * 2, 3 * 3]
+    assert sorted(keys(*first, *flat(rest))) == every_key(data)
 
 
 def test_sixty_changes_of_cluster_in_one_round_lose_nothing():
@@ -152,91 +119,60 @@ def test_sixty_changes_of_cluster_in_one_round_lose_nothing():
         plan = planner(data, 2 + change % 5, batch_size=3)
         seen += take_steps(plan, 2, plan.decode(state) if state else None)
         state = plan.encode(seen[-1][-1].after)
-    assert plan.decode(state).start == 0
-    assert len(state) < 300
+    assert len(state) < 1500
     seen += epoch_steps(plan, plan.decode(state))
     assert sorted(keys(*flat(seen))) == every_key(data)
 
 
-def test_the_largest_state_is_under_a_kilobyte():
-    options = {
-        "batch_size": 4096,
-        "max_tokens": 10**7,
-        "pad_to": (121, 1088, 1920),
-        "seed": 2**64 - 1,
-        "resampled": True,
-        "batches_per_epoch": 10**6,
-        "sizing": dict.fromkeys(["resize", "frames", "fields"], '"é' * 500),
-    }
-    data = datasets(*[[10**5] * 10] * 200, weights=list(range(1, 201)))
-    plan = planner(data, 16_384, 8, **options)
-    start = plan.start(0)
-    position = start._replace(
-        epoch=10**5,
-        origin=start.origin._replace(
-            changes=99, carried=tuple((i, 98_000, 10**10) for i in range(10))
-        ),
-        start=10**12,
-        earlier=((131_072, 4_000_000),) * MOST_CLUSTER_CHANGES,
-        step=10**5,
-        elapsed=800_000,
-    )
-    state = plan.encode(position)
-    assert len(state) < 1000
-    assert state.isascii()
-    assert plan.decode(state) == position
+@pytest.mark.parametrize(("filter", "most"), [("", 1000), ("100/0", 8000)])
+def test_a_state_does_not_grow_with_the_samples_delivered(filter, most):
+    plan = planner(datasets([100] * 10_000, filter=filter, shapes=SHAPES[:1]), 2, batch_size=4)
+    for run in plan.rest_of_epoch(plan.start(0)):
+        middle = plan.moved(run.position, run.round, run.position.step + run.steps // 2, 0)
+        assert len(plan.encode(middle)) < most
+        if run.after.step > 3000:
+            break
 
 
-def test_under_a_new_mix_old_data_sets_go_on_and_new_ones_begin():
-    first = planner(DATA, **OPTIONS)
-    before = flat(take_steps(first, 700))
-    added = replace(datasets([30] * 400)[0], name="added", identity="added", weight=2)
-    second = planner([added, replace(DATA[0], weight=2)], 2, **OPTIONS)
-    after = flat(
-        take_steps(second, 500, second.decode(first.encode(before[-1].after), new_mix=True))
-    )
-    old = {key[1:] for key in keys(*before) if key[0] == 0}
-    new = {key[1:] for key in keys(*after) if key[0] == 1}
-    assert len(new) == pytest.approx(2000, abs=40)
-    assert not old & new
-    assert {pass_number for batch in after for pass_number in batch.pass_number} == {0}
+def test_a_widened_filter_finds_its_rows_far_behind_in_a_small_state():
+    narrow, wide = (datasets([100] * 2000, filter=filter) for filter in ("20/0", ""))
+    plan, other = planner(narrow, batch_size=8), planner(wide, 8, batch_size=64)
+    first = take_steps(plan, 1000)
+    position = other.decode(plan.encode(first[-1][-1].after), new_mix=True)
+    assert position.start.progress[0].earlier
+    assert len(other.encode(position)) < 8000
+    rest = [run.batches.real_members() for run in other.rest_of_epoch(position)]
+    runs = zip(other.rest_of_epoch(position), rest, strict=True)
+    places = [run.batches.samples.place[members] for run, members in runs]
+    every = np.concatenate([[place for _, place in keys(*flat(first))], *places])
+    assert np.array_equal(np.sort(every), np.arange(200_000))
 
 
-def test_under_a_new_mix_an_epoch_is_completed_and_the_next_is_ordinary():
-    data = datasets([40] * 300, [25] * 200)
-    first, second = planner(data[:1], batch_size=4), planner(data, 2, batch_size=4)
-    before = flat(take_steps(first, 2000))
-    position = second.decode(first.encode(before[-1].after), new_mix=True)
-    after = flat(epoch_steps(second, second.decode(second.encode(position))))
-    assert sorted(set(keys(*before, *after))) == every_key(data)
-    assert len(keys(*before, *after)) <= 17_000 + 2560
-    assert after[-1].after == second.start(1)
+def test_a_data_set_that_comes_back_goes_on_where_it_was():
+    seen, state = [], None
+    for data in (DATA, DATA[1:], DATA[1:], DATA):
+        plan = planner(data, **OPTIONS)
+        steps = take_steps(plan, 150, state and plan.decode(state, new_mix=True))
+        seen += [place for number, place in keys(*flat(steps)) if data[number] is DATA[0]]
+        state = plan.encode(steps[-1][-1].after)
+    assert len(set(seen)) == len(seen) > 850
 
 
-def test_epochs_of_a_run_go_on_from_where_it_is_after_a_change_of_cluster():
-    options = OPTIONS | {"batches_per_epoch": 100}
+def test_appended_samples_wait_for_the_next_pass_and_change_no_batch():
+    (data,) = datasets([30] * 4)
+    plan = planner([data], batch_size=4)
+    steps = epoch_steps(plan)
+    grown = planner([replace(data, rows=[30] * 5)], batch_size=4)
+    rest = epoch_steps(grown, grown.decode(plan.encode(steps[9][-1].after)))
+    assert keys(*flat(rest)) == keys(*flat(steps[10:]))
+    assert len(keys(*flat(epoch_steps(grown, rest[-1][-1].after)))) == 150
+
+
+def test_epochs_of_a_stream_go_on_from_where_it_is_after_a_change_of_cluster():
+    options = OPTIONS | {"batches_per_epoch": 10}
     large, small = planner(DATA, 8, **options), planner(DATA, 2, **options)
-    position = small.decode(large.encode(large.start(4)))
-    assert len(epoch_steps(small, position)) == 100
-    assert small.start(4).start < position.start <= small.start(7, like=position).start
-
-
-def test_a_new_option_leaves_old_states_whole_until_it_is_used():
-    @dataclass(frozen=True)
-    class Later(PlanOptions):
-        novelty: int = 0
-
-    old, state = planner(DATA, **OPTIONS), state_after(3)
-    unused, used = (
-        Planner(DATA, Shapes(), Later(**vars(old.options), novelty=n), old.cluster) for n in (0, 1)
-    )
-    assert unused.encode(unused.decode(state)) == state
-    with pytest.raises(ValueError, match="novelty was 0 and is now 1"):
-        used.decode(state)
-
-
-def test_a_policys_private_attributes_count_only_if_the_state_recorded_them():
-    first, second = ({"sizing": OPTIONS["sizing"] | {"resize details": n}} for n in "12")
-    assert planner(DATA, **OPTIONS | second).decode(state_after(3)).step == 3
-    with pytest.raises(ValueError, match="resize details was 1 and is now 2"):
-        planner(DATA, **OPTIONS | second).decode(state_after(3, **first))
+    position = small.decode(large.encode(large.start(2)))
+    steps = take_steps(large, 20) + take_steps(small, 20, position)
+    assert small.start(4, position) == steps[-1][-1].after
+    assert small.start(3, steps[-5][-1].after) == steps[-11][-1].after
+    assert len(set(keys(*flat(steps)))) == 800

@@ -76,3 +76,16 @@ def test_bad_flags(arguments, cause, shards, capsys):
     code, _, error = call(capsys, "plan", shards, *arguments)
     assert code == 1
     assert cause in error
+
+
+def test_a_state_brings_its_cluster(shards, tmp_path, capsys):
+    config = recipe(tmp_path, shards, "batch_size: 1")
+    cluster = {"world_size": 4, "ranks_per_node": 2, "accumulate": 2}
+    planned = list(wl.Loader.from_config(config, rank=3, **cluster).plan())
+    state = f"--state={planned[1]['state']}"
+    found = result(capsys, "plan", config, state)
+    assert [found[name] for name in ("ranks", "ranks_per_node", "accumulate")] == [4, 2, 2]
+    assert (found["steps"], found["samples"]) == (2, 13)
+    batches = result(capsys, "plan", config, state, "--step=0", "--rank=3")["batches"]
+    assert [b["samples"][0]["key"] for b in batches] == [b["key"][0] for b in planned[2:4]]
+    assert result(capsys, "plan", config, state, "--ranks=13")["steps"] == 1

@@ -10,11 +10,12 @@ from dataclasses import replace
 import numpy as np
 
 from wdsloader.catalog.arrays import ArraySurvey, check_arrays
-from wdsloader.catalog.doubts import warn_of_doubts
 from wdsloader.catalog.measurer import Measurer
+from wdsloader.catalog.planned_set import PlannedSet, upgrade_state
 from wdsloader.catalog.slow_paths import warn_of_slow_paths
 from wdsloader.catalog.suitability import find_unsuitable
 from wdsloader.checks import Problems
+from wdsloader.dataset.field_checks import check_spelling
 from wdsloader.dataset.open import Dataset, Version
 from wdsloader.dataset.open_shards import OpenShards
 from wdsloader.dataset.shards import Shards
@@ -81,7 +82,10 @@ class Catalog:
             recipes = stage_recipes(given, self.recipe)
             self.measurer = Measurer(storage, self.datasets, kept, self.fields, recipes, options)
             check_arrays(surveys, self.measurer.readings, are_mixed=not options.apart)
-            warn_of_doubts(self.measurer, storage, self.datasets, self.fields, self.name_sample)
+            self.planned = [
+                PlannedSet(storage, dataset, kept[number], self.measurer, number, reporter)
+                for number, dataset in enumerate(self.datasets)
+            ]
         problems.refuse()
         warn_of_slow_paths(self.datasets)
 
@@ -102,17 +106,8 @@ class Catalog:
             return Catalog(storage, self._options, self._sets, reporter, lambda n, _: versions[n])
 
     def planner(self, cluster: plan.Cluster) -> Planner:
-        own = self.measurer
-        datasets = [own.counts(number, 0) for number in range(len(self.datasets))]
-        return Planner(
-            datasets, own.measure, own.options, cluster, self.name_sample, own.at_version
-        )
-
-    def name_sample(self, dataset: int, shard: int, row: int, view: int = 0) -> str:
-        own = self.datasets[dataset]
-        place = own.starts[shard] + own.views[view].rows(self.storage, shard)[row : row + 1]
-        found = own.gather(self.storage, place)
-        return f"{found.shard[0]}: sample {found.key[0] or '(since removed)'}"
+        upgrade = functools.partial(upgrade_state, self.planned)
+        return Planner(self.planned, self.measurer.options, cluster, upgrade)
 
 
 def _open(storage: Storage, sets: Sequence[Shards], agree: Agree) -> list[Dataset]:
@@ -120,13 +115,15 @@ def _open(storage: Storage, sets: Sequence[Shards], agree: Agree) -> list[Datase
     for number, shards in enumerate(sets):
         with problems.noting():
             version = functools.partial(agree, _name_for_ranks(number, shards))
-            opened.append(Dataset(storage, shards, at_hand, version))
+            opened.append(Dataset(storage, shards, at_hand, version, training=True))
     problems.refuse()
+    check_spelling([(dataset.table, dataset.fields) for dataset in opened])
     kinds = {name: d.fields[name].kind for d in opened for name in _present_fields(d)}
     for number, shards in enumerate(sets):
         if fields := _with_borrowed_kinds(shards, opened[number], kinds):
             same = functools.partial(_given, opened[number].version)
-            opened[number] = Dataset(storage, replace(shards, fields=fields), at_hand, same)
+            borrowing = replace(shards, fields=fields)
+            opened[number] = Dataset(storage, borrowing, at_hand, same, training=True)
     _name_apart(opened, sets)
     return opened
 
@@ -189,7 +186,7 @@ def _with_samples(datasets: Sequence[Dataset]) -> list[Dataset]:
     """An empty data set may stand beside others, unless it was promised a share."""
     kept = [dataset for dataset in datasets if dataset.counts.any()]
     for dataset in datasets:
-        if not dataset.counts.any() and (dataset.weight or not kept or dataset.manifest.samples):
-            cause = "no sample meets `where`" if dataset.manifest.samples else "it holds no sample"
+        if not dataset.counts.any() and (dataset.weight or not kept or dataset.table.live):
+            cause = "no sample meets `where`" if dataset.table.live else "it holds no sample"
             raise DataError(f"{dataset.label}: {cause}")
     return kept

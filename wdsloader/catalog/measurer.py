@@ -1,10 +1,9 @@
-"""What the plan is told of a loader's opened data sets."""
+"""The shapes and tokens that a loader's samples will have, worked out from the indexes."""
 
-import functools
 import zlib
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,11 @@ from wdsloader.fields.kind import BatchField
 from wdsloader.fields.measuring import has_batch_shape, measure_samples, measured_fields
 from wdsloader.fields.recipe import Recipe
 from wdsloader.fields.table import Reading
-from wdsloader.geometry.draws import Draws
+from wdsloader.geometry.draws import Draws, turns
 from wdsloader.geometry.policy import as_policy, behaviour, describe
-from wdsloader.options.loading import crops_leftovers, with_own
-from wdsloader.plan.ordering import ranges, run_starts
+from wdsloader.options.loading import with_own
 from wdsloader.plan.sizing import sample_draws
-from wdsloader.plan.types import DatasetCounts, PlanOptions, Slice, Version
+from wdsloader.plan.types import PlanOptions
 from wdsloader.storage import Storage
 
 _AT_ONCE = 2**18  # samples, since each member of each takes memory while they are measured
@@ -38,9 +36,14 @@ class Measurer:
         recipes: Sequence[Recipe],
         options: PlanOptions,
     ) -> None:
-        self._storage, self._datasets, self._sets, self._fields = storage, datasets, sets, fields
+        self._storage, self._datasets, self._fields = storage, datasets, fields
         leading = tuple(dict.fromkeys(name for dataset in datasets for name in dataset.leading))
         names = options.tokens or (leading if recipes[0].pack else ())
+        if options.max_tokens and not (names or leading):
+            raise ValueError(
+                "max_tokens counts a sample's picture, and these have none. Name the arrays to "
+                'count, as in tokens=["emb"], or give batch_size alone'
+            )
         _check_tokens(names, fields, options)
         _check_weights(options, {one.name: one.weight for one in datasets})
         self.readings = [  # by stage, and then by data set
@@ -63,70 +66,55 @@ class Measurer:
             aligned=(len(aligned) - stills, stills) if names else (1, 0),
             has_own_shapes=bool(self._own_shapes),
         )
-        if details := [part for one in self.readings[0] for part in _details(one, self.options)]:
-            words = f"{zlib.crc32(ascii(details).encode()):08x}"
-            sizing = {**options.sizing, "the checksum of fields' own resizes and nulls": words}
-            self.options = replace(self.options, sizing=sizing)
 
-    def at_version(self, number: int, version: Version) -> DatasetCounts:
-        return self.counts(number, self._datasets[number].view(self._storage, version))
+    def words_of(self, number: int) -> dict[str, str]:
+        """What else changes the shapes of a data set's samples, for a state to compare."""
+        details = _details(self.readings[0][number], self.options)
+        if not details:
+            return {}
+        checksum = zlib.crc32(ascii(details).encode())
+        return {"the checksum of fields' own resizes and nulls": f"{checksum:08x}"}
 
-    def counts(self, number: int, view: int) -> DatasetCounts:
-        dataset, shards = self._datasets[number], self._sets[number]
-        one = dataset.views[view]
-        version = one.version if max(one.version, default=1) > 1 else ()
-        own: dict[str, Any] = {"batch_size": shards.batch_size} if shards.batch_size else {}
-        if shards.resize is not None:
-            own["crop_leftovers"] = crops_leftovers(as_policy(shards.resize), self.options)
-        return DatasetCounts(
-            dataset.name,
-            one.counts,
-            dataset.weight,
-            one.identity,
-            version,
-            view,
-            shards.repeats,
-            own,
-        )
-
-    def measure(self, slices: Sequence[Slice], stage: int = 0) -> np.ndarray:
-        by_view: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for position, one in enumerate(slices):
-            by_view[one.dataset, one.view].append(position)
-        lengths = np.array([one.stop - one.start for one in slices], np.int64)
-        starts, table = run_starts(lengths), np.zeros((0, 4), np.int64)
-        for positions in map(np.array, by_view.values()):
-            edges = np.flatnonzero(np.diff(np.cumsum(lengths[positions]) // _AT_ONCE)) + 1
-            for some in np.split(positions, edges if self.options.tokens else []):
-                found = self._measure([slices[position] for position in some], stage)
-                if len(some) == len(slices):
-                    return found
-                if not len(table):
-                    table = np.empty((lengths.sum(), found.shape[1]), np.int64)
-                table[ranges(starts[some], lengths[some])] = found
+    def measure(
+        self, number: int, places: np.ndarray, passes: np.ndarray, stage: int
+    ) -> np.ndarray:
+        """The plan's table for these samples of one data set, each on its pass."""
+        table = self._measure(number, places[:_AT_ONCE], passes[:_AT_ONCE], stage)
+        if len(places) > _AT_ONCE:
+            first, table = table, np.empty((len(places), table.shape[1]), np.int64)
+            table[:_AT_ONCE] = first
+            for start in range(_AT_ONCE, len(places), _AT_ONCE):
+                some = slice(start, start + _AT_ONCE)
+                table[some] = self._measure(number, places[some], passes[some], stage)
         return table
 
-    def _measure(self, slices: Sequence[Slice], stage: int) -> np.ndarray:
-        """Slices of one version of one data set."""
-        number, own = slices[0].dataset, [one[2:5] for one in slices]
-        view = self._datasets[number].views[slices[0].view]
-        return measure_samples(
-            view.shapes(self._storage, own),
-            functools.partial(view.extents, self._storage, own),
-            functools.partial(self._draws, slices),
-            self.readings[stage][number],
-            self._fields,
-            self._own_shapes,
-            self.options,
-        )
+    def _measure(
+        self, number: int, places: np.ndarray, passes: np.ndarray, stage: int
+    ) -> np.ndarray:
+        dataset, seed, turn = self._datasets[number], self.options.seed, None
+        if dataset.variants > 1:
+            turn = turns(seed, passes, *dataset.table.locate(places))
 
-    def _draws(self, slices: Sequence[Slice]) -> Draws:
-        table = np.array(slices, np.int64)
-        start, lengths = table[:, 3], table[:, 4] - table[:, 3]
-        places = np.repeat(table[:, :3].astype(np.uint64), lengths, axis=0)
-        rows = ranges(start, lengths).astype(np.uint64)
-        dataset, pass_number, shard = places.T
-        return sample_draws(self.options.seed, dataset, pass_number, shard, rows)
+        def draws() -> Draws:
+            keys = passes, *dataset.table.locate(places)
+            return sample_draws(seed, number, *(key.astype(np.uint64) for key in keys))
+
+        stored = dataset.shapes(self._storage, places, turn)
+        members = partial(dataset.extents, self._storage, places, turns=turn)
+        return self.table_of(number, stored, members, draws, self.options, stage)
+
+    def table_of(
+        self,
+        number: int,
+        stored: np.ndarray,
+        members: Callable[[str], np.ndarray],
+        draws: Callable[[], Draws],
+        options: PlanOptions,
+        stage: int,
+    ) -> np.ndarray:
+        """`stored` has the samples' shapes, and `members` gives a field's members' extents."""
+        reading, own_shapes = self.readings[stage][number], self._own_shapes
+        return measure_samples(stored, members, draws, reading, self._fields, own_shapes, options)
 
     def shown(self, shape: tuple[int, ...]) -> tuple[Any, ...]:
         """A batch's shape in the plan, as `Loader.shapes` gives it."""
@@ -164,13 +152,13 @@ def _check_tokens(
                 f"tokens names {name!r}, which is of kind {fields[name].kind.name}. Only pictures, "
                 "latents and arrays have tokens: name a text's stored embedding or ids"
             )
-    for key, is_added in (("tokens", names), ("stage", options.stages is not None)):
+    for key, is_added in (("tokens", names), ("stage", options.stages)):
         if is_added and key in fields:
             raise ValueError(f"with these options {key!r} is a batch key; rename the field")
 
 
 def _check_weights(options: PlanOptions, given: Mapping[str, float | None]) -> None:
-    for stage in options.stages or ():
+    for stage in options.stages:
         where = f"the stage at step {stage.step}"
         for name in stage.weights.keys() - given.keys():
             raise ValueError(f"{where} weighs {name!r}, but the data sets are {', '.join(given)}")

@@ -11,9 +11,7 @@ from wdsloader.catalog.tables import follow_changes, forget_tars, planned_table
 from wdsloader.errors import DataError
 from wdsloader.fields.table import BatchTable, interleaved, shown_rows
 from wdsloader.geometry.draws import mix
-from wdsloader.geometry.policy import alternatives
-from wdsloader.geometry.template import Template
-from wdsloader.plan.types import PlannedBatch, Position
+from wdsloader.plan.position import PlannedBatch, Position
 from wdsloader.runtime.batch_job import BatchRequest
 from wdsloader.runtime.collate import identify
 from wdsloader.storage import FileChanged
@@ -95,11 +93,10 @@ def _groups(batches: Iterable[Gated]) -> Iterator[list[Gated]]:
 
 def _table(catalog: Catalog, batches: Sequence[PlannedBatch]) -> BatchTable:
     """Of batches of one stage, one after another."""
-    numbers, passes, valid, sizes = (
+    numbers, places, passes, valid, sizes = (
         np.concatenate([getattr(batch, column) for batch in batches])
-        for column in ("dataset", "pass_number", "valid", "size")
+        for column in ("dataset", "place", "pass_number", "valid", "size")
     )
-    places = np.concatenate([_places(catalog, batch) for batch in batches])
     readings, parts = catalog.measurer.readings[batches[0].stage], []
     for number in set(numbers.tolist()):
         own, dataset = np.flatnonzero(numbers == number), catalog.datasets[number]
@@ -115,33 +112,11 @@ def _table(catalog: Catalog, batches: Sequence[PlannedBatch]) -> BatchTable:
     return table
 
 
-def _places(catalog: Catalog, batch: PlannedBatch) -> np.ndarray:
-    places = []
-    for number, view, shard, row in np.array([batch.dataset, batch.view, batch.shard, batch.row]).T:
-        dataset = catalog.datasets[number]
-        places.append(dataset.starts[shard] + dataset.views[view].rows(catalog.storage, shard)[row])
-    return np.array(places)
-
-
-def _take_template(catalog: Catalog, number: int, table: BatchTable, row: int, size: Any) -> None:
-    own = table.rows[row : row + 1]
-    pinned = planned_table(
-        catalog.storage, catalog.datasets[number], table.reading(row), own["place"], own["pass"],
-        seed=catalog.given.seed, number=number, within=size,
-    )  # fmt: skip
-    own[:] = pinned.rows
-    for name, pictures in pinned.pictures.items():
-        table.pictures[name][row] = pictures[0]
-
-
 def _hold_to_plan(catalog: Catalog, number: int, table: BatchTable, planned: np.ndarray) -> None:
     """A row that is not of the planned size would not fit its batch."""
     rows, dataset = table.rows, catalog.datasets[number]
     for row in np.flatnonzero(~rows["failed"] & (rows["canvas"] != planned).any(axis=1)).tolist():
         found, wanted = tuple(rows["canvas"][row].tolist()), tuple(planned[row].tolist())
-        if all(isinstance(one, Template) for one in alternatives(table.reading(row).recipe.policy)):
-            _take_template(catalog, number, table, row, wanted)
-            continue
         sample = catalog.storage, rows["place"][row : row + 1], rows["turn"][row : row + 1]
         if dataset.shapes(*sample) == dataset.gather(*sample).shape:
             raise DataError(

@@ -22,12 +22,12 @@ def has_batch_shape(
 
 
 def _may_lead(field: BatchField, fields: Mapping[str, BatchField]) -> bool:
-    return field.kind.lead == max(one.kind.lead for one in fields.values())
+    return field.kind.lead == max(one.kind.lead for one in fields.values()) > 0
 
 
 def measured_fields(reading: Reading, options: PlanOptions) -> list[str]:
     """Those whose own shapes decide the plan."""
-    exact = reading.leading if options.leftovers == "short" else ()
+    exact = reading.leading if options.one_shape else ()
     return list(dict.fromkeys([*options.tokens, *exact]))
 
 
@@ -45,7 +45,10 @@ def measure_samples(
     `own_shapes` are the fields that get columns of their own.
     """
     recipe, cell, draws = reading.recipe, options.token_size, cache(draws)
-    size = planned_sizes(stored, recipe.policy, recipe.frames, draws)
+    if reading.leading:
+        size = planned_sizes(stored, recipe.policy, recipe.frames, draws)
+    else:  # Prompts or embeddings alone count as one pixel.
+        size = np.ones((len(stored), Column.CELLS), np.int64)
     names = measured_fields(reading, options)
     if not names and options.loss_unit != "token":
         return size
@@ -53,12 +56,12 @@ def measure_samples(
     table = np.zeros((len(size), Column.OWN_SHAPES + 4 * len(starts)), np.int64, order="F")
     table[:, : Column.CELLS] = size
     table[:, Column.CELLS] = cells(*size[:, :3].T, cell=cell)
-    if options.loss_unit == "token":  # The content may be smaller than the picture.
-        table[:, Column.CELLS] = planned_sizes(stored, recipe.policy, recipe.frames, draws, cell)[
-            :, 3
-        ]
+    if options.loss_unit == "token" and reading.leading:
+        # The content may be smaller than the picture.
+        in_cells = planned_sizes(stored, recipe.policy, recipe.frames, draws, cell)
+        table[:, Column.CELLS] = in_cells[:, Column.PIXELS]
     if not options.tokens:
-        table[:, Column.TOKENS] = table[:, Column.ALIGNED] = cells(*size[:, :3].T, cell=cell)
+        table[:, Column.TOKENS] = cells(*size[:, :3].T, cell=cell)
     samples, form = PlannedSamples(reading, size, draws), np.zeros(len(size), np.uint64)
     for number, name in enumerate(names):
         if name not in reading.fields:
@@ -73,7 +76,6 @@ def measure_samples(
         if name in options.tokens:
             tokens = (count * cells(*np.moveaxis(extents[..., 1:], 2, 0), cell=cell)).sum(axis=1)
             table[:, Column.TOKENS] += tokens
-            table[:, Column.ALIGNED] += tokens * field.kind.is_aligned
         if not options.pack:
             for slot in range(extents.shape[1]):
                 exact = mix(number, slot, *extents[:, slot].T.astype(np.uint64))
@@ -84,9 +86,9 @@ def measure_samples(
         elif options.pad_to and _may_lead(field, fields):
             too_large = (extents[:, 0, 1:] > options.pad_to).any(axis=1)
             table[too_large, :3] = extents[too_large, 0, 1:]  # for the plan to refuse
-    last = fields[reading.leading[-1]]
     for name, start in starts.items():
-        if _may_lead(fields[name], fields):
+        if reading.leading and _may_lead(fields[name], fields):
+            last = fields[reading.leading[-1]]
             # It has the batch's shape if it is absent, or is the last that some row has.
             sets_shape = name == last.name or (last.irregular and name in reading.leading)
             padded, sides = sets_shape | (table[:, start] == 0), table[:, start + 1 : start + 4]

@@ -89,7 +89,7 @@ class LightningSupport:
     def _correct_length(self, loop: Any, iterable: Any) -> None:
         """Epochs differ in length under a token budget, and after a resume on other ranks."""
         cursor, epoch_loop = self._cursor, loop.epoch_loop
-        progress, length = epoch_loop.batch_progress, cursor.batches_left()
+        progress, length = epoch_loop.batch_progress, cursor.planner.batches_left(cursor.position)
         if epoch_loop.restarting and not progress.is_last_batch:
             length += progress.current.ready
         elif epoch_loop.restarting and getattr(epoch_loop, "restarted_on_train_batch_end", False):

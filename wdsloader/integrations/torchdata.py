@@ -41,6 +41,6 @@ def worker_state(cursor: Cursor, turn: WorkerTurn) -> dict[str, Any]:
 
 def load_worker_state(cursor: Cursor, saved: Mapping[str, Any], worker: int) -> None:
     """The state is decoded when the pass begins, once the workers know whose is the latest."""
-    progress = cursor.progress(saved["state"])
+    progress = cursor.planner.progress(saved["state"])
     epoch, skip = saved.get("worker", (progress[0], worker))[:2]
     cursor.saved_turn = SavedTurn(Start(epoch, saved["state"]), skip, progress)

@@ -12,11 +12,9 @@ from wdsloader.fields.padded import Padded
 from wdsloader.fields.patches import as_patches
 from wdsloader.fields.recipe import Recipe
 from wdsloader.geometry.frames import ALL_FRAMES
-from wdsloader.geometry.policy import ResizePolicy, alternatives, as_policy
-from wdsloader.geometry.template import Template
+from wdsloader.geometry.policy import as_policy
 from wdsloader.media.output import UINT8, PixelFormat
 from wdsloader.options.options import Options
-from wdsloader.plan.types import PlanOptions
 from wdsloader.runtime.device import check_device
 from wdsloader.runtime.feed import Resources
 from wdsloader.runtime.transform import as_sample_function
@@ -60,11 +58,6 @@ def with_own(recipe: Recipe, own: Any) -> Recipe:
 def stage_recipes(given: Options, recipe: Recipe) -> list[Recipe]:
     """The loader's own, and then each stage's."""
     return list(accumulate(given.stages or (), with_own, initial=recipe))
-
-
-def crops_leftovers(policy: ResizePolicy, options: PlanOptions) -> bool:
-    may_pad = options.bucket and not options.pack and options.leftovers == "pad"
-    return may_pad and all(isinstance(one, Template) for one in alternatives(policy))
 
 
 def _pixel_format(given: Options) -> PixelFormat:

@@ -1,16 +1,18 @@
-"""Checks the loader's options that decide the plan, and puts them into words for its state."""
+"""The loader's options that decide the plan, and the words for them that its state holds."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from wdsloader.dataset.shards import Shards
-from wdsloader.errors import logger
+from wdsloader.dataset.where import parse_where
 from wdsloader.fields.field import Field, parse_fields
 from wdsloader.fields.recipe import Recipe
 from wdsloader.geometry.frames import ALL_FRAMES
 from wdsloader.geometry.pad import FitPad
 from wdsloader.geometry.policy import (
+    ResizePolicy,
     StoredSize,
     alternatives,
     as_policy,
@@ -19,52 +21,77 @@ from wdsloader.geometry.policy import (
 )
 from wdsloader.geometry.template import Template
 from wdsloader.limits import MAX_BATCH_ROWS
-from wdsloader.options.loading import crops_leftovers, stage_recipes
+from wdsloader.options.loading import stage_recipes
 from wdsloader.options.options import Options
 from wdsloader.plan.costs import constant_rows
 from wdsloader.plan.stages import Stage, as_stages
-from wdsloader.plan.types import PlanOptions, PlanStage
+from wdsloader.plan.types import BatchForm, PlanOptions, PlanStage
+
+_NAMED_IN_STATES = (
+    "batch_size", "max_tokens", "token_size", "pack", "bucket", "leftovers", "pad_to", "shuffle",
+    "seed", "resampled", "batches_per_epoch", "mix",
+)  # fmt: skip
+_LONGEST_FILTER = 200  # characters; a longer one is cut, and known by its checksum
 
 
 def make_plan_options(given: Options, sets: Sequence[Shards], recipe: Recipe) -> PlanOptions:
-    recipes = stage_recipes(given, recipe)
+    frames, height, width = given.token_size
     options = PlanOptions(
         batch_size=given.batch_size,
         max_tokens=given.max_tokens,
-        token_size=given.token_size,
+        token_size=(frames, height, width),
+        tokens=tuple(recipe.tokens),
+        form=_batch_form(given),
         bucket=given.bucket,
-        crop_leftovers=False,
-        pad_to=given.pad_to,
+        attention_tokens=given.attention_tokens,
         shuffle=given.shuffle,
         seed=given.seed,
         resampled=given.resampled,
         batches_per_epoch=given.batches_per_epoch,
-        sizing=_describe_sizing(sets, recipe),
-        tokens=tuple(recipe.tokens),
-        pack=recipe.pack and given.leftovers != "short",  # Rows of one shape need no packing.
-        attention_tokens=given.attention_tokens,
-        leftovers=given.leftovers,
         mix=given.mix,
         loss_unit=given.loss_unit,
+        words=_words(given, recipe),
         apart=_are_apart(sets, recipe, given.mix),
-        sifts=given.resampled and given.on_error == "skip",
     )
-    options = replace(options, crop_leftovers=crops_leftovers(recipe.policy, options))
+    options = replace(options, one_template=_has_one_template(recipe.policy, options))
     _check_rows(options)
-    if given.stages is None:
-        return options
-    stages = _plan_stages(as_stages(given.stages), recipes[1:], sets, options)
-    return replace(options, stages=stages)
+    recipes = stage_recipes(given, recipe)[1:]
+    return replace(options, stages=_plan_stages(as_stages(given.stages), recipes, sets, options))
+
+
+def _batch_form(given: Options) -> BatchForm:
+    if given.pad_to is not None:
+        frames, height, width = given.pad_to
+        return frames, height, width
+    if given.leftovers == "short":  # Rows of one shape need no packing.
+        return "one_shape"
+    return "packed" if given.pack else "padded"
+
+
+def own_options(shards: Shards, options: PlanOptions) -> dict[str, Any]:
+    """Those of `PlanOptions` that a data set has of its own."""
+    own: dict[str, Any] = {}
+    if shards.batch_size:
+        own["batch_size"] = shards.batch_size
+    if shards.resize is not None:
+        own["one_template"] = _has_one_template(as_policy(shards.resize), options)
+    return own
+
+
+def _has_one_template(policy: ResizePolicy, options: PlanOptions) -> bool:
+    """A model that takes templates takes no padding beside a picture."""
+    may_pad = options.bucket and not (options.pack or options.one_shape)
+    return may_pad and all(isinstance(one, Template) for one in alternatives(policy))
 
 
 def _are_apart(sets: Sequence[Shards], recipe: Recipe, mix: str) -> bool:
+    if mix == "step" or any(shards.batch_size for shards in sets):
+        return True
     own = [as_policy(shards.resize) for shards in sets if shards.resize is not None]
     # These give a batch keys of their own, which rows of another policy would lack.
     special = (FitPad,) if recipe.pack else (FitPad, Template)
-    differ = bool(own) and any(
-        isinstance(p, special) for one in (recipe.policy, *own) for p in alternatives(one)
-    )
-    return mix == "step" or differ or any(shards.batch_size for shards in sets)
+    policies = [one for policy in (recipe.policy, *own) for one in alternatives(policy)]
+    return bool(own) and any(isinstance(one, special) for one in policies)
 
 
 def _check_rows(options: PlanOptions) -> None:
@@ -81,16 +108,9 @@ def _plan_stages(
     found = [PlanStage(0, {}, {}, "")]
     for stage, recipe in zip(stages, recipes, strict=True):
         changes = {name: value for name, value in stage.changes.items() if name != "weights"}
-        for name in changes:
-            if all(getattr(shards, name, None) is not None for shards in sets):
-                logger.warning(
-                    "the stage at step %d changes %s in vain: every data set has its own, which "
-                    "wins. Give the loader the one that is to change.", stage.step, name,
-                )  # fmt: skip
-        names = ("batch_size", "max_tokens")
-        limits: dict[str, Any] = {name: changes[name] for name in names if name in changes}
+        limits = {name: changes[name] for name in ("batch_size", "max_tokens") if name in changes}
         own: dict[str, Any] = {**found[-1].options, **limits}
-        own["crop_leftovers"] = crops_leftovers(recipe.policy, options)
+        own["one_template"] = _has_one_template(recipe.policy, options)
         own["apart"] = _are_apart(sets, recipe, options.mix)
         _check_rows(replace(options, **own))
         words = describe([*changes.items()]) + (behaviour(recipe.policy) or "")
@@ -99,19 +119,36 @@ def _plan_stages(
     return tuple(found[1:])
 
 
-def _describe_sizing(sets: Sequence[Shards], recipe: Recipe) -> Mapping[str, str]:
-    fields = [parse_fields(shards.fields) for shards in sets]
-    words = {
-        "resize": "None" if isinstance(recipe.policy, StoredSize) else describe(recipe.policy),
-        "frames": "None" if recipe.frames is ALL_FRAMES else describe(recipe.frames),
-        "fields": "; ".join(dict.fromkeys(map(_describe_fields, fields))),
-    }
-    own = list(map(_describe_own, sets))
-    optional = {
-        "resize details": behaviour(recipe.policy),
-        "the data sets' own options": "; ".join(own) if any(own) else None,
-    }
-    return words | {name: text for name, text in optional.items() if text}
+def _words(given: Options, recipe: Recipe) -> dict[str, str]:
+    words = {name: _shown(getattr(given, name)) for name in _NAMED_IN_STATES}
+    words["attention_tokens"] = str(float(given.attention_tokens))
+    words["tokens"] = _shown(tuple(recipe.tokens))
+    words["resize"] = describe(None if isinstance(recipe.policy, StoredSize) else recipe.policy)
+    words["frames"] = describe(None if recipe.frames is ALL_FRAMES else recipe.frames)
+    if details := behaviour(recipe.policy):
+        words["resize details"] = details
+    return words
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return f"({','.join(map(str, value))})"
+    return str(value)
+
+
+def own_words(shards: Shards) -> dict[str, str]:
+    """A data set's options, but for its weight. Those at their defaults are left out."""
+    words = {"fields": _describe_fields(parse_fields(shards.fields))}
+    for name in ("batch_size", "frames", "resize"):
+        if (value := getattr(shards, name)) is not None:
+            words[name] = describe(value)
+    if shards.repeats > 1:
+        words["repeats"] = str(shards.repeats)
+    if details := behaviour(as_policy(shards.resize)):
+        words["resize details"] = details
+    if shards.where:
+        words["where"] = _describe_filter(shards)
+    return words
 
 
 def _describe_fields(fields: Mapping[str, Field]) -> str:
@@ -120,8 +157,14 @@ def _describe_fields(fields: Mapping[str, Field]) -> str:
     return ", ".join(f"{name}={fields[name].member}" for name in names)
 
 
-def _describe_own(shards: Shards) -> str:
-    own = {name: getattr(shards, name) for name in ("batch_size", "frames", "resize")}
-    own["repeats"] = shards.repeats if shards.repeats > 1 else None
-    words = ",".join(f"{name}={describe(v)}" for name, v in own.items() if v is not None)
-    return words + (behaviour(as_policy(shards.resize)) or "")
+def _describe_filter(shards: Shards) -> str:
+    """The same however the conditions and their lists of values are ordered."""
+    conditions = []
+    for column, op, value in parse_where(shards.where):
+        if isinstance(value, list):
+            value = sorted(map(str, value))
+        conditions.append(f"{column} {op} {value}")
+    text = " and ".join(sorted(conditions))
+    if len(text) <= _LONGEST_FILTER:
+        return text
+    return f"{text[:_LONGEST_FILTER]}... ({zlib.crc32(ascii(text).encode()):08x})"

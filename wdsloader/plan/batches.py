@@ -2,18 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from wdsloader.plan.costs import cells, tokens
+from wdsloader.plan.costs import tokens
 from wdsloader.plan.ordering import places, ranges, run_starts
-from wdsloader.plan.samples import Samples
+from wdsloader.plan.samples import Samples, concatenated
 from wdsloader.plan.types import PlanOptions
-
-
-def aspect(size: np.ndarray) -> np.ndarray:
-    return (size[:, 1].astype(np.int64) << 16) // size[:, 2]
 
 
 class Delivered(NamedTuple):
@@ -21,7 +17,6 @@ class Delivered(NamedTuple):
 
     rows: Samples
     valid: np.ndarray
-    cropped: np.ndarray
 
     def loss_units(self, options: PlanOptions) -> np.ndarray:
         pixels = self.rows.pixels
@@ -42,42 +37,33 @@ class Batches:
     real: np.ndarray
     shape: np.ndarray  # before pad_to
     pixels: np.ndarray
-    home: np.ndarray  # the window that it came from
-    crops: np.ndarray  # whether all its rows take its height and width
+    home: np.ndarray  # the node whose window it came from
 
     def __len__(self) -> int:
         return len(self.first)
 
-    def take(self, index: np.ndarray | slice) -> "Batches":
-        return replace(self, **{name: getattr(self, name)[index] for name in _BY_BATCH})
+    def take(self, which: np.ndarray | slice) -> "Batches":
+        return replace(self, **{name: getattr(self, name)[which] for name in _BY_BATCH})
+
+    def real_members(self) -> np.ndarray:
+        return self.members[ranges(self.first, self.real)]
 
     def contents(self) -> Samples:
         """Every row, batch after batch."""
         return self.samples.take(self.members[ranges(self.first, self.rows)])
 
-    def delivered(self, options: PlanOptions) -> Delivered:
-        rows, cell = self.contents(), options.token_size
+    def delivered(self) -> Delivered:
+        rows = self.contents()
         valid = places(self.rows) < np.repeat(self.real, self.rows)
-        usable, cropped = valid & (rows.pixels > 0), np.zeros(len(valid), bool)
-        if self.crops.any():
-            sides = np.repeat(self.shape[:, 1:3], self.rows, axis=0)
-            cropped = np.repeat(self.crops, self.rows) & (sides != rows.size[:, 1:3]).any(axis=1)
-            depth = rows.aligned[cropped] // cells(1, *rows.size[cropped, 1:3].T, cell=cell)
-            rows.size[cropped, 1:3] = sides[cropped]
-            frames, height, width = rows.size[cropped, :3].astype(np.int64).T
-            rows.pixels[cropped] = frames * height * width
-            rows.cells[cropped] = cells(frames, height, width, cell=cell)
-            rows.tokens[cropped] += (
-                depth * cells(1, height, width, cell=cell) - rows.aligned[cropped]
-            )
+        counts = valid & (rows.pixels > 0)
         for column in (rows.pixels, rows.cells, rows.tokens):
-            column *= usable
-        return Delivered(rows, valid, cropped & usable)
+            column *= counts
+        return Delivered(rows, valid)
 
     def loss_units(self, options: PlanOptions) -> int:
         if options.loss_unit == "pixel":
             return int(self.pixels.sum())
-        return int(self.delivered(options).loss_units(options).sum())
+        return int(self.delivered().loss_units(options).sum())
 
     def padded(self, options: PlanOptions) -> np.ndarray:
         if options.pad_to is None:
@@ -88,7 +74,7 @@ class Batches:
         """Each batch's rows and padded shape, or its rows and tokens if it is packed."""
         shape = self.padded(options)
         if options.pack:
-            shape = self.summed(self.delivered(options).rows.tokens)
+            shape = self.summed(self.delivered().rows.tokens)
         return list(map(tuple, np.column_stack([self.rows, shape]).tolist()))
 
     def summed(self, by_row: np.ndarray) -> np.ndarray:
@@ -106,62 +92,52 @@ class Batches:
 _BY_BATCH = [field.name for field in fields(Batches)][2:]
 
 
-def assemble(
-    samples: Samples, members: np.ndarray, rows: np.ndarray, home: np.ndarray, crop: Any
-) -> Batches:
-    """Batches of `rows` successive members each. `crop` gives each one height and width."""
-    first, crops = run_starts(rows), np.broadcast_to(crop, len(rows))
-    size, pixels = samples.size.take(members, axis=0), samples.pixels[members]
-    shape = np.maximum.reduceat(size, first)
-    if crops.any():
-        smallest = np.minimum.reduceat(size[:, 1:3], first)
-        mixed = np.flatnonzero(crops & (smallest != shape[:, 1:3]).any(axis=1))
-        inside, batch = ranges(first[mixed], rows[mixed]), np.repeat(mixed, rows[mixed])
-        # The median aspect crops least, and is the majority's if there is one.
-        by_aspect = inside[np.lexsort((size[inside, 1], aspect(size[inside]), batch))]
-        shape[mixed, 1:3] = size[by_aspect[run_starts(rows[mixed]) + rows[mixed] // 2], 1:3]
-        changed = (size[inside, 1:3] != shape[batch, 1:3]).any(axis=1) & (pixels[inside] > 0)
-        inside, batch = inside[changed], batch[changed]
-        pixels[inside] = shape[batch, 1:3].prod(axis=1, dtype=np.int64) * size[inside, 0]
-    pixels = np.add.reduceat(pixels, first)
-    return Batches(samples, members, first, rows, rows, shape, pixels, home, crops)
+def assemble(samples: Samples, members: np.ndarray, rows: np.ndarray, home: np.ndarray) -> Batches:
+    """Batches of `rows` successive members each."""
+    first = run_starts(rows)
+    shape = np.maximum.reduceat(samples.size.take(members, axis=0), first)
+    pixels = np.add.reduceat(samples.pixels[members], first)
+    return Batches(samples, members, first, rows, rows, shape, pixels, home)
 
 
-def in_turn(parts: Sequence[Batches]) -> Batches:
-    """The batches of all parts, which are of the same samples."""
+def joined(parts: Sequence[Batches]) -> Batches:
+    """The batches of all parts, and their tables of samples, end to end."""
+    if len(parts) == 1:
+        return parts[0]
     columns = {name: np.concatenate([getattr(one, name) for one in parts]) for name in _BY_BATCH}
     columns["first"] = run_starts(columns["rows"])
-    members = np.concatenate([one.members[ranges(one.first, one.rows)] for one in parts])
-    return Batches(parts[0].samples, members, **columns)
+    members, offset = [], 0
+    for part in parts:
+        members.append(offset + part.members[ranges(part.first, part.rows)])
+        offset += len(part.samples.place)
+    samples = concatenated([part.samples for part in parts])
+    return Batches(samples, np.concatenate(members), **columns)
 
 
-def filled(last: Batches, slots: int, constant: Sequence[int | None]) -> Batches:
+def filled(batches: Batches, slots: int, full_rows: np.ndarray) -> Batches:
     """Fill up short batches, and the empty slots of the last step, with repeats.
 
-    `constant` has the number of rows that each data set's batches must have, if they must.
+    `full_rows` has the rows that each data set's batches must have, or 1 if any number will do.
     """
-    usable = np.flatnonzero(last.pixels)
-    model = usable[-1] if len(usable) else 0
-    turns = np.arange(-(-len(last) // slots) * slots)
-    empty = turns >= len(last)
-    last = last.take(np.where(empty, model, turns))
-    real = np.where(empty, 0, last.rows)
-    wanted = np.array([rows or 1 for rows in constant])
-    rows = np.maximum(real, wanted[last.samples.dataset[last.members[last.first]]])
-    members, shape = [], last.shape.copy()
-    for turn, (first, own, kept) in enumerate(zip(last.first, last.rows, real, strict=True)):
-        batch = last.members[first : first + own]
-        repeat = batch[np.argmax(last.samples.pixels[batch] > 0)]
-        members += [batch[:kept], np.full(rows[turn] - kept, repeat)]
-        if not kept:
-            shape[turn, 3:] = last.samples.size[repeat, 3:]
-    return replace(
-        last,
-        members=np.concatenate(members),
-        first=run_starts(rows),
-        rows=rows,
-        real=real,
-        shape=shape,
-        pixels=np.where(empty, 0, last.pixels),
-        home=np.where(empty, slots - 1, last.home),
-    )
+    samples, count = batches.samples, len(batches)
+    full = full_rows[samples.dataset[batches.members[batches.first]]]
+    if count % slots == 0 and (batches.rows >= full).all():
+        return batches
+    # An empty slot repeats the last batch that has a usable sample.
+    model = count - 1 - int((batches.pixels[::-1] > 0).argmax())
+    turns = np.append(np.arange(count), np.full(-count % slots, model))
+    is_empty = np.arange(len(turns)) >= count
+    batches = batches.take(turns)
+    own = batches.members[ranges(batches.first, batches.rows)]
+    first_own = run_starts(batches.rows)
+    usable_at = np.where(samples.pixels[own] > 0, places(batches.rows), 0)
+    repeat = own[first_own + np.maximum.reduceat(usable_at, first_own)]
+
+    real = np.where(is_empty, 0, batches.rows)
+    rows = np.maximum(real, full[turns])
+    members = np.repeat(repeat, rows)
+    members[ranges(run_starts(rows), real)] = own[ranges(first_own, real)]
+    shape = batches.shape.copy()
+    shape[is_empty] = samples.size[repeat[is_empty]]
+    pixels = np.where(is_empty, 0, batches.pixels)
+    return Batches(samples, members, run_starts(rows), rows, real, shape, pixels, batches.home)

@@ -39,7 +39,7 @@ def tokens(shape: Any, options: PlanOptions) -> Any:
 
 def constant_rows(options: PlanOptions) -> int | None:
     """The number of rows, if the options give every batch the same."""
-    if options.leftovers == "short":
+    if options.one_shape:
         return None
     if options.max_tokens is None:
         return options.batch_size

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from wdsloader.plan.batches import Batches
-from wdsloader.plan.costs import constant_rows
 from wdsloader.plan.ordering import places, run_lengths, spread, stable_order
 from wdsloader.plan.types import PlanOptions, StepSlots
 
@@ -15,21 +13,24 @@ _GOLDEN_RATIO = 0x9E3779B9  # of 2**32
 
 
 def step_order(
-    batches: Batches, slots: int, options: PlanOptions, key: int, short: np.ndarray | None = None
+    cost: np.ndarray,
+    home: np.ndarray,
+    short: np.ndarray,
+    slots: int,
+    options: PlanOptions,
+    key: int,
 ) -> np.ndarray:
-    """An order in which each `slots` successive batches make a step.
+    """An order of batches in which each `slots` successive ones make a step.
 
     What is left over comes last: the cheapest batches, then any that are `short` of rows.
     """
     balance = slots > 1 and (options.shuffle or options.bucket)
-    level = np.zeros(len(batches), np.int64)
+    level = np.zeros(len(cost), np.int64)
     if balance:
-        level = _cost_classes(batches.cost(options), slots, options.pack)
-    if short is None:
-        short = batches.rows < (constant_rows(options) or 0)
+        level = _cost_classes(cost, slots, options.pack)
     level[short] = level.max() + 1
 
-    group = level * (batches.home.max() + 1) + batches.home
+    group = level * (home.max() + 1) + home
     order = stable_order(group)
     order = order[stable_order(level[order] << 32 | spread(run_lengths(group[order])))]
     if balance:
@@ -59,22 +60,14 @@ def _cost_classes(cost: np.ndarray, slots: int, packed: bool) -> np.ndarray:
     return len(ceilings) - 1 - np.searchsorted(ceilings, cost)
 
 
-def home_slots(window: np.ndarray, built_for: StepSlots, step_slots: StepSlots) -> np.ndarray:
-    """A slot on each batch's home node. On another cluster, windows keep their relative place."""
-    low = window * built_for.per_node
-    width = np.minimum(built_for.per_node, built_for.slots - low)
-    within = (np.arange(len(window)) * _GOLDEN_RATIO % 2**32) >> 16
-    return ((low << 16) + width * within) * step_slots.slots // (built_for.slots << 16)
-
-
-def rank_order(home_slot: np.ndarray, step_slots: StepSlots, accumulate: int) -> np.ndarray:
+def rank_order(home: np.ndarray, step_slots: StepSlots, accumulate: int) -> np.ndarray:
     """Reorder whole steps of batches so that rank r takes places r * accumulate onwards of each.
 
     A batch goes to its home node while that has room, and otherwise to any free slot.
     """
     slots, per_node = step_slots
-    step_start = np.arange(len(home_slot)) // slots * slots
-    wish = step_start + home_slot // per_node * per_node
+    step_start = np.arange(len(home)) // slots * slots
+    wish = step_start + home * per_node
     order = stable_order(wish)
     turn = places(run_lengths(wish[order]))
     place = wish[order] + turn

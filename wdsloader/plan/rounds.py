@@ -1,66 +1,232 @@
-"""Where rounds begin and end. It is all arithmetic, so a late round is as near as the first."""
+"""From a position to the batches that follow it, round after round."""
 
-from fractions import Fraction
-from math import ceil, floor
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-from wdsloader.plan.stream import Stream
-from wdsloader.plan.types import StepSlots
+import numpy as np
 
-SMALLEST_WINDOW = 2048
-_LARGEST_ROUND = 2**21
-# A round has a few uneven steps, where classes of cost meet. Many even ones must outweigh them.
-_AMPLE_STEPS, _AMPLE_WINDOW = 256, 2**16
-_FEWEST_STEPS = 16
+from wdsloader.geometry.draws import mix
+from wdsloader.plan.batches import Batches
+from wdsloader.plan.position import LossMean, PlannedBatch, Position, RoundStart
+from wdsloader.plan.progress import PASS, Order, Progress
+from wdsloader.plan.queue import Queue, Selection
+from wdsloader.plan.quotas import Mixture
+from wdsloader.plan.round import Round, plan_round
+from wdsloader.plan.spans import Spans
+from wdsloader.plan.types import Cluster, PlanOptions, PlanSet, StepSlots
+
+_BATCHES_AT_ONCE = 256
+_PASSES_PER_ENDLESS_EPOCH = 2**32
 
 
-def round_steps(step_slots: StepSlots, window: int, pace: Fraction) -> int:
-    """The most steps, of `pace` samples each, that a round has."""
-    nodes = Fraction(step_slots.slots, step_slots.per_node)
-    ample = min(ceil(_AMPLE_STEPS * pace), ceil(_AMPLE_WINDOW * nodes))
-    samples = min(max(ceil(window * nodes), ample, ceil(_FEWEST_STEPS * pace)), _LARGEST_ROUND)
-    return ceil(max(samples, ceil(SMALLEST_WINDOW * nodes)) / pace)
+@dataclass(frozen=True)
+class Step:
+    """One optimiser step. Everything is indexed by rank, then by batch within the step."""
+
+    batches: list[list[PlannedBatch]]
+    cost: np.ndarray
+    home: np.ndarray  # the node whose window the batch came from
+
+
+class StepRun(NamedTuple):
+    """Successive whole steps of all ranks, of one round, stage and epoch."""
+
+    batches: Batches
+    position: Position  # in its first step
+    after: Position
+    round: Round
+    loss_weight: float
+    stage: int
+
+    @property
+    def steps(self) -> int:
+        return self.after.step - self.position.step
 
 
 class Rounds:
-    """Cuts each pass of a stream into equal rounds of whole steps, of `pace` samples each.
+    """Plans one round after another. It is a pure function: what it keeps only saves work."""
 
-    `pace` is exact where every batch has the same number of rows, and otherwise an estimate.
-    """
+    def __init__(self, sets: Sequence[PlanSet], options: PlanOptions, cluster: Cluster) -> None:
+        self.sets, self.options, self.cluster = sets, options, cluster
+        self.selections = [Selection(number, data) for number, data in enumerate(sets)]
+        self.slots = StepSlots.of(cluster)
+        self.epoch_steps = -(-(options.batches_per_epoch or 0) // cluster.accumulate)
+        self.stage_steps = [stage.step for stage in options.stages]
+        self._mixtures: dict[int, Mixture] = {}
+        self._last: tuple[RoundStart, Round] | None = None
 
-    def __init__(self, stream: Stream, step_slots: StepSlots, window: int, pace: Fraction) -> None:
-        self._stream, self.pace = stream, pace
-        self._steps = round_steps(step_slots, window, pace)
-        # A pass that hardly fills a step shares its round with the next ones.
-        steps_per_pass = stream.pass_length / pace
-        self._passes = 1 if steps_per_pass >= 2 else ceil(8 / steps_per_pass)
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_last": None}
 
-    def step_at(self, sample: int) -> int:
-        return ceil(sample / self.pace)
+    def stage_at(self, step: int) -> int:
+        return bisect_right(self.stage_steps, step)
 
-    def sample_at(self, step: int) -> int:
-        return floor(step * self.pace)
+    def mixture_at(self, step: int) -> Mixture:
+        stage = self.stage_at(step)
+        if stage not in self._mixtures:
+            self._mixtures[stage] = Mixture(self.selections, self.options, stage)
+        return self._mixtures[stage]
 
-    def around(self, step: int) -> tuple[int, int]:
-        """The first step of the round that holds `step`, and of the round after it."""
-        first, last = map(self.step_at, self.pass_around(self.sample_at(step)))
-        steps = last - first
-        rounds = -(-steps // self._steps)
-        index = ((step - first + 1) * rounds - 1) // steps
-        return first + index * steps // rounds, first + (index + 1) * steps // rounds
+    def fresh(self, epoch: int, step: int, slots: StepSlots) -> Position:
+        """The start of an epoch or stream, with nothing delivered."""
+        progress = tuple(self.unbegun(number, epoch) for number in range(len(self.sets)))
+        return Position(epoch, step, 0, step, 0, RoundStart(step, 0, slots, progress))
 
-    def stop(self, start: int) -> int:
-        """Where the round from `start` ends: after whole steps, or else with its pass."""
-        end = self.pass_around(start)[1]
-        step, last = self.step_at(start), self.step_at(end)
-        if step >= last:
-            return end
-        first, following = self.around(step)
-        # After a change of cluster `start` may lie anywhere, and a stub would bucket badly.
-        if following < last and 2 * step > first + following:
-            following = self.around(following)[1]
-        if following >= last:
-            return end
-        return start + self.sample_at(following) - self.sample_at(step)
+    def unbegun(self, number: int, epoch: int) -> Progress:
+        if not self.options.resampled:
+            first_pass = epoch * self.sets[number].repeats
+        elif self.options.is_endless:
+            first_pass = epoch % 2**31 * _PASSES_PER_ENDLESS_EPOCH
+        else:
+            first_pass = 0
+        return Progress(first_pass, (Order(first_pass, *self.order_now(number)),))
 
-    def pass_around(self, sample: int) -> tuple[int, int]:
-        return self._stream.passes_around(sample, self._passes)
+    def order_now(self, number: int) -> tuple[int | None, int]:
+        """The seed and the shards of a data set's new passes."""
+        seed = mix(self.options.seed, number) if self.options.shuffle else None
+        return seed, len(self.sets[number].rows)
+
+    def left_of_epoch(self, start: RoundStart) -> list[int]:
+        """The samples of each data set that a finite epoch has yet to deliver."""
+        pairs = zip(self.selections, start.progress, strict=True)
+        return [Queue(*pair, self.options, 0).left_of_epoch() for pair in pairs]
+
+    def plan(self, start: RoundStart) -> Round:
+        last = self._last
+        if last is None or start not in (last[0], last[1].start):
+            self._last = last = None  # Two large rounds need not be in memory at once.
+            mean = LossMean() if start.step in self.stage_steps else start.mean
+            mixture, accumulate = self.mixture_at(start.step), self.cluster.accumulate
+            last = self._last = start, plan_round(mixture, replace(start, mean=mean), accumulate)
+        return last[1]
+
+    def runs(self, at: Position) -> Iterator[StepRun]:
+        """From the step that holds `at` on, for ever."""
+        while True:
+            run = self._run(at)
+            yield run
+            at = run.after
+            del run
+
+    def _run(self, at: Position) -> StepRun:
+        round, accumulate = self.plan(at.start), self.cluster.accumulate
+        stage, last_step = self.stage_at(at.step), round.start.step + round.schedule.steps
+        if stage < len(self.stage_steps):
+            last_step = min(last_step, self.stage_steps[stage])
+        step = last_step
+        if self.epoch_steps:
+            step = min(step, at.step + self.epoch_steps - at.elapsed // accumulate)
+
+        after = self.moved(at, round, step, 0)
+        if self.epoch_steps and after.elapsed == self.epoch_steps * accumulate:
+            after = replace(after, epoch=at.epoch + 1, first_step=step, elapsed=0, epoch_start=None)
+        if round.ends_epoch and step == round.start.step + round.schedule.steps:
+            after = self.fresh(at.epoch + 1, step, at.start.slots)
+        elif step == last_step:
+            after = replace(after, start=self._next_start(round, step), schedule=None)
+
+        slots = self.cluster.world_size * round.accumulate
+        first, stop = (at.step - round.start.step) * slots, (step - round.start.step) * slots
+        units = round.schedule.mean.units * accumulate
+        weight = 1 / units if units else 0.0
+        return StepRun(round.batches.take(slice(first, stop)), at, after, round, weight, stage)
+
+    def moved(self, at: Position, round: Round, step: int, micro: int) -> Position:
+        """A later position in the same round and epoch."""
+        elapsed, epoch_start = 0, None
+        if self.epoch_steps:
+            elapsed = at.elapsed + (step - at.step) * self.cluster.accumulate
+            epoch_start = at if at.at_epoch_start else at.epoch_start
+        start, schedule = round.start, round.schedule
+        return Position(at.epoch, step, micro, at.first_step, elapsed, start, schedule, epoch_start)
+
+    def _next_start(self, round: Round, step: int) -> RoundStart:
+        """With what the round has delivered before `step` marked. The rest is planned again."""
+        start, schedule = round.start, round.schedule
+        steps = step - start.step
+        delivered = taken_of(schedule.indexes, schedule.turn < steps * round.accumulate)
+        progress = tuple(
+            own.with_delivered(indexes).with_order(*self.order_now(number))
+            for number, (own, indexes) in enumerate(zip(start.progress, delivered, strict=True))
+        )
+        dealt = start.dealt + schedule.dealt * steps // schedule.steps
+        return RoundStart(step, 0, start.slots, progress, dealt, schedule.mean, start.absent)
+
+    def batches(self, position: Position) -> Iterator[PlannedBatch]:
+        """This rank's batches from `position` on, through all later epochs."""
+        world_size, rank = self.cluster.world_size, self.cluster.rank
+        for run in self.runs(position):
+            accumulate = run.round.accumulate
+            first_turn = run.position.micro - run.round.start.micro
+            steps, micro = np.divmod(np.arange(first_turn, run.steps * accumulate), accumulate)
+            own = (steps * world_size + rank) * accumulate + micro
+            for first in range(0, len(own), _BATCHES_AT_ONCE):
+                yield from self._planned(run, own[first : first + _BATCHES_AT_ONCE])
+            del run
+
+    def steps(self, position: Position) -> Iterator[Step]:
+        """All ranks' batches, from the step that holds `position` on."""
+        world_size = self.cluster.world_size
+        for run in self.runs(position):
+            accumulate = run.round.accumulate
+            slots = world_size * accumulate
+            cost = run.batches.cost(self.options).reshape(-1, world_size, accumulate)
+            home = run.batches.home.reshape(cost.shape)
+            for step in range(run.steps):
+                batches = list(self._planned(run, step * slots + np.arange(slots)))
+                by_rank = [batches[at : at + accumulate] for at in range(0, slots, accumulate)]
+                yield Step(by_rank, cost[step], home[step])
+
+    def _planned(self, run: StepRun, which: np.ndarray) -> Iterator[PlannedBatch]:
+        """Some of the run's batches, gathered together because that is faster."""
+        at, round = run.position, run.round
+        batches = run.batches.take(which)
+        rows, valid = batches.delivered()
+        size, dataset = rows.size[:, :3].astype(np.int64), rows.dataset.astype(np.int64)
+        first_passes = np.array([own.pass_number for own in round.start.progress])
+        pass_number = first_passes[dataset] + rows.index // PASS
+        shard, row = self.locate(dataset, rows.place)
+
+        slots = self.cluster.world_size * round.accumulate
+        turns = which // slots * round.accumulate + which % round.accumulate + 1
+        edges = pairwise([0, *np.cumsum(batches.rows).tolist()])
+        shapes = batches.padded(self.options)[:, :3].tolist()
+        for (low, high), shape, turn in zip(edges, shapes, turns.tolist(), strict=True):
+            steps, micro = divmod(round.start.micro + turn, self.cluster.accumulate)
+            is_last = at.step + steps == run.after.step
+            after = run.after if is_last else self.moved(at, round, at.step + steps, micro)
+            yield PlannedBatch(
+                dataset=dataset[low:high],
+                pass_number=pass_number[low:high],
+                place=rows.place[low:high],
+                shard=shard[low:high],
+                row=row[low:high],
+                valid=valid[low:high],
+                size=size[low:high],
+                tokens=rows.tokens[low:high],
+                shape=tuple(shape),
+                loss_weight=run.loss_weight,
+                after=after,
+                ends_epoch=after.epoch != at.epoch,
+                stage=run.stage,
+            )
+
+    def locate(self, dataset: np.ndarray, place: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shard and the row of each sample."""
+        shard, row = np.empty_like(place), np.empty_like(place)
+        for number in np.flatnonzero(np.bincount(dataset)).tolist():
+            own, starts = dataset == number, self.selections[number].pieces.shard_starts
+            shard[own] = starts.searchsorted(place[own], "right") - 1
+            row[own] = place[own] - starts[shard[own]]
+        return shard, row
+
+
+def taken_of(indexes: Sequence[Spans], is_taken: np.ndarray) -> list[Spans]:
+    """Of each data set's samples in a round, those that are flagged. The flags are end to end."""
+    if is_taken.all():
+        return list(indexes)
+    by_dataset = np.split(is_taken, np.cumsum([len(own) for own in indexes])[:-1])
+    return [Spans.of(own.numbers()[flags]) for own, flags in zip(indexes, by_dataset, strict=True)]

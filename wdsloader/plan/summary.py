@@ -1,14 +1,17 @@
 """Figures about a plan, for all ranks together."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from wdsloader.limits import MAX_SHARDS
+from wdsloader.plan.batches import Batches
 from wdsloader.plan.costs import tokens
 from wdsloader.plan.planner import Planner
-from wdsloader.plan.types import Position
+from wdsloader.plan.rounds import StepRun
+from wdsloader.plan.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,6 @@ class Summary:
     shapes: dict[tuple[int, ...], int]  # batches of each shape, commonest first
     mix: dict[str, float]  # each data set's share of the samples
     padding: float  # of the pixels of real rows, or of their tokens if `tokens` names fields
-    cropped: float  # of the samples, to another template than their own
     idle: float  # of the ranks' time, spent waiting for the slowest in each step
     home: float  # of the samples, read by the node that reads most of their shard
     loss: dict[str, float]  # each data set's share of the loss, at equal errors
@@ -31,70 +33,86 @@ class Summary:
 
 
 def summarise(
-    planner: Planner, position: Position | None = None, steps: int | None = None
+    planner: Planner, runs: Iterable[StepRun] | None = None, steps: int | None = None
 ) -> Summary:
-    """Sum up the rest of the epoch, or a nominal pass if endless; at most `steps` of it."""
-    options, cluster = planner.options, planner.cluster
-    slots = cluster.world_size * cluster.accumulate
-    shapes: Counter[tuple[int, ...]] = Counter()
-    reads: Counter[int] = Counter()
-    drawn = np.zeros(len(planner.datasets), np.int64)
-    loss = np.zeros(len(drawn))
-    stages: Counter[int] = Counter()
-    done = fillers = cropped = used = budgeted = budget = 0
-    content = padded = busy = elapsed = 0.0
-
-    for batches, at, _, weight, _ in planner.rest_of_epoch(position or planner.start(0)):
-        if steps is not None:
-            batches = batches.take(slice((steps - done) * slots))
-        done += len(batches) // slots
-        stages[at.stage] += len(batches) // slots
-        shapes.update(batches.shapes(options))
-        fillers += int((batches.rows - batches.real).sum())
-        delivered = batches.delivered(options)
-        rows, valid, shape = delivered.rows, delivered.valid, batches.padded(options)
-        used += (own := int(rows.tokens.sum()))
-        if limit := planner.history.maker(at).options.max_tokens:
-            budgeted, budget = budgeted + own, budget + limit * len(batches)
-        content += own if options.tokens or options.pack else batches.pixels.sum(dtype=np.float64)
-        room = tokens(shape, options) if options.tokens else shape.prod(axis=1, dtype=np.float64)
-        padded += own if options.pack else (room * batches.real).sum()
-        loss += np.bincount(rows.dataset, delivered.loss_units(options) * weight, len(loss))
-        cropped += int(delivered.cropped.sum())
-        work = batches.cost(options).reshape(-1, cluster.world_size, cluster.accumulate).sum(axis=2)
-        busy += work.sum()
-        elapsed += work.max(axis=1).sum() * cluster.world_size
-
-        rows = rows.take(valid)
-        batch = np.repeat(np.arange(len(batches)), batches.real)
-        drawn += np.bincount(rows.dataset, minlength=len(drawn))
-        node = batch % slots // cluster.accumulate // cluster.ranks_per_node
-        reader = (
-            rows.dataset.astype(np.int64) * MAX_SHARDS + rows.shard
-        ) * cluster.world_size + node
-        readers, counts = np.unique(reader, return_counts=True)
-        reads.update(dict(zip(readers.tolist(), counts.tolist(), strict=True)))
-        if done == steps:
+    """Sum up some runs, or else the first epoch; at most `steps` of them."""
+    totals = _Totals(planner)
+    for run in planner.rest_of_epoch(planner.start(0)) if runs is None else runs:
+        totals.add(run, run.steps if steps is None else min(run.steps, steps - totals.steps))
+        if totals.steps == steps:
             break
+    return totals.summary()
 
-    at_home: Counter[int] = Counter()
-    for reader, count in reads.items():
-        shard = reader // cluster.world_size
-        at_home[shard] = max(at_home[shard], count)
-    samples = int(drawn.sum())
-    names = [dataset.name for dataset in planner.datasets]
-    return Summary(
-        steps=done,
-        samples=samples,
-        fillers=fillers,
-        shapes=dict(shapes.most_common()),
-        mix=dict(zip(names, (drawn / samples).tolist(), strict=True)),
-        padding=float(1 - content / (padded or 1)),
-        cropped=cropped / samples,
-        idle=float(1 - busy / elapsed) if elapsed else 0.0,
-        home=at_home.total() / samples,
-        loss=dict(zip(names, (loss / (loss.sum() or 1)).tolist(), strict=True)),
-        tokens=used,
-        budget=budgeted / budget if budget else None,
-        stages=dict(stages),
-    )
+
+class _Totals:
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._options, self._cluster = planner, planner.options, planner.cluster
+        self.steps = self._fillers = self._tokens = self._budgeted = self._budget = 0
+        self._content = self._padded = self._busy = self._elapsed = 0.0
+        self._shapes: Counter[tuple[int, ...]] = Counter()
+        self._stages: Counter[int] = Counter()
+        self._reads: Counter[tuple[int, int]] = Counter()  # by shard and node
+        self._drawn = np.zeros(len(planner.sets), np.int64)
+        self._loss = np.zeros(len(planner.sets))
+
+    def add(self, run: StepRun, steps: int) -> None:
+        options, world_size = self._options, self._cluster.world_size
+        batches = run.batches.take(slice(steps * world_size * run.round.accumulate))
+        delivered = batches.delivered()
+        self.steps += steps
+        self._stages[run.stage] += steps
+        self._shapes.update(batches.shapes(options))
+        self._fillers += int((batches.rows - batches.real).sum())
+        self._add_tokens(batches, int(delivered.rows.tokens.sum()), run.stage)
+        weighted = delivered.loss_units(options) * run.loss_weight
+        self._loss += np.bincount(delivered.rows.dataset, weighted, len(self._loss))
+        by_rank = batches.cost(options).reshape(steps, world_size, -1).sum(axis=2)
+        self._busy += by_rank.sum()
+        self._elapsed += by_rank.max(axis=1).sum() * world_size
+        rank = np.repeat(np.arange(len(batches)), batches.real) // run.round.accumulate % world_size
+        self._add_reads(delivered.rows.take(delivered.valid), rank // self._cluster.ranks_per_node)
+
+    def _add_tokens(self, batches: Batches, used: int, stage: int) -> None:
+        options, shape = self._options, batches.padded(self._options)
+        self._tokens += used
+        if limit := options.in_stage(stage).max_tokens:
+            self._budgeted += used
+            self._budget += limit * len(batches)
+        if options.pack:
+            content, padded = used, used
+        elif options.tokens:
+            content, padded = used, (tokens(shape, options) * batches.real).sum()
+        else:
+            content = batches.pixels.sum(dtype=np.float64)
+            padded = (shape.prod(axis=1, dtype=np.float64) * batches.real).sum()
+        self._content += content
+        self._padded += padded
+
+    def _add_reads(self, rows: Samples, node: np.ndarray) -> None:
+        self._drawn += np.bincount(rows.dataset, minlength=len(self._drawn))
+        shard = self._planner.locate(rows.dataset, rows.place)[0]
+        shard += rows.dataset.astype(np.int64) * MAX_SHARDS
+        nodes = self._cluster.world_size
+        readers, counts = np.unique(shard * nodes + node, return_counts=True)
+        for reader, count in zip(readers.tolist(), counts.tolist(), strict=True):
+            self._reads[divmod(reader, nodes)] += count
+
+    def summary(self) -> Summary:
+        at_home: Counter[int] = Counter()
+        for (shard, _), count in self._reads.items():
+            at_home[shard] = max(at_home[shard], count)
+        samples, names = int(self._drawn.sum()), [data.name for data in self._planner.sets]
+        return Summary(
+            steps=self.steps,
+            samples=samples,
+            fillers=self._fillers,
+            shapes=dict(self._shapes.most_common()),
+            mix=dict(zip(names, (self._drawn / samples).tolist(), strict=True)),
+            padding=float(1 - self._content / (self._padded or 1)),
+            idle=float(1 - self._busy / self._elapsed) if self._elapsed else 0.0,
+            home=at_home.total() / samples,
+            loss=dict(zip(names, (self._loss / (self._loss.sum() or 1)).tolist(), strict=True)),
+            tokens=self._tokens,
+            budget=self._budgeted / self._budget if self._budget else None,
+            stages=dict(self._stages),
+        )

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from wdsloader.plan.planner import Planner
-from wdsloader.plan.state import read_state
-from wdsloader.plan.types import Position
-from wdsloader.runtime.schedule import to_epoch_end
+from wdsloader.plan.position import Position
 from wdsloader.runtime.workers import SavedTurn, Start, WorkerLink, WorkerPass
 
 
@@ -37,6 +35,7 @@ class Cursor:
         self.saved_turn: SavedTurn | None = None  # the one that it begins its next pass with
         self._moves = 0
         self._loaded: Position | None = None  # while the loader stands where a state put it
+        self._loaded_state = ""
         self.move_to(planner.start(0))
 
     def move_to(self, position: Position, booked: int | None = None) -> None:
@@ -70,8 +69,9 @@ class Cursor:
             self.position = batch.after
         self._state = self.planner.encode(self.position)
 
-    def resume(self, position: Position) -> None:
-        self._loaded, self.resumed_in = position, position.epoch
+    def resume(self, state: str, new_mix: bool) -> None:
+        position = self.planner.decode(state, new_mix=new_mix)
+        self._loaded, self._loaded_state, self.resumed_in = position, state, position.epoch
         self.move_to(position)
 
     def start_epoch(self, epoch: int) -> None:
@@ -139,24 +139,13 @@ class Cursor:
         if found := self._workers_pass():
             self._go_to(found[1])
         old, epoch, self.planner = self.planner, self.position.epoch, planner
-        position = self.position._replace(micro=0)  # A step begun alone is begun again.
-        at_start = position._replace(seen=0) == old.start(epoch)
-        position = planner.start(epoch) if at_start else planner.decode(old.encode(position))
-        if self._loaded is not None:
-            self._loaded = position
+        if self._loaded is not None:  # It was accepted, and only itself gives the same batches.
+            position = self._loaded = planner.decode(self._loaded_state, new_mix=True)
+        elif self.position.step == self.position.first_step:  # A step begun alone is begun again.
+            position = planner.start(epoch)
+        else:
+            position = planner.decode(old.encode(self.position))
         self.move_to(position, self._booked)
-
-    def batches_left(self) -> int:
-        """This rank's batches to the end of the epoch."""
-        planner, position = self.planner, self.position
-        if position == planner.start(position.epoch, position):
-            return planner.epoch_length(position.epoch, position)
-        return sum(1 for _ in to_epoch_end(planner.batches(position)))
-
-    def progress(self, state: str) -> tuple[int, ...]:
-        """Orders the states of one run. It begins with the epoch."""
-        at = read_state(state).position
-        return at.epoch, at.start, len(at.past), at.steps_of_round, at.micro
 
     def _workers_pass(self) -> tuple[WorkerPass, Start] | None:
         if self.is_driven or get_worker_info():

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
-from wdsloader.plan.types import PlannedBatch
+from wdsloader.plan.position import PlannedBatch
 
 # A batch of the next epoch may never be asked for, which a shorter run would feel.
 _SHORTEST_RUN_TO_READ_ON = 12

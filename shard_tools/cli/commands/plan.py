@@ -11,7 +11,6 @@ from wdsloader.checks import check_int
 _SHAPES_SHOWN = 20
 _SHARES = {
     "padding": "of the pixels, or of the tokens if `tokens` names fields",
-    "cropped": "of the samples, to another template than their own",
     "idle": "of the ranks' time, waiting for the largest batch of a step",
     "home": "of the samples are read by the node that reads most of their shard",
 }
@@ -20,8 +19,8 @@ _SHARES = {
 def command(
     data: loader_flags.Data = None,
     config: loader_flags.Config = None,
-    ranks: loader_flags.Ranks = 1,
-    ranks_per_node: loader_flags.RanksPerNode = 8,
+    ranks: loader_flags.Ranks = None,
+    ranks_per_node: loader_flags.RanksPerNode = None,
     steps: Annotated[
         int | None, typer.Option(metavar="N", help="Sum up only the first N steps of the epoch.")
     ] = None,
@@ -40,7 +39,7 @@ def command(
     settings: loader_flags.Settings = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Plan a run without reading a sample: steps, shapes, mix, padding, cropping and idle time.
+    """Plan a run without reading a sample: steps, shapes, mix, padding and idle time.
 
     With --step, list the samples that an optimiser step holds instead.
 
@@ -55,7 +54,7 @@ def command(
         raise ValueError("give --step to list one step, or --steps to sum up several, not both")
     check_int("--step", step or 0, 0)
     check_int("--steps", 1 if steps is None else steps)
-    cluster = loader_flags.cluster(ranks, ranks_per_node, rank or 0)
+    cluster = loader_flags.cluster(ranks, ranks_per_node, rank or 0, state)
     from shard_tools.cli.loader_setup import describe, loader_options
     from shard_tools.inspect import plan as dry_run
     from wdsloader import Loader
@@ -88,7 +87,7 @@ def _print_summary(result: dict[str, Any], limit: int | None, epoch: str) -> Non
         f"{counted(result['ranks'], 'rank')} ({counted(nodes, 'node')}):",
         f"  steps    {result['steps']:>11,}",
         f"  samples  {result['samples']:>11,}",
-        f"  fillers  {result['fillers']:>11,}  rows that only fill the last step",
+        f"  fillers  {result['fillers']:>11,}  rows that only complete a batch",
         f"  left out {result['left_out']:>11,}  samples that the indexes show to be unusable",
         *(f"  {name:<9}{result[name]:>11.1%}  {note}" for name, note in _SHARES.items()),
         f"  tokens   {result['tokens']:>11,}",

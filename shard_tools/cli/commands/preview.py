@@ -32,8 +32,8 @@ def command(
     ] = None,
     where: flags.Where = None,
     rank: Annotated[int, typer.Option(metavar="R", help="Whose batches to show.")] = 0,
-    ranks: loader_flags.Ranks = 1,
-    ranks_per_node: loader_flags.RanksPerNode = 8,
+    ranks: loader_flags.Ranks = None,
+    ranks_per_node: loader_flags.RanksPerNode = None,
     batch_size: loader_flags.BatchSize = None,
     field: flags.Fields = None,
     settings: loader_flags.Settings = None,
@@ -57,7 +57,8 @@ def command(
     check_int("--step", step, 0)
     if state and (key or where):
         raise ValueError("--state goes on with the run's own samples: drop --key and --where")
-    cluster = loader_flags.cluster(ranks, ranks_per_node, rank)
+    cluster = loader_flags.cluster(ranks, ranks_per_node, rank, state)
+    ranks = cluster["world_size"]
     from shard_tools.cli.loader_setup import describe, loader_options
     from shard_tools.inspect.plan import move_to
     from shard_tools.inspect.preview.choosing import ColumnFinder, narrowed

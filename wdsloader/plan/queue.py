@@ -1,0 +1,223 @@
+"""A data set's undelivered samples, in their order."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from wdsloader.errors import DataError
+from wdsloader.plan.order import Pieces, are_set
+from wdsloader.plan.ordering import ranges, run_starts
+from wdsloader.plan.progress import PASS, Progress
+from wdsloader.plan.samples import Samples, check_fit, concatenated, measured
+from wdsloader.plan.spans import Spans
+from wdsloader.plan.types import PlanOptions, PlanSet
+
+# `done` stays 0 until it can pass this many rows, so a small set's state names each delivered one.
+_FEWEST_DONE = 4096
+_MOST_UNUSABLE = 2**20  # in a row
+
+
+class Selection:
+    """A data set's pieces, and how many samples each has. All rounds and stages share it."""
+
+    def __init__(self, number: int, data: PlanSet) -> None:
+        self.number, self.data = number, data
+        self.pieces = Pieces(data.rows)
+        self.counts = self.pieces.count(data.selected)
+        self.size = int(self.counts.sum())
+        self._earlier: dict[str, np.ndarray] = {}
+
+    @cached_property
+    def typical_piece(self) -> int:
+        """The samples in the piece of a random sample."""
+        return int((self.counts**2).sum()) // max(self.size, 1)
+
+    def size_of(self, shards: int) -> int:
+        return int(self.counts[: self.pieces.in_shards(shards)].sum())
+
+    def selected_by(self, filter: str) -> np.ndarray:
+        if filter not in self._earlier:
+            self._earlier[filter] = self.data.selected_by(filter)
+        return self._earlier[filter]
+
+
+class Pass:
+    """What is left of one pass. `number` counts from the first that `progress` has open."""
+
+    def __init__(self, selection: Selection, progress: Progress, number: int) -> None:
+        pieces, order = selection.pieces, progress.order_of(progress.pass_number + number)
+        self._pieces, self._ahead = pieces, progress.ahead
+        self._key = order.key(progress.pass_number + number)
+        self._order = pieces.shuffled(order.shards, self._key)
+        self._lengths = pieces.length[self._order]
+        self._starts = number * PASS + run_starts(self._lengths)  # as indexes
+
+        self._wanted, counts = selection.data.selected, selection.counts
+        if number == 0 and progress.earlier:
+            for filter, done in progress.earlier:
+                passed = pieces.bits_of(self._order[self._starts < done])
+                self._wanted = self._wanted & ~(passed & selection.selected_by(filter))
+            counts = pieces.count(self._wanted)
+        # By piece: the samples that have yet to be delivered, and whether any that were delivered
+        # are no longer selected.
+        self._waiting = np.where(self._starts < progress.done, 0, counts[self._order])
+        self._has_others = np.zeros(len(self._order), bool)
+        if number < progress.passes_begun:
+            self._take_off_delivered()
+        self.left = int(self._waiting.sum())
+
+    def _take_off_delivered(self) -> None:
+        ahead, wanted = self._ahead, self._waiting.copy()
+        marked = ahead.count_below(self._starts + self._lengths) - ahead.count_below(self._starts)
+        # Counting tells, where all of a piece is wanted or all of it is marked.
+        self._waiting -= np.minimum(marked, wanted)
+        is_unclear = (marked > 0) & (wanted > 0) & (np.maximum(marked, wanted) < self._lengths)
+        unclear = np.flatnonzero(is_unclear)
+        for group in self._pieces.in_groups(self._order[unclear]):
+            some = unclear[group]
+            is_waiting = self._rows(some)[2]
+            first_rows = run_starts(self._lengths[some])
+            self._waiting[some] = np.add.reduceat(is_waiting, first_rows, dtype=np.int64)
+        self._has_others = marked > wanted - self._waiting
+
+    def _rows(self, some: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The index and the place of each row of some pieces, and whether it is waiting."""
+        index = ranges(self._starts[some], self._lengths[some])
+        place = self._pieces.places_in(self._order[some], self._key)
+        is_waiting = are_set(self._wanted, place)
+        if self._ahead.stop > index[0]:
+            is_waiting &= ~self._ahead.holds(index)
+        return index, place, is_waiting
+
+    def slid(self, progress: Progress) -> Progress:
+        """With `done` at the first piece that has a sample waiting, and fewer marks ahead."""
+        first = int((self._waiting > 0).argmax())
+        done = int(self._starts[first])
+        if done < _FEWEST_DONE or done == progress.done:
+            return progress
+        # `done` says nothing of rows that are not selected, so their marks must stay.
+        said = np.flatnonzero(~self._has_others[:first])
+        passed = Spans.between(self._starts[said], self._starts[said] + self._lengths[said])
+        return replace(progress, done=done, ahead=progress.ahead - passed)
+
+    def take(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The indexes and places of the next samples: whole pieces that hold `count`, or all."""
+        some = np.flatnonzero(self._waiting)
+        some = some[: np.cumsum(self._waiting[some]).searchsorted(count) + 1]
+        self.left -= int(self._waiting[some].sum())
+        self._waiting[some] = 0
+        found = []
+        for group in self._pieces.in_groups(self._order[some]):
+            index, place, is_waiting = self._rows(some[group])
+            found.append((index[is_waiting], place[is_waiting]))
+        return found
+
+
+class Queue:
+    """One data set's undelivered samples, for one round. They are measured when asked for.
+
+    A stream passes over samples that resize or frames refuses. They stay in the tables that it
+    gives, so that they have their turn, but they are not counted.
+    """
+
+    def __init__(
+        self, selection: Selection, progress: Progress, options: PlanOptions, stage: int
+    ) -> None:
+        self._selection, self._options, self._stage = selection, options, stage
+        self.progress = progress
+        self._passes: dict[int, Pass] = {}
+        self._slide()
+        self._number = 0  # of the pass that it reads on in
+        self._ready: Samples | None = None
+        self._counted = np.zeros(0, np.int64)  # where in `_ready` those that count are
+
+    def _slide(self) -> None:
+        """Leave the finished passes behind, and move `done` as far as it goes."""
+        progress, finished = self.progress, 0
+        while finished < progress.passes_begun and not self._pass(finished).left:
+            finished += 1
+        if finished:
+            self.progress, self._passes = progress.after_passes(finished), {}
+        if self.progress.passes_begun:
+            self.progress = self._pass(0).slid(self.progress)
+        if self._options.resampled:
+            self.progress = replace(self.progress, repeated=0)
+
+    def _pass(self, number: int) -> Pass:
+        if number not in self._passes:
+            self._passes[number] = Pass(self._selection, self.progress, number)
+        return self._passes[number]
+
+    def left_of_epoch(self) -> int:
+        """Of a finite one, before any are taken."""
+        progress = self.progress
+        passes = max(self._selection.data.repeats - progress.repeated, 0)
+        begun = min(passes, progress.passes_begun)
+        whole_pass = self._selection.size_of(progress.orders[-1].shards)
+        return (
+            sum(self._pass(number).left for number in range(begun)) + (passes - begun) * whole_pass
+        )
+
+    def left_of_pass(self, exact_up_to: int) -> int:
+        """Of the pass that the next sample belongs to. A higher count may be too high."""
+        next_index = int(self.peek(1).index[-1])
+        number = next_index // PASS
+        unread = self._pass(number).left if number == self._number else 0
+        if unread and len(self._counted) + unread <= exact_up_to:
+            self._read(unread)
+            unread = 0
+        assert self._ready
+        return unread + int(self._ready.index[self._counted].searchsorted((number + 1) * PASS))
+
+    def peek(self, count: int) -> Samples:
+        in_vain = 0
+        while (had := len(self._counted)) < count:
+            in_vain += self._read(max(count - had, min(in_vain, 2**14)))
+            if len(self._counted) > had:
+                in_vain = 0
+            elif in_vain > min(2 * self._selection.size + 64, _MOST_UNUSABLE):
+                raise DataError(
+                    f"data set {self._selection.data.name!r}: resize or frames refuses "
+                    f"{in_vain:,} samples in a row. Change them, or leave those out with where="
+                )
+        assert self._ready
+        return self._ready.take(slice(int(self._counted[count - 1]) + 1))
+
+    def skip(self, count: int) -> None:
+        """Leave behind the samples that `peek` gave."""
+        assert self._ready
+        rows = int(self._counted[count - 1]) + 1
+        self._ready = self._ready.take(slice(rows, None))
+        self._counted = self._counted[count:] - rows
+
+    def _read(self, count: int) -> int:
+        """Measure at least so many more samples, and say how many."""
+        parts: list[tuple[np.ndarray, np.ndarray]] = []
+        while count > 0:
+            while not self._pass(self._number).left:
+                self._leave_pass()
+            taken = self._pass(self._number).take(count)
+            count -= sum(len(index) for index, _ in taken)
+            parts += taken
+        index, place = map(np.concatenate, zip(*parts, strict=True))
+        parts.clear()
+        passes = self.progress.pass_number + index // PASS
+        selection = self._selection
+        table = selection.data.measure(place, passes, self._stage)
+        new = measured(selection.number, index, place, table, self._options)
+        del table
+        check_fit(new, selection.data, self._options)
+        self._ready = concatenated([self._ready, new]) if self._ready else new
+        if self._options.resampled:
+            self._counted = np.flatnonzero(self._ready.pixels)
+        else:
+            self._counted = np.arange(len(self._ready.index))
+        return len(index)
+
+    def _leave_pass(self) -> None:
+        shards = self.progress.orders[-1].shards
+        if self._number >= self.progress.passes_begun and not self._selection.size_of(shards):
+            raise DataError(f"data set {self._selection.data.name!r} has no sample left")
+        del self._passes[self._number]
+        self._number += 1
