@@ -15,7 +15,7 @@ import shard_tools
 import wdsloader as wl
 from tests.samples import write_tar
 from tests.servers import HttpServer
-from wdsloader.fields.member_bytes import MemberBytes
+from wdsloader.fields.member_bytes import _ClipParts
 from wdsloader.media.video import packet_table
 from wdsloader.media.video.track import Track
 
@@ -83,7 +83,7 @@ def assert_same(batches, expected):
 
 @pytest.fixture
 def no_late_read(monkeypatch):
-    monkeypatch.setattr(MemberBytes, "_read_late", lambda *_: pytest.fail("was not read ahead"))
+    monkeypatch.setattr(_ClipParts, "_read_late", lambda *_: pytest.fail("was not read ahead"))
 
 
 @pytest.mark.usefixtures("no_late_read")

@@ -13,7 +13,7 @@ MIB = 2**20
 
 
 def lease(pool, size):
-    return pool.lease([((size,), np.dtype(np.uint8))])[0]
+    return pool.lease((size,), np.dtype(np.uint8))
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import shard_tools
 import wdsloader as wl
 from tests.samples import image_bytes, noise, npy_bytes, valid_keys, write_tar
 from tests.servers import HttpServer
-from wdsloader.fields import array_values
+from wdsloader.fields.arrays import values as array_values
 
 LATENT = np.ones((4, 8, 8), "f4")
 MEMBERS = {

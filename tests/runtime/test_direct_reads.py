@@ -16,11 +16,12 @@ from tests.samples import assert_same_batches, npy_bytes, write_tar
 from tests.servers import HttpServer
 from wdsloader.fields.kinds import array
 from wdsloader.media.arrays import view_array
-from wdsloader.storage.local.read_buffers import ReadBuffers, read_into
+from wdsloader.storage.local.read_buffers import ReadBuffers
 
 SHAPE = (4, 3, 96, 128)
 FIELDS = {"source": "src", "target": "tgt"}
 OPTIONS = {"fields": FIELDS, "batch_size": 2, "shuffle": False, "prefetch_bytes": 2**26}
+PACKED = {"pack": True, "max_tokens": 10**6, "token_size": (1, 2, 2)}
 
 
 def latent(seed, shape=SHAPE):
@@ -52,7 +53,7 @@ def copies(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("way", [{}, {"dtype": "float16"}, {"pack": True, "max_tokens": 10**6}])
+@pytest.mark.parametrize("way", [{}, {"dtype": "float16"}, PACKED])
 def test_they_are_not_copied_and_kept_batches_stay(tmp_path, copies, way):
     loader = wl.Loader(write_tar(tmp_path / "a.tar", pairs(24)), **OPTIONS | way)
     assert_stored_values(list(loader), 24)
@@ -197,7 +198,7 @@ def test_an_array_keeps_the_buffer_that_it_was_read_into(tmp_path, suffix):
         arrays = []
         for start in (0, size):
             buffer = buffers.take(size)
-            read_into(file.fileno(), start, start + size, [buffer])
+            os.preadv(file.fileno(), [buffer], start)
             arrays.append(view_array(buffer, suffix)[0])
             del buffer
     for n, found in enumerate(arrays):

@@ -152,7 +152,7 @@ def test_pinned_blocks_count_at_their_real_size(monkeypatch):
     monkeypatch.setattr(device.PinnedBlock, "_allocate", Block._allocate)
     pool = BufferPool(2**30, device.PinnedBlock)
     assert pool.cost([2**20 + 1, 100]) == 2**21 + 100
-    pool.lease([((2**20 + 1,), torch.zeros(1, dtype=torch.uint8).numpy().dtype)])
+    pool.lease((2**20 + 1,), torch.zeros(1, dtype=torch.uint8).numpy().dtype)
     assert pool._total == 2**21
 
 

@@ -8,7 +8,7 @@ from wdsloader.catalog.tables import gather_table, planned_table
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.shards import Shards
 from wdsloader.errors import DataError
-from wdsloader.fields.array_forms import (
+from wdsloader.fields.arrays.forms import (
     Forms,
     check_guessed_arrays,
     refuse_arrays_left_behind,

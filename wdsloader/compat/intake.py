@@ -9,7 +9,7 @@ import numpy as np
 
 from wdsloader.dataset.shards import folder_name
 from wdsloader.errors import Skip
-from wdsloader.fields.array_forms import refuse_arrays_left_behind, with_latents_found
+from wdsloader.fields.arrays.forms import refuse_arrays_left_behind, with_latents_found
 from wdsloader.fields.field import Field, FieldsOption, Layout, Slot, parse_fields
 from wdsloader.fields.kind import BatchField
 from wdsloader.fields.kinds import kind_of
@@ -33,7 +33,7 @@ from wdsloader.geometry.draws import Draws, mix
 from wdsloader.geometry.policy import OneOf
 from wdsloader.media.members import Member, describe_member, extension_of, kind_by_extension
 from wdsloader.storage import redact
-from wdsloader.storage.filling import Arrived, Piece, copy_into
+from wdsloader.storage.filling import Arrived, Reads, copy_into
 
 _HEAD_BYTES = 4096
 _KNOWN_EXTENTS = 4096
@@ -66,14 +66,15 @@ class HeldBytes:
     def buffer(self, size: int) -> memoryview:
         return np.empty(size, np.uint8).data
 
-    def fill(self, pieces: Sequence[Piece], arrived: Arrived) -> "HeldBytes":
-        for (row, key, _), start, stop, buffers in pieces:
-            copy_into(buffers, memoryview(self._contents[int(row)][key])[start:stop])
-        arrived(range(len(pieces)))
+    def fill(self, reads: Reads, arrived: Arrived) -> "HeldBytes":
+        for number, (row, key, _) in enumerate(reads.files):
+            parts = reads.parts(number)
+            copy_into(parts, self._contents[int(row)][key])
+            arrived(number, parts)
         self._contents = []
         return self
 
-    def wait(self, pieces: Iterable[int]) -> None:
+    def wait(self, reads: Iterable[int]) -> None:
         return
 
 

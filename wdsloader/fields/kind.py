@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -41,6 +41,7 @@ class BatchField(NamedTuple):
     many: bool  # a varying number of references, on an axis of their own
     still: bool  # a picture that is never a clip, beside one that is; its F is 1
     irregular: bool  # some rows lack it, or have it in another shape than the leading fields
+    may_lead: bool = False  # No field has a higher `lead`, so it can give a batch its shape.
 
 
 class PlannedSamples(NamedTuple):
@@ -195,8 +196,11 @@ class BatchColumn:
         return False
 
     def fill(self, some: range) -> None:
+        self.rows.data.wait(self.name, some)
+        self.decode_rows(some)
+
+    def decode_rows(self, some: Iterable[int]) -> None:
         rows, name, kind = self.rows, self.name, self.field.kind
-        rows.data.wait(name, some)
         failed = rows.table.rows["failed"].tolist()
         dropped = rows.table.are_dropped(name).tolist()
         for row in some:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,6 +28,7 @@ from wdsloader.media.output import UINT8, BoundCall, Output, PixelFormat
 from wdsloader.media.resample.scaling import resample
 
 _PIXELS_TOGETHER = 2**24  # Rows that a thread takes at once last a tenth of a second at most.
+_LEAST_PIXELS = 2**18  # what any picture counts as
 
 
 class PatchRows(NamedTuple):
@@ -67,7 +69,7 @@ class PictureColumn(BatchColumn):
         self._are_clips = np.array(are_moving).reshape(members.shape) & self._present
         self._has_clips = self._are_clips.any(axis=1).tolist()
         pixels = int((members["height"].astype(np.int64) * members["width"]).sum()) // len(rows)
-        self.rows_together = min(self.rows_together, max(1, _PIXELS_TOGETHER // max(1, pixels)))
+        self.rows_together = max(1, _PIXELS_TOGETHER // max(_LEAST_PIXELS, pixels))
         if any(self._has_clips):
             self.rows_together = 1
         self._outputs: dict[tuple[int, int], list[Output]] = {}  # for transforms and patches
@@ -79,12 +81,13 @@ class PictureColumn(BatchColumn):
         return [math.prod(shape) * dtype.itemsize, math.prod(shape) // 3 if has_mask else 0]
 
     def wanted(self) -> Wanted:
-        spans, slots = {}, self._present.shape[1]
-        for row in np.flatnonzero(self._has_clips).tolist():
+        whole = (self._present & ~self._dropped[:, None]) | self._are_clips
+        spans, slots = {}, whole.shape[1]
+        for row in itertools.compress(range(len(whole)), self._has_clips):
             for (name, slot), own in self.rows.clips.spans(row).items():
                 if name == self.name:
-                    spans[row * slots + slot] = own
-        return Wanted((self._present & ~self._dropped[:, None]) | self._are_clips, spans=spans)
+                    spans[row * slots + slot], whole[row, slot] = own, False
+        return Wanted(whole, spans=spans)
 
     def start(self, clip_threads: int) -> None:
         self._clip_threads, recipe = clip_threads, self.rows.recipe
@@ -116,30 +119,30 @@ class PictureColumn(BatchColumn):
         stopwatch.lap("video" if self._has_clips[some.start] else "image")
 
     def _bind_all(self, some: range) -> list[tuple[int, int, BoundCall, bool]]:
-        rows, name, bind_plain, calls = self.rows, self.name, self._bind_plain, []
+        rows, bind_plain, calls = self.rows, self._bind_plain, []
         at = self._present[some.start : some.stop].nonzero()
         at = at[0] + some.start, at[1]
-        facts = (
-            *at,
-            self._are_plain[at],
-            self._members["height"][at],
-            self._members["width"][at],
-            self._pictures["geometry"][at],
-            self._pictures["box"][at],
-            self._drawn[at],
-            rows.table.rows["flip"][at[0]],
+        pictures, members = self._pictures, self._members
+        places = (at[0] * members.shape[1] + at[1]).tolist()
+        plain = zip(
+            rows.data.all_of(self.name, places),
+            zip(members["height"][at].tolist(), members["width"][at].tolist(), strict=True),
+            self._buffer.views(*at, self._drawn[at]),
+            pictures["geometry"][at].tolist(),
+            rows.table.rows["flip"][at[0]].tolist(),
+            pictures["box"][at].tolist(),
+            strict=True,
         )
-        for row, slot, is_plain, height, width, geometry, box, size, flip in zip(
-            *map(np.ndarray.tolist, facts), strict=True
+        for row, slot, is_plain, arguments in zip(
+            at[0].tolist(), at[1].tolist(), self._are_plain[at].tolist(), plain, strict=True
         ):
             try:
                 call = None
-                if is_plain and bind_plain:
-                    data, out = rows.data.of(name, row, slot), self._buffer.view(row, slot, size)
-                    call = bind_plain(data, (height, width), out, geometry, flip, box)
+                if is_plain and bind_plain and arguments[0] is not None:
+                    call = bind_plain(*arguments)
                 calls.append((row, slot, call or self._bind(row, slot), call is not None))
             except Exception as error:
-                rows.blame(row, name, error)
+                rows.blame(row, self.name, error)
         return calls
 
     def _bind(self, row: int, slot: int) -> BoundCall:

@@ -51,6 +51,9 @@ class PixelBuffer(Protocol):
     def view(self, row: int, slot: int, size: Sequence[int]) -> np.ndarray:
         """The (C, F, H, W) that a picture of this F, H, W is drawn into."""
 
+    def views(self, rows: np.ndarray, slots: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+        """`view` of several pictures."""
+
     def finish(self, some: range, sizes: np.ndarray) -> None:
         """Record the (rows, slots, 3) of F, H, W that were drawn, and clear the rest."""
 

@@ -80,12 +80,14 @@ class BatchRows:
                 self.skips[row] = self.table.skip(row, name, error)
 
     def close(self) -> None:
-        failed = np.zeros(len(self), bool)
-        failed[list(self.skips)] = True
-        self.shown = shown_rows(failed)
-        self.repeats = [(row, int(self.shown[row])) for row in self.skips]
+        failed = np.zeros(len(self.readings), bool)
+        self.shown, self.repeats = np.arange(len(failed)), []
+        if self.skips:
+            failed[list(self.skips)] = True
+            self.shown = shown_rows(failed)
+            self.repeats = [(row, int(self.shown[row])) for row in self.skips]
         self.valid = ~(failed | self.table.rows["filler"])
-        self.invalid = np.flatnonzero(~self.valid).tolist()
+        self.invalid = (~self.valid).nonzero()[0].tolist()
 
     def sizes(self) -> np.ndarray:
         """The F, H and W of the content that each row shows."""

@@ -40,6 +40,7 @@ def batch_fields(
                 moving |= clips & pictures
                 irregular |= pictures - clips
     irregular |= {n for n in specs for own, _ in sets if n not in own or own[n].optional}
+    highest = max(kind_of(spec).lead for spec in specs.values())
     fields = {
         name: BatchField(
             name,
@@ -48,6 +49,7 @@ def batch_fields(
             many=kind_of(spec).is_many(spec),
             still=bool(moving) and _is_picture(spec) and name not in moving,
             irregular=name in irregular,
+            may_lead=kind_of(spec).lead == highest > 0,
         )
         for name, spec in specs.items()
     }

@@ -46,7 +46,7 @@ class Form:
 
 form_of = functools.lru_cache(2**16)(Form)
 
-# A member, as the index knows it. `tar` is a `StoredFile`, `check` the CRC of the member's header,
+# A member, as the index knows it. `tar` is a `FileToRead`, `check` the CRC of the member's header,
 # and `checksum` the xxh3 of its bytes, or 0. `finite` says that it held no NaN or infinity then.
 MEMBER = np.dtype(
     [

@@ -6,12 +6,10 @@ import math
 import mmap
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-
-ArraySpec = tuple[tuple[int, ...], np.dtype]
 
 _SMALLEST_POOLED = 2**16  # malloc serves smaller arrays from memory that it already has
 _MOST_WASTE = 3  # a block serves requests down to a third of its size
@@ -44,53 +42,58 @@ class Block:
 class BufferPool:
     """Lends arrays, and takes a block back when no array, tensor or view refers to it any more.
 
-    `on_release` may run on any thread, inside the garbage collector.
+    While it `is_awaited`, `on_release` is called then: on any thread, and inside the garbage
+    collector too.
     """
 
     def __init__(self, budget: int, block: type[Block] = Block) -> None:
+        self.is_awaited = False
         self.on_release: Callable[[], None] = lambda: None
         self._budget, self._block, self._lock = budget, block, threading.Lock()
         self._free: list[Block] = []
         self._returned: collections.deque[Block] = collections.deque()
         self._total = 0
 
-    def lease(self, specs: Sequence[ArraySpec]) -> list[np.ndarray]:
-        """Uninitialised arrays."""
+    def lease(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """An uninitialised array."""
+        count = math.prod(shape)
+        size = count * dtype.itemsize
+        if size < _SMALLEST_POOLED:
+            return np.empty(shape, dtype)
         with self._lock:
-            return self._lease(specs)
+            block = self._take(size)
+        # Every view of this array, and every tensor made from one, keeps it alive.
+        owner = np.frombuffer(block.memory, dtype, count)
+        weakref.finalize(owner, _give_back, weakref.ref(self), block).atexit = False
+        return owner.reshape(shape)
 
     def cost(self, sizes: Iterable[int]) -> int:
         """The memory that arrays of these sizes take."""
-        return sum(self._block.rounded(n) if n >= _SMALLEST_POOLED else n for n in sizes)
+        return sum([self._block.rounded(n) if n >= _SMALLEST_POOLED else n for n in sizes])
 
-    def _lease(self, specs: Sequence[ArraySpec]) -> list[np.ndarray]:
+    def _idle_block(self, size: int) -> Block | None:
+        """The smallest that suits, and of those the last that was used."""
+        best = None
+        for block in reversed(self._free):
+            suits = size <= block.size <= _MOST_WASTE * size
+            if suits and (best is None or block.size < best.size) and not block.is_lent():
+                best = block
+        return best
+
+    def _take(self, size: int) -> Block:
         while self._returned:
             self._free.append(self._returned.popleft())
-        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
-        blocks = [self._reuse(size) if size >= _SMALLEST_POOLED else None for size in sizes]
-        fresh = sum(
-            self._block.rounded(size)
-            for size, block in zip(sizes, blocks, strict=True)
-            if block is None and size >= _SMALLEST_POOLED
-        )
-        idle = (block.size for block in self._free if not block.is_lent())
-        if fresh or (self._total > self._budget and sum(idle) > self._budget):
+        best = self._idle_block(size)
+        if best is None:
+            fresh = self._block.rounded(size)
             self._trim(self._budget - fresh)
-        self._total += fresh
-        return [
-            self._lend(block or self._block(self._block.rounded(size)), *spec)
-            if size >= _SMALLEST_POOLED
-            else np.empty(*spec)
-            for spec, size, block in zip(specs, sizes, blocks, strict=True)
-        ]
-
-    def _reuse(self, size: int) -> Block | None:
-        fitting = [
-            b for b in self._free if size <= b.size <= _MOST_WASTE * size and not b.is_lent()
-        ]
-        best = min(reversed(fitting), key=lambda block: block.size, default=None)
-        if best:
-            self._free.remove(best)
+            self._total += fresh
+            return self._block(fresh)
+        self._free.remove(best)
+        if self._total > self._budget:
+            idle = sum([block.size for block in self._free if not block.is_lent()])
+            if idle > self._budget:
+                self._trim(self._budget)
         return best
 
     def _trim(self, limit: int) -> None:
@@ -102,17 +105,12 @@ class BufferPool:
                 self._free.remove(block)
                 self._total -= block.size
 
-    def _lend(self, block: Block, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        # Every view of this array, and every tensor made from one, keeps it alive.
-        owner = np.frombuffer(block.memory, dtype, math.prod(shape))
-        weakref.finalize(owner, _give_back, weakref.ref(self), block).atexit = False
-        return owner.reshape(shape)
-
 
 def _give_back(pool_ref: "weakref.ref[BufferPool]", block: Block) -> None:
     if pool := pool_ref():
         pool._returned.append(block)
-        pool.on_release()
+        if pool.is_awaited:
+            pool.on_release()
 
 
 class Leases:
@@ -127,11 +125,9 @@ class Leases:
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """Uninitialised."""
-        size = math.prod(shape) * dtype.itemsize
-        if size < _SMALLEST_POOLED:
-            return np.empty(shape, dtype)
-        (array,) = self._pool.lease([(shape, dtype)])
-        self._blocks.append((weakref.ref(array.base), self._pool.cost([size])))
+        array = self._pool.lease(shape, dtype)
+        if array.base is not None:
+            self._blocks.append((weakref.ref(array.base), self._pool.cost([array.nbytes])))
         return array
 
     def held(self) -> int:

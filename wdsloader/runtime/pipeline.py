@@ -20,7 +20,8 @@ from wdsloader.runtime.buffers import BufferPool
 from wdsloader.runtime.forking import between_forks
 
 _ROWS_READ_AHEAD = 128  # and enough planned batches to hide the planning of the next round
-_BATCHES_READ_AHEAD = 8
+_BATCHES_READ_AHEAD = 12
+_REFILL = 4  # batches
 _READ_SHARE = 8  # stored bytes in flight take up to this fraction of the budget
 _PAUSE_SECONDS = 2.0
 _STOP_SECONDS = 30.0  # only a read stuck in the kernel takes this long, and its thread is a daemon
@@ -57,6 +58,7 @@ class Pipeline:
         self._handed: collections.deque[BatchJob] = collections.deque(maxlen=2)
         self._end: BaseException | None = None
         self._wanted_epoch = self._gate = -1
+        self._refill_at = 0
         self._backlog = False  # some task still waits for a thread
         self._is_closed = False
         self._threads: list[threading.Thread] = []
@@ -101,7 +103,10 @@ class Pipeline:
     def _plan(self, stopping: threading.Event) -> None:
         while not self._end:
             with self._changed:
-                self._changed.wait_for(lambda: stopping.is_set() or self._may_plan())
+                if not self._may_plan():
+                    # Several batches are then planned in a row, while that code is in the cache.
+                    self._refill_at = len(self._reading) - min(_REFILL, len(self._reading) // 3)
+                    self._changed.wait_for(lambda: stopping.is_set() or self._should_refill())
             if stopping.is_set():
                 return
             try:
@@ -117,6 +122,9 @@ class Pipeline:
                 self._gate = job.request.gate
                 if len(self._reading) == 1:
                     self._tasks.put(None)
+
+    def _should_refill(self) -> bool:
+        return len(self._reading) <= self._refill_at and self._may_plan()
 
     def _may_plan(self) -> bool:
         if self._gate > self._wanted_epoch:
@@ -164,10 +172,14 @@ class Pipeline:
         """The trainer's last two batches count until it drops them. Older ones are its own."""
         if not self._decoding:
             return True
+        if len(self._decoding) >= self._depth + 2 * self._thread_count // job.task_count:
+            return False
+        self._pool.is_awaited = True  # before we count, since a block may come back meanwhile
         held = sum([other.leases.held() for other in self._handed])
         ahead = sum([other.cost + other.bytes_read for other in self._decoding])
-        enough = self._depth + 2 * self._thread_count // job.task_count
-        return len(self._decoding) < enough and held + ahead + job.cost <= self._budget
+        has_room = held + ahead + job.cost <= self._budget
+        self._pool.is_awaited = not has_room
+        return has_room
 
     def pause(self) -> bool:
         """End the threads and keep the work done so far. False if they took too long to end."""

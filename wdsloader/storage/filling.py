@@ -1,13 +1,14 @@
 """Reads parts of files into memory that the caller has chosen, such as the rows of a batch."""
 
+import math
+import operator
 import os
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,140 +16,158 @@ from wdsloader import stopwatch
 from wdsloader.storage import faults
 from wdsloader.storage.local.files import BYTES_PER_TIMEOUT, LocalFiles
 from wdsloader.storage.local.read_ahead import Call
-from wdsloader.storage.merging import neighbours
 from wdsloader.storage.records import ByteRange, Pending
 from wdsloader.storage.session import Session
 from wdsloader.storage.urls import scheme
 
 # A file's URL, its stored size, and whether it is compressed.
-StoredFile = tuple[str, int, bool]
-# A file, a start and a stop in it, and the buffers that take those bytes, one after another.
-Piece = tuple[StoredFile, int, int, list[memoryview]]
-# Is told the numbers of pieces that were just filled, while their bytes are in the CPU's cache.
-Arrived = Callable[[range], None]
-# The numbers of neighbouring pieces, and one piece that stands for them and the gaps between.
-_Run = tuple[range, Piece]
+FileToRead = tuple[str, int, bool]
+# Is told a read's number and its parts, while their bytes are still in the CPU's cache.
+Arrived = Callable[[int, list[memoryview]], None]
 
-_GAP_BYTES = 16 * 2**10  # Reading past this much costs less than another call.
-_RUN_BYTES = 16 * 2**20
 _COPIED_WITH_THE_GIL = 2**17
 _BATCHES_IN_FLIGHT = 8  # These share `Transfer.connections`.
+# A mount is slow if each read of a call took this much longer than copying its bytes would.
+_SLOW_SECONDS, _FAST_BYTES_A_SECOND = 0.0005, 2e9
 
-_gaps = memoryview(bytearray(_GAP_BYTES))  # All threads write here, and none reads.
+
+class Reads(NamedTuple):
+    """Ranges of files, each of which fills some parts of buffers, one after another.
+
+    They are columns of plain numbers: an object for each part would wait through several batches,
+    and so bring on the garbage collector's full passes.
+    """
+
+    files: Sequence[FileToRead]
+    starts: Sequence[int]
+    stops: Sequence[int]
+    edges: Sequence[int]  # Read n has the parts from `edges[n]` to `edges[n + 1]`.
+    buffers: Sequence[memoryview]  # Part p is `buffers[p][firsts[p] : lasts[p]]`.
+    firsts: Sequence[int]
+    lasts: Sequence[int]
+
+    @classmethod
+    def of_spans(cls, file: FileToRead, spans: Sequence[tuple[int, memoryview]]) -> "Reads":
+        """From where each starts in the file, and the memory that it fills."""
+        starts, views = [start for start, _ in spans], [view for _, view in spans]
+        sizes, count = list(map(len, views)), len(spans)
+        stops = list(map(operator.add, starts, sizes))
+        return cls([file] * count, starts, stops, range(count + 1), views, [0] * count, sizes)
+
+    def parts(self, read: int) -> list[memoryview]:
+        own = slice(self.edges[read], self.edges[read + 1])
+        bounds = map(slice, self.firsts[own], self.lasts[own])
+        return list(map(operator.getitem, self.buffers[own], bounds))
 
 
 class Filling:
-    """Pieces on their way. A mount is read straight into them, and other sources are copied.
+    """Reads on their way. A mount is read straight into their parts, and other sources are copied.
 
-    `arrived` hears of each piece once, on any thread, before `wait` returns for it. It must hold
-    no reference to this object, since memory goes back to its pool when the last reference ends.
+    `arrived` hears of each read once, on any thread, before `wait` returns for it. It must hold no
+    reference to this object, since memory goes back to its pool when the last reference ends.
     """
 
     def __init__(
         self,
         session: Session,
         fetch: Callable[[Iterable[ByteRange]], list[Pending]],
-        pieces: Sequence[Piece],
+        reads: Reads,
         arrived: Arrived,
         connections: int,
     ) -> None:
-        self._session = session
+        self._session, self._process = session, os.getpid()
         self._fetch = fetch  # Its storage would close the session if it were collected.
-        self._waits: list[Any] = [None] * len(pieces)  # for each piece, what waits for its run
-        self.size = 0
-        is_mounted = {
-            file: not file[2] and scheme(file[0]) == "file" for file in {one[0] for one in pieces}
-        }
-        mounted, fetched = list[_Run](), list[_Run]()
-        for run in _runs(pieces):
-            file, start, stop, _ = run[1]
-            self.size += stop - start
-            (mounted if is_mounted[file] else fetched).append(run)
-        if mounted:
-            self._read(mounted, arrived, max(1, connections // _BATCHES_IN_FLIGHT))
-        if fetched:
-            ranges = [ByteRange(f[0], a, b - a, f[1], f[2]) for _, (f, a, b, _) in fetched]
-            for run, pending in zip(fetched, fetch(ranges), strict=True):
-                self._note([run], _Copy(run, pending, arrived).wait)
+        self._readers: dict[int, Any] = {}  # by read, a `Call` or a `_Copy`
+        self._finished: set[Any] = set()
+        self.size = sum(reads.stops) - sum(reads.starts)
+        elsewhere = {file for file in set(reads.files) if file[2] or scheme(file[0]) != "file"}
+        if mounted := [n for n, file in enumerate(reads.files) if file not in elsewhere]:
+            self._read(reads, mounted, arrived, connections)
+        if elsewhere:
+            self._copy(
+                reads, [n for n, file in enumerate(reads.files) if file in elsewhere], arrived
+            )
 
-    def _read(self, runs: list[_Run], arrived: Arrived, most_calls: int) -> None:
+    def _read(self, reads: Reads, numbers: list[int], arrived: Arrived, connections: int) -> None:
+        """One call makes all reads of a fast disk. Those of a slow mount must overlap."""
         files, calls = self._session.files, []
-        together = -(-len(runs) // most_calls)
-        for first in range(0, len(runs), together):
-            own = runs[first : first + together]
-            calls.append(_reading(files, own, arrived))
-            self._note(own, partial(_wait_for, self._session, os.getpid(), calls[-1]))
+        most_calls = max(1, connections // _BATCHES_IN_FLIGHT) if files.is_slow else 1
+        together = -(-len(numbers) // most_calls)
+        for first in range(0, len(numbers), together):
+            own = numbers[first : first + together]
+            calls.append(_reading(files, reads, own, arrived))
+            self._readers |= dict.fromkeys(own, calls[-1])
         files.calls.submit(calls)
 
-    def _note(self, runs: Sequence[_Run], wait: Callable[[], None]) -> None:
-        for numbers, _ in runs:
-            self._waits[numbers.start : numbers.stop] = [wait] * len(numbers)
+    def _copy(self, reads: Reads, numbers: list[int], arrived: Arrived) -> None:
+        ranges = []
+        for number in numbers:
+            (url, size, is_packed), start = reads.files[number], reads.starts[number]
+            ranges.append(ByteRange(url, start, reads.stops[number] - start, size, is_packed))
+        for number, pending in zip(numbers, self._fetch(ranges), strict=True):
+            self._readers[number] = _Copy(reads, number, pending, arrived)
 
-    def wait(self, pieces: Iterable[int]) -> None:
-        """Until these are filled, or raise `DataError`. Any thread may call it."""
-        for wait in dict.fromkeys(map(self._waits.__getitem__, pieces)):
-            wait()
+    def wait(self, reads: Iterable[int]) -> None:
+        """Until these have arrived, or raise `DataError`. Any thread may call it."""
+        for reader in dict.fromkeys(map(self._readers.__getitem__, reads)):
+            if reader in self._finished:
+                continue
+            if isinstance(reader, _Copy):
+                reader.wait()
+            else:
+                self._wait_for(reader)
+            self._finished.add(reader)
+
+    def _wait_for(self, call: Call[None]) -> None:
+        # A forked child has none of the threads that would finish the read.
+        if self._session.closing.is_set() or self._process != os.getpid():
+            raise faults.closed(call.url)
+        began = time.perf_counter()
+        self._session.files.calls.result(call)
+        stopwatch.book("waiting", time.perf_counter() - began)
 
 
-def _runs(pieces: Sequence[Piece]) -> list[_Run]:
-    runs = []
-    for numbers in neighbours(pieces, _GAP_BYTES, _RUN_BYTES, may_overlap=False):
-        file, first, end, _ = pieces[numbers.start]
-        buffers: list[memoryview] = []
-        for _, start, stop, own in pieces[numbers.start : numbers.stop]:
-            if start > end:
-                buffers.append(_gaps[: start - end])
-            buffers += own
-            end = stop
-        runs.append((numbers, (file, first, end, buffers)))
-    return runs
-
-
-def _reading(files: LocalFiles, runs: Sequence[_Run], arrived: Arrived) -> Call[None]:
-    """One call for several runs. After a transient error it goes on where it was."""
-    left, files_read = deque(runs), dict[str, int]()
+def _reading(files: LocalFiles, reads: Reads, numbers: list[int], arrived: Arrived) -> Call[None]:
+    """One call for several reads. After a transient error it goes on where it was."""
+    left = deque(numbers)
 
     def read() -> None:
+        least_delay = math.inf
         while left and (call := own_call()):
-            numbers, ((url, size, _), start, stop, buffers) = left[0]
-            call.url = url
-            files.read_into(url, size, start, stop, buffers)
-            arrived(numbers)
-            left.popleft()
-            files_read[url] = size
+            number = left[0]
+            (url, size, _), parts = reads.files[number], reads.parts(number)
+            start, stop = reads.starts[number], reads.stops[number]
+            call.url, began = url, time.perf_counter()
+            files.read_into(url, size, start, stop, parts)
+            delay = time.perf_counter() - began - (stop - start) / _FAST_BYTES_A_SECOND
+            least_delay = min(least_delay, delay)
+            arrived(left.popleft(), parts)
             call.progress += 1
-        for url, size in files_read.items():  # afterwards, to cover the reads themselves
-            files.check_now(url, size)
+        files.is_slow = least_delay > _SLOW_SECONDS
+        for url, size, _ in set(map(reads.files.__getitem__, numbers)):
+            files.check_now(url, size)  # afterwards, to cover the reads themselves
 
-    longest = max([stop - start for _, (_, start, stop, _) in runs])
-    call = Call(runs[0][1][0][0], read, 1 + longest // BYTES_PER_TIMEOUT)
+    longest = max(map(operator.sub, reads.stops, reads.starts))
+    call = Call(reads.files[numbers[0]][0], read, 1 + longest // BYTES_PER_TIMEOUT)
     own_call = weakref.ref(call)
     return call
 
 
-def _wait_for(session: Session, process: int, call: Call[None]) -> None:
-    # A forked child has none of the threads that would finish the read.
-    if session.closing.is_set() or process != os.getpid():
-        raise faults.closed(call.url)
-    began = time.perf_counter()
-    session.files.calls.result(call)
-    stopwatch.book("waiting", time.perf_counter() - began)
-
-
 class _Copy:
-    """A run that arrives in memory of its own. The first thread to want it copies it."""
+    """A read that arrives in memory of its own. The first thread to want it copies it."""
 
-    def __init__(self, run: _Run, pending: Pending, arrived: Arrived) -> None:
-        self._left: tuple[_Run, Pending] | None = run, pending
-        self._arrived, self._lock = arrived, threading.Lock()
+    def __init__(self, reads: Reads, number: int, pending: Pending, arrived: Arrived) -> None:
+        self._reads, self._number, self._arrived = reads, number, arrived
+        self._pending: Pending | None = pending
+        self._lock = threading.Lock()
 
     def wait(self) -> None:
         with self._lock:
-            if self._left:
-                (numbers, piece), pending = self._left
-                copy_into(piece[3], pending.result())
-                self._arrived(numbers)
-                self._left = None
+            if self._pending:
+                parts = self._reads.parts(self._number)
+                copy_into(parts, self._pending.result())
+                self._arrived(self._number, parts)
+                self._pending = None
 
 
 def copy_into(buffers: Iterable[memoryview], data: bytes | memoryview) -> None:

@@ -9,9 +9,7 @@ MAX_GAP_BYTES = 8 * 2**10  # takes in a tar's headers and padding, but no pictur
 MAX_MERGED_BYTES = 4 * 2**20  # beyond this, separate requests in parallel arrive sooner
 
 
-def neighbours(
-    spans: Sequence[Sequence[Any]], gap: int, most_bytes: int, *, may_overlap: bool = True
-) -> list[range]:
+def neighbours(spans: Sequence[Sequence[Any]], gap: int, most_bytes: int) -> list[range]:
     """Cut a list of (file, start, stop, ...) into runs that one read can serve.
 
     A span joins the run before it if it is of the same file, starts at most `gap` bytes after that
@@ -21,8 +19,7 @@ def neighbours(
     first, run_file, run_start, run_stop = 0, None, 0, 0
     for number, span in enumerate(spans):
         file, start, stop = span[:3]
-        earliest = run_start if may_overlap else run_stop
-        is_near = file == run_file and earliest <= start <= run_stop + gap
+        is_near = file == run_file and run_start <= start <= run_stop + gap
         if is_near and stop <= run_stop:
             continue
         if is_near and stop - run_start <= most_bytes:

@@ -4,14 +4,14 @@ import io
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from wdsloader import stopwatch
 from wdsloader.storage import faults
-from wdsloader.storage.filling import Arrived, Filling, Piece
+from wdsloader.storage.filling import Arrived, Filling, Reads
 from wdsloader.storage.local.files import LocalFiles
 from wdsloader.storage.local.read_ahead import Call
 from wdsloader.storage.local.writing import LocalWriter
@@ -113,9 +113,9 @@ class Storage:
             started |= session.remote().fetch(remote)
         return [_Read(self, session, wanted, started.get(wanted)) for wanted in ranges]
 
-    def fill(self, pieces: Sequence[Piece], arrived: Arrived) -> Filling:
+    def fill(self, reads: Reads, arrived: Arrived) -> Filling:
         """Start reading parts of files into the caller's memory, and return at once."""
-        return Filling(self._session(), self.fetch, pieces, arrived, self.transfer.connections)
+        return Filling(self._session(), self.fetch, reads, arrived, self.transfer.connections)
 
     def buffer(self, size: int) -> memoryview:
         """Memory to read into. It is used again once nothing refers to it."""

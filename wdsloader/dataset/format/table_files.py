@@ -11,6 +11,7 @@ from wdsloader.dataset.format.parquet import DAMAGE, open_parquet, to_parquet
 from wdsloader.errors import DataError
 from wdsloader.limits import MAX_INDEX_BYTES
 from wdsloader.storage import ByteRange, FileChanged, Storage, join, redact
+from wdsloader.storage.merging import neighbours
 
 Values: TypeAlias = pa.Array | pa.ChunkedArray
 
@@ -85,22 +86,19 @@ def _read_rows(
 
 def read_ranges(storage: Storage, wanted: Sequence[ByteRange]) -> list[memoryview]:
     """Thousands of small ranges in few reads."""
-    reads: list[list[int]] = []  # the first range, and where the read ends
-    owners = [0] * len(wanted)
-    for position in sorted(range(len(wanted)), key=wanted.__getitem__):
-        one = wanted[position]
-        first = wanted[reads[-1][0]] if reads else None
-        near = first and first.url == one.url and one.offset - reads[-1][1] <= _JOINED_GAP
-        if not (first and near and one.offset - first.offset < _LONGEST_READ):
-            reads.append([position, 0])
-        reads[-1][1] = max(reads[-1][1], one.offset + one.length)
-        owners[position] = len(reads) - 1
-    joined = [wanted[first]._replace(length=end - wanted[first].offset) for first, end in reads]
-    views = [memoryview(pending.result()) for pending in storage.fetch(joined)]
-    return [
-        views[owner][(start := one.offset - joined[owner].offset) : start + one.length]
-        for one, owner in zip(wanted, owners, strict=True)
-    ]
+    order = sorted(range(len(wanted)), key=wanted.__getitem__)
+    spans = [(wanted[n].url, wanted[n].offset, wanted[n].offset + wanted[n].length) for n in order]
+    runs, joined = neighbours(spans, _JOINED_GAP, _LONGEST_READ), []
+    for run in runs:
+        first, stop = wanted[order[run.start]], max(spans[number][2] for number in run)
+        joined.append(first._replace(length=stop - first.offset))
+    views = {}
+    for run, whole, pending in zip(runs, joined, storage.fetch(joined), strict=True):
+        data = memoryview(pending.result())
+        for number in run:
+            _, start, stop = spans[number]
+            views[order[number]] = data[start - whole.offset : stop - whole.offset]
+    return [views[position] for position in range(len(wanted))]
 
 
 def concatenate(name: str, parts: Sequence[Values]) -> pa.ChunkedArray:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from wdsloader.errors import SampleFault
-from wdsloader.fields.array_columns import (
+from wdsloader.fields.arrays.columns import (
     PLAIN_DTYPES,
     DecodedArrays,
     DirectArrays,
@@ -15,8 +15,8 @@ from wdsloader.fields.array_columns import (
     as_list,
     unbatchable,
 )
-from wdsloader.fields.array_layout import ArrayShape
-from wdsloader.fields.array_values import (
+from wdsloader.fields.arrays.layout import ArrayShape
+from wdsloader.fields.arrays.values import (
     BFLOAT16,
     batch_dtype,
     check_finite,

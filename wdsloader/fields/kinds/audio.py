@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from wdsloader.errors import SampleFault
-from wdsloader.fields.array_columns import TensorKind
-from wdsloader.fields.array_layout import ArrayShape
+from wdsloader.fields.arrays.columns import TensorKind
+from wdsloader.fields.arrays.layout import ArrayShape
 from wdsloader.fields.field import Slot
 from wdsloader.fields.kind import BatchField, Candidates
 from wdsloader.fields.rows import BatchRows

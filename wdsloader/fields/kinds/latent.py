@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from wdsloader.errors import SampleFault
-from wdsloader.fields.array_columns import unbatchable
-from wdsloader.fields.array_layout import ArrayShape
+from wdsloader.fields.arrays.columns import unbatchable
+from wdsloader.fields.arrays.layout import ArrayShape
 from wdsloader.fields.field import Field, KindName
 from wdsloader.fields.kind import BatchField, Candidates, PlannedSamples
 from wdsloader.fields.kinds.array import Array
@@ -77,16 +77,13 @@ class Latent(Array):
         if len(channels) > 1:
             raise unbatchable(field, shapes, rows)
         sides = (1, 1, 1)
-        if self._leads(rows) and (rows.recipe.pad_to or not shapes or _sets_shape(field, rows)):
+        if field.may_lead and (rows.recipe.pad_to or not shapes or _sets_shape(field, rows)):
             sides = rows.shape
         return channels.pop() if channels else _usual_channels(field, rows), *sides
 
-    def _leads(self, rows: BatchRows) -> bool:
-        return self.lead > 0 and _latents_lead(rows.fields)
-
     def fitted(self, field: BatchField, arrays: list[Any], rows: BatchRows) -> list[Any]:
         """A stand-in's pictures are resized to fit the batch, which latents can't be."""
-        if not (rows.is_stand_in and self._leads(rows)) or rows.recipe.pack:
+        if not (rows.is_stand_in and field.may_lead) or rows.recipe.pack:
             return arrays
         return [None if one is None else one[:, *map(slice, rows.shape)] for one in arrays]
 

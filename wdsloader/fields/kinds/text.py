@@ -7,8 +7,9 @@ import numpy as np
 
 from wdsloader.errors import SampleFault
 from wdsloader.fields.field import Field, KindName
-from wdsloader.fields.kind import ALL_ROWS, BatchField, Candidates, Kind
+from wdsloader.fields.kind import ALL_ROWS, BatchColumn, BatchField, Candidates, Kind
 from wdsloader.fields.rows import BatchRows
+from wdsloader.fields.text_column import TextColumn
 from wdsloader.geometry.draws import Draws
 from wdsloader.limits import MAX_TEXT_BYTES
 from wdsloader.media.text import clean_text, decode_json, decode_text
@@ -68,6 +69,9 @@ class Text(Value):
         if not isinstance(value, str):
             raise SampleFault(f"is not text: it holds {value!r:.80}")
         return clean_text(value)
+
+    def column(self, field: BatchField, rows: BatchRows) -> BatchColumn:
+        return TextColumn(field, rows)
 
     def read(self, name: str, rows: BatchRows, row: int) -> str | None:
         return self.decode(name, rows, row, takes_first=True)

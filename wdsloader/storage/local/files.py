@@ -6,8 +6,10 @@ import glob
 import os
 import stat
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
+from itertools import islice
 from typing import BinaryIO
 
 from wdsloader.storage import faults, streams
@@ -18,8 +20,11 @@ from wdsloader.storage.settings import Transfer
 from wdsloader.storage.urls import local_path
 
 MAX_OPEN_FILES = 32
+_MOST_BUFFERS = 1024  # in one system call
 BYTES_PER_TIMEOUT = 16 * 2**20  # a longer read gets more time, since it shows no progress
 GLOB_TIMEOUTS = 10  # it may walk far between two matches
+
+_path_of = lru_cache(4096)(local_path)
 
 
 class Descriptor:
@@ -41,6 +46,7 @@ class LocalFiles:
         self.calls = ReadAhead(transfer, closing)
         self._stamps = stamps
         self._closing = closing
+        self.is_slow = True  # as the last reads of a batch found it
         self.buffers = read_buffers.ReadBuffers()
         # Not an OrderedDict, which another thread can corrupt while a value closes its file.
         self._open: dict[str, Descriptor] = {}
@@ -104,7 +110,7 @@ class LocalFiles:
 
     def check_now(self, url: str, file_size: int) -> os.stat_result:
         """`check` on this thread."""
-        status = os.stat(local_path(url))
+        status = os.stat(_path_of(url))
         now = status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
         if status.st_size != file_size:
             faults.check_size(url, status.st_size, file_size)
@@ -120,7 +126,9 @@ class LocalFiles:
         """On this thread. Call `check_now` afterwards, to cover the read itself."""
         try:
             descriptor = self._open.get(url) or self._open_file(url, file_size)
-            count = read_buffers.read_into(descriptor.number, start, stop, buffers)
+            count = os.preadv(descriptor.number, buffers[:_MOST_BUFFERS], start)
+            if 0 < count < stop - start:
+                count = _read_rest(descriptor, start, stop, buffers, count)
         except OSError:
             self.forget(url)  # a stale handle stays stale
             raise
@@ -130,10 +138,22 @@ class LocalFiles:
 
     def _read_range(self, wanted: ByteRange) -> memoryview | bytes:
         url, offset, length, file_size, _ = wanted
-        data = self.buffers.take(length)
-        self.read_into(url, file_size, offset, offset + length, [data])
+        data: memoryview | bytes
+        if length >= read_buffers.LEAST_BYTES:
+            view = self.buffers.take(length)
+            self.read_into(url, file_size, offset, offset + length, [view])
+            data = view.toreadonly()
+        else:
+            try:
+                descriptor = self._open.get(url) or self._open_file(url, file_size)
+                data = read_at(descriptor.number, offset, length)
+            except OSError:
+                self.forget(url)
+                raise
         self.check_now(url, file_size)
-        return data.toreadonly()
+        if len(data) != length:
+            raise faults.ends_early(wanted)
+        return data
 
     def _open_file(self, url: str, file_size: int) -> Descriptor:
         self.check_now(url, file_size)
@@ -143,6 +163,20 @@ class LocalFiles:
         for other in list(self._open)[::-1][kept:]:
             self.forget(other)
         return descriptor
+
+
+def _read_rest(
+    file: Descriptor, start: int, stop: int, buffers: list[memoryview], count: int
+) -> int:
+    """After a first read of `count` bytes. Counts all, which are too few only at the file's end."""
+    left, at = deque(buffers), start + count
+    while count and at < stop:
+        while count >= len(left[0]):
+            count -= len(left.popleft())
+        left[0] = left[0][count:]
+        count = os.preadv(file.number, list(islice(left, _MOST_BUFFERS)), at)
+        at += count
+    return at - start
 
 
 def read_at(descriptor: int, offset: int, length: int) -> bytes:

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from wdsloader.errors import DataError, SampleFault
-from wdsloader.fields.array_layout import ArrayLayout, ArrayShape
-from wdsloader.fields.array_values import (
+from wdsloader.fields.arrays.layout import ArrayLayout, ArrayShape
+from wdsloader.fields.arrays.values import (
     BFLOAT16,
     always_fits,
     batch_dtype,
@@ -22,6 +22,7 @@ from wdsloader.fields.array_values import (
 )
 from wdsloader.fields.kind import BatchColumn, BatchField, Kind
 from wdsloader.fields.member_bytes import Wanted
+from wdsloader.fields.read_plan import Destination
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import Form, Reading
 from wdsloader.fields.tensors import to_array, to_tensor
@@ -97,8 +98,7 @@ class _Arrays(BatchColumn):
 
     def __init__(self, field: BatchField, rows: BatchRows) -> None:
         super().__init__(field, rows)
-        assert isinstance(field.kind, TensorKind)
-        self._kind = field.kind
+        self._kind: TensorKind = field.kind  # type: ignore[assignment]
 
     def _lay_out(self, shapes: Sequence[ArrayShape | None], slots: int) -> ArrayLayout:
         distinct = {shape for shape in set(shapes) if shape is not None}
@@ -114,7 +114,7 @@ class _Arrays(BatchColumn):
         marked = [None if shape is None else shape[layout.masked] for shape in layout.shapes]
         slots = layout.slots
         if self.name in rows.table.dropped:
-            for row in np.flatnonzero(rows.table.dropped[self.name]).tolist():
+            for row in rows.table.dropped[self.name].nonzero()[0].tolist():
                 field = rows.readings[row].fields.get(self.name)
                 for place in range(row * slots, (row + 1) * slots):
                     if field and field.null is None and (extent := marked[place]) is not None:
@@ -147,14 +147,14 @@ class DirectArrays(_Arrays):
         loaders = self._kind.loaders_dtype(rows.readings[0])
         self._dtype = batch_dtype(field.spec, torch_dtype(stored), loaders)
         self._are_read = table.are_read(field.name)
-        forms = np.where(self._are_read, members["form"], None).ravel().tolist()
+        forms = self._forms = np.where(self._are_read, members["form"], None).ravel().tolist()
         shape_of = {form: self._kind.shape_of(form) for form in set(forms) if form}
         shapes = list(map(shape_of.get, forms))
         self._nulls: dict[int, np.ndarray] = {}  # by place
         if field.name in table.dropped:
             dropped = table.dropped[field.name] & ~table.rows["failed"]
             self._are_read[dropped] = False
-            for row in np.flatnonzero(dropped).tolist():
+            for row in dropped.nonzero()[0].tolist():
                 self._put_nulls(row, shapes, slots)
         self._layout = self._lay_out(shapes, slots)
 
@@ -176,10 +176,12 @@ class DirectArrays(_Arrays):
     def wanted(self) -> Wanted:
         layout, itemsize = self._layout, self._stored_dtype.itemsize
         self._stored = self.rows.lease((layout.size,), self._stored_dtype)
-        memory, into = self._stored.view(np.uint8).data, {}
-        for place in np.flatnonzero(self._are_read).tolist():
-            start = layout.starts[place] * itemsize
-            into[place] = memory[start : start + math.prod(layout.shapes[place] or ()) * itemsize]
+        starts, sizes, at = [], [], []
+        for place in self._are_read.ravel().nonzero()[0].tolist():
+            starts.append(self._forms[place].start)
+            sizes.append(math.prod(self._forms[place].shape) * itemsize)
+            at.append(layout.starts[place] * itemsize)
+        into = Destination(self._stored.view(np.uint8).data, starts, sizes, at)
         return Wanted(self._are_read, into)
 
     def start(self, clip_threads: int) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from wdsloader.errors import DataError, SampleFault
-from wdsloader.fields.array_layout import ArrayShape
+from wdsloader.fields.arrays.layout import ArrayShape
 from wdsloader.fields.field import Field
 from wdsloader.fields.kinds import KINDS, kind_of
 from wdsloader.fields.kinds.array import Array
