@@ -3,8 +3,8 @@
     python benchmarks/startup.py make FOLDER [CASE ...]
     python benchmarks/startup.py run FOLDER [CASE ...]
 
-A few real tars and indexes are linked under thousands of names. Manifests and tables are written by
-the code behind `wdsloader index`. Each case runs in a fresh process.
+A few real tars and indexes are linked under thousands of names. The tables give every sample a key
+of its own, and are written by the tools' code. Each case runs in a fresh process.
 """
 
 import argparse
@@ -18,19 +18,22 @@ import tarfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from PIL import Image
 
 import wdsloader as wl
+from wdsloader.dataset.format.editor import NewShard, TableEditor
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.format.manifest import Manifest, Segment
 from wdsloader.dataset.format.scan import scan_shard
-from wdsloader.dataset.versions.commit import Draft, commit
+from wdsloader.dataset.versions.commit import create_version
 from wdsloader.storage import Storage
 
 FIVE_SIZES = [(36, 64), (64, 36), (48, 48), (48, 64), (64, 48)]
@@ -43,21 +46,25 @@ class Data(NamedTuple):
     shard_samples: int = 500
     sets: int = 1
     many_sizes: bool = False
+    joined_to: str = ""  # the set whose embeddings it holds, in another order within each shard
 
 
 DATA = {
     "10M": Data(20_000),
+    "10M-text": Data(20_000, joined_to="10M-0"),
     "100M": Data(200_000),
     "mix": Data(400, sets=50),
     "2M": Data(4_000),
     "2M-sizes": Data(4_000, many_sizes=True),
     "large-shards": Data(200, 50_000),
 }
+PAIR = {"source": "src", "target": "tgt", "prompt": "txt"}
 WHERE = {"where": [("score", ">", 0.3), ("frames", "==", 1)]}
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "plain": ("10M", {}),
     "where": ("10M", WHERE),
     "fields": ("10M", {"fields": {"target": "ref", "prompt": "txt"}}),
+    "join": ("10M", {"join": "10M-text", "fields": PAIR | {"emb": "t5"}}),
     "mix": ("mix", {}),
     "five-sizes": ("2M", {}),
     "million-sizes": ("2M-sizes", {}),
@@ -73,17 +80,21 @@ def jpeg(height: int, width: int) -> bytes:
     return stream.getvalue()
 
 
-def write_model(path: Path, samples: int, seed: int) -> ShardIndex:
+def write_model(path: Path, data: Data, seed: int) -> ShardIndex:
     """A real tar with its index."""
     random, pictures = np.random.default_rng(seed), [jpeg(*size) for size in FIVE_SIZES]
+    np.save(embedding := io.BytesIO(), np.zeros((8, 16), np.float16))
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
-        for row, (size, other) in enumerate(random.integers(0, 5, (samples, 2))):
+        for row, (size, other) in enumerate(random.integers(0, 5, (data.shard_samples, 2))):
             members = {"src.jpg": pictures[size], "tgt.jpg": pictures[size], "txt": b"an edit"}
-            for suffix, data in (members | {"ref.jpg": pictures[other]}).items():
+            members["ref.jpg"] = pictures[other]
+            if data.joined_to:
+                members = {"t5.npy": embedding.getvalue()}
+            for suffix, content in members.items():
                 info = tarfile.TarInfo(f"{seed:02d}{row:07d}.{suffix}")
-                info.size = len(data)
-                tar.addfile(info, io.BytesIO(data))
-    index = scan_shard(Storage(), str(path))
+                info.size = len(content)
+                tar.addfile(info, io.BytesIO(content))
+    index = scan_shard(Storage(), str(path), checksums=True)
     Path(index_url(str(path))).write_bytes(index.to_bytes())
     return index
 
@@ -109,45 +120,52 @@ def make(root: Path, name: str) -> None:
     models.mkdir(parents=True, exist_ok=True)
     count = 1 if data.shard_samples > 500 else max(4, -(-data.shards // _MOST_LINKS))
     tars = [models / f"{name}-{number}.tar" for number in range(count)]
-    indexes = [write_model(tar, data.shard_samples, seed) for seed, tar in enumerate(tars)]
-
-    def add_shards(folder: Path, draft: Draft) -> None:
-        random = np.random.default_rng(list(folder.name.encode()))
-        for number in range(min(data.shards, _DISTINCT_SHARDS)):
-            model, path = random.integers(count), f"{number:06d}.tar"
-            tar, index = tars[model], indexes[model]
-            os.link(tar, folder / path)
-            if data.many_sizes:
-                index = with_many_sizes(index, number)
-                Path(index_url(str(folder / path))).write_bytes(index.to_bytes())
-            else:
-                os.link(index_url(str(tar)), index_url(str(folder / path)))
-            draft.add(
-                path, index.with_columns({"score": pa.array(random.random(len(index), "f4"))})
-            )
-
-    def repeat_shards(folder: Path, draft: Draft) -> None:
-        segments = list(draft.manifest.segments)
-        for number in range(_DISTINCT_SHARDS, data.shards):
-            copy, model = divmod(number, _DISTINCT_SHARDS)
-            record, path = draft.records[model], f"{number:06d}.tar"
-            os.link(folder / record.path, folder / path)
-            os.link(index_url(str(folder / record.path)), index_url(str(folder / path)))
-            segment, *rest = record.place or ()
-            place = [copy * len(segments) + segment, *rest]
-            draft.records[number] = record._replace(path=path, place=place)
-            if model == 0:
-                draft.manifest.segments += [linked(folder, one, copy) for one in segments]
-
+    indexes = [write_model(tar, data, seed) for seed, tar in enumerate(tars)]
+    described = [NewShard.of("", index) for index in indexes]
     for folder in folders(root, name):
         folder.mkdir()
-        for change in (add_shards, repeat_shards):
-            commit(Storage(), str(folder), "benchmark", partial(change, folder))
+        random = np.random.default_rng(list(folder.name.encode()))
+        editor = TableEditor(Storage(), str(folder), Manifest())
+        distinct = min(data.shards, _DISTINCT_SHARDS)
+        numbers = np.arange(distinct * data.shard_samples)
+        keys = random.permuted(numbers.reshape(distinct, -1), axis=1) if data.joined_to else numbers
+        for number, own in enumerate(keys.reshape(distinct, -1)):
+            model, tar = random.integers(count), folder / f"{number:06d}.tar"
+            shard = described[model]
+            os.link(tars[model], tar)
+            if data.many_sizes:
+                index = with_many_sizes(indexes[model], number)
+                Path(index_url(str(tar))).write_bytes(index.to_bytes())
+                shard = NewShard.of("", index)
+            else:
+                os.link(index_url(str(tars[model])), index_url(str(tar)))
+            columns = {
+                "key": pc.utf8_lpad(pa.array(own).cast(pa.string()), 9, "0"),
+                "score": pa.array(random.random(len(own), "f4")),
+            }
+            editor.append(NewShard(shard.record._replace(path=tar.name), shard.block, columns))
+        manifest = replace(editor.finish(), number=1, lineage=folder.name, source=data.joined_to)
+        repeat_shards(folder, manifest, data.shards)
+        create_version(Storage(), str(folder), manifest)
 
 
-def linked(folder: Path, segment: Any, copy: int) -> Any:
+def repeat_shards(folder: Path, manifest: Manifest, shards: int) -> None:
+    segments = list(manifest.segments)
+    for number in range(len(manifest.shards), shards):
+        copy, model = divmod(number, _DISTINCT_SHARDS)
+        record, path = manifest.shards[model], f"{number:06d}.tar"
+        os.link(folder / record.path, folder / path)
+        os.link(index_url(str(folder / record.path)), index_url(str(folder / path)))
+        segment, *rest = record.tables
+        tables = [copy * len(segments) + segment, *rest]
+        manifest.shards.append(record._replace(path=path, tables=tables))
+        if model == 0:
+            manifest.segments += [linked(folder, one, copy) for one in segments]
+
+
+def linked(folder: Path, segment: Segment, copy: int) -> Segment:
     """The segment with its shapes under another name, so that no reads are joined."""
-    os.link(folder / segment.shapes.path, folder / (path := f"{copy}-{segment.shapes.path}"))
+    os.link(folder / segment.shapes.path, folder / (path := f"{segment.shapes.path}-{copy}"))
     return segment._replace(shapes=segment.shapes._replace(path=path))
 
 
@@ -181,6 +199,9 @@ def count_requests(counts: Counter[str]) -> None:
 
 def measure(root: Path, case: str) -> dict[str, float]:
     name, options = CASES[case]
+    options = {"fields": PAIR} | options
+    if "join" in options:
+        options["join"] = folders(root, options["join"])
     sets = [wl.Shards(folder, **options) for folder in folders(root, name)]
     loader_class, counts = wl.Loader, Counter[str]()
     count_requests(counts)
@@ -217,7 +238,8 @@ def main() -> None:
     root, cases = arguments.folder.resolve(), arguments.cases or list(CASES)
     if arguments.action == "one":
         return print(json.dumps(measure(root, cases[0])))
-    for name in dict.fromkeys(CASES[case][0] for case in cases):
+    needed = [name for case in cases for name in (CASES[case][0], CASES[case][1].get("join"))]
+    for name in dict.fromkeys(filter(None, needed)):
         if not (folders(root, name)[-1] / "manifest.json").exists():
             make(root, name)
     if arguments.action == "run":
