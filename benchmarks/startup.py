@@ -28,8 +28,10 @@ import pyarrow.compute as pc
 from PIL import Image
 
 import wdsloader as wl
+from wdsloader.dataset.format.columns import KEY_HASH
 from wdsloader.dataset.format.editor import NewShard, TableEditor
 from wdsloader.dataset.format.find_index import index_url
+from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.manifest import Manifest, Segment
 from wdsloader.dataset.format.scan import scan_shard
@@ -143,6 +145,7 @@ def make(root: Path, name: str) -> None:
                 "key": pc.utf8_lpad(pa.array(own).cast(pa.string()), 9, "0"),
                 "score": pa.array(random.random(len(own), "f4")),
             }
+            columns[KEY_HASH] = pa.array(name_hashes(columns["key"]))
             editor.append(NewShard(shard.record._replace(path=tar.name), shard.block, columns))
         manifest = replace(editor.finish(), number=1, lineage=folder.name, source=data.joined_to)
         repeat_shards(folder, manifest, data.shards)

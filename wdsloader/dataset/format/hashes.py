@@ -17,9 +17,13 @@ def name_hash(text: str) -> int:
 
 
 def name_hashes(texts: pa.Array | pa.ChunkedArray | Iterable[str | None]) -> np.ndarray:
-    if isinstance(texts, pa.Array | pa.ChunkedArray):
-        texts = texts.to_numpy(zero_copy_only=False).tolist()
-    return np.array([0 if text is None else name_hash(text) for text in texts], np.uint64)
+    if not isinstance(texts, pa.Array | pa.ChunkedArray):
+        return np.array([0 if text is None else name_hash(text) for text in texts], np.uint64)
+    if texts.null_count == len(texts):
+        return np.zeros(len(texts), np.uint64)
+    names = texts.cast(pa.large_binary()).fill_null(b"").to_numpy(zero_copy_only=False)
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(names))
+    return np.maximum(hashes, np.uint64(1)) * np.asarray(texts.is_valid())
 
 
 def content_hash(members: Iterable[Member]) -> int:
