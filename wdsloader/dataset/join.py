@@ -55,14 +55,14 @@ def _match(storage: Storage, base: Table, label: str, other: Table, name: str) -
         raise _repeated_key(storage, other, name, repeated)
     joined = np.empty(base.rows, np.int32 if other.rows < 2**31 else np.int64)
     is_matched, matches = np.zeros(other.rows, bool), 0
-    status = np.append(status, np.int8(-1))  # for the keys that it lacks
+    other_has_gaps = other.live < other.rows
     for group in base.groups():
         places = base.places(group)
         found = finder.find(base.hashes(storage, places, KEY_HASH))
-        theirs = status[found]
-        found[theirs != LIVE] = ABSENT
-        found[is_taken_down(theirs)] = TAKEN_DOWN
-        joined[places] = found
+        if other_has_gaps:
+            gone = np.flatnonzero((found >= 0) & (status[found] != LIVE))
+            found[gone] = np.where(is_taken_down(status[found[gone]]), TAKEN_DOWN, ABSENT)
+        joined[base.starts[group[0]] :][: len(places)] = found
         partners = found[(found >= 0) & (base.stored_status(storage, places) == LIVE)]
         is_matched[partners] = True
         matches += len(partners)

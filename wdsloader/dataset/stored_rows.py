@@ -16,6 +16,8 @@ from wdsloader.dataset.home import Home, Shard
 from wdsloader.plan.ordering import ranges, run_starts
 from wdsloader.storage import Storage
 
+_MANY = 4096
+
 
 class StoredRows:
     """A row's *place* is `starts[shard] + row`. Methods take places in any order.
@@ -36,7 +38,12 @@ class StoredRows:
 
     def locate(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shard and row of each place."""
-        shards = np.searchsorted(self.starts, places, "right") - 1
+        if len(places) > _MANY and _are_successive(places):
+            first, last = np.searchsorted(self.starts, places[[0, -1]], "right") - 1
+            edges = np.append(self.starts[first : last + 1].clip(places[0]), places[-1] + 1)
+            shards = np.repeat(np.arange(first, last + 1), np.diff(edges))
+        else:
+            shards = np.searchsorted(self.starts, places, "right") - 1
         return shards, places - self.starts[shards]
 
     def places(self, numbers: Sequence[int] | np.ndarray | None = None) -> np.ndarray:
@@ -55,20 +62,36 @@ class StoredRows:
             yield chosen[positions].tolist()
 
     def stored_column(self, storage: Storage, places: np.ndarray, name: str) -> pa.ChunkedArray:
+        if not _are_successive(places):
+            return self._scattered_column(storage, places, name)
+        starts, shifts, segment_ids = self._spans
+        first, end, parts = places.item(0), places.item(-1) + 1, []
+        while first < end:
+            span = int(np.searchsorted(starts, first, "right")) - 1
+            stop = min(end, starts.item(span + 1)) if span + 1 < len(starts) else end
+            rows = range(first + shifts.item(span), stop + shifts.item(span))
+            parts.append(self._read(storage, segment_ids.item(span), name, rows))
+            first = stop
+        return concatenate(name, parts)
+
+    def _scattered_column(self, storage: Storage, places: np.ndarray, name: str) -> pa.ChunkedArray:
+        starts, shifts, segment_ids = self._spans
+        spans = np.searchsorted(starts, places, "right") - 1
         parts, order = [], []
-        for home, number, positions, rows in self._by_segment(places):
-            segment, span = home.manifest.segments[number], range(rows.min(), rows.max() + 1)
-            if name in segment.columns:
-                values = read_column(storage, home.folder, home.manifest, segment, name, span)
-                is_whole = len(rows) == len(span) and _is_rising(rows)
-                parts.append(values if is_whole else values.take(rows - span.start))
-            else:
-                parts.append(pa.nulls(len(rows)))
+        for segment_id, positions in grouped(segment_ids[spans]):
+            rows = places[positions] + shifts[spans[positions]]
+            around = range(rows.min(), rows.max() + 1)
+            parts.append(self._read(storage, segment_id, name, around).take(rows - around.start))
             order.append(positions)
         column = concatenate(name, parts)
         if all(before[-1] < after[0] for before, after in itertools.pairwise(order)):
             return column
         return column.take(np.argsort(np.concatenate(order)))
+
+    def _read(self, storage: Storage, segment_id: int, name: str, rows: range) -> pa.ChunkedArray:
+        home = self.homes[segment_id >> 32]
+        segment = home.manifest.segments[segment_id & 0xFFFFFFFF]
+        return read_column(storage, home.folder, home.manifest, segment, name, rows)
 
     def has_column(self, name: str) -> bool:
         return any(name in one.columns for home in self.homes for one in home.manifest.segments)
@@ -129,14 +152,6 @@ class StoredRows:
     def _numbers(self) -> np.ndarray:
         return np.array([shard.number for shard in self.shards], np.int64)
 
-    def _by_segment(self, places: np.ndarray) -> Iterator[tuple[Home, int, np.ndarray, np.ndarray]]:
-        """Each segment that has any: their positions in `places`, and their rows there."""
-        starts, shifts, segment_ids = self._spans
-        spans = np.searchsorted(starts, places, "right") - 1
-        for segment_id, positions in grouped(segment_ids[spans]):
-            rows = places[positions] + shifts[spans[positions]]
-            yield self.homes[segment_id >> 32], segment_id & 0xFFFFFFFF, positions, rows
-
     @cached_property
     def _spans(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Runs of places that follow each other in a segment too.
@@ -150,5 +165,7 @@ class StoredRows:
         return self.starts[begins], shifts[begins], segment_ids[begins]
 
 
-def _is_rising(numbers: np.ndarray) -> bool:
-    return bool((numbers[1:] > numbers[:-1]).all())
+def _are_successive(places: np.ndarray) -> bool:
+    if not len(places) or places[-1] - places[0] != len(places) - 1:
+        return False
+    return bool((places[1:] > places[:-1]).all())

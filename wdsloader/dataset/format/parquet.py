@@ -12,7 +12,15 @@ _BATCH_ROWS = 4096
 
 def to_parquet(table: pa.Table, row_group_size: int | None = None) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, row_group_size, compression="zstd", write_page_checksum=True)
+    are_hashes = set(table.schema.types) == {pa.uint64()}  # which nothing makes smaller
+    pq.write_table(
+        table,
+        sink,
+        row_group_size,
+        compression="none" if are_hashes else "zstd",
+        use_dictionary=not are_hashes,
+        write_page_checksum=True,
+    )
     return sink.getvalue().to_pybytes()
 
 
