@@ -6,13 +6,15 @@ import numpy as np
 
 from shard_tools.audit.filters import halved
 from shard_tools.audit.refine import Cells, Fit, detail
-from shard_tools.audit.search import BLOCK, Blocks, Candidate
+from shard_tools.audit.search import BLOCK, Blocks, Candidate, recentred
 from shard_tools.audit.transform import Transform
 
 _BLOCKS = 64
-_CLEAR_SCORE = 0.45  # No other start can be expected to do better.
+_CLEAR_SCORE = 0.3  # No other start can be expected to do better.
 _LEAST_SCORE = 0.04
-_ZOOMS = (0.85, 1.18, 0.72, 1.39)
+_SAME_START = 8  # pixels at 1024
+_MOST_REFINED = 2
+_ZOOMS = (1, 0.85, 1.18, 0.72, 1.39)
 
 # An answer counts only if the pictures bear it out this well.
 _LEAST_AGREEMENT = 0.3
@@ -30,32 +32,25 @@ def align(source: np.ndarray, target: np.ndarray, aspect: float) -> Alignment | 
 
     `aspect` is the target's stored aspect ratio divided by the source's.
     """
-    fit, is_mirrored = best_fit(source, target, aspect)
-    if fit is None or not _is_trusted(fit):
-        return None
-    return Alignment(fit.transform, is_mirrored)
-
-
-def best_fit(source: np.ndarray, target: np.ndarray, aspect: float) -> tuple[Fit | None, bool]:
     if min(source.shape) < BLOCK:
-        return None, False
+        return None
     matcher = _Matcher(source)
-    levels = [matcher.levels_of(target), matcher.levels_of(target[:, ::-1])]
-    found = [Candidate(0, Transform())] * 2
-    for start in _starts(aspect):
-        found = [
-            max(best, matcher.search(own, start)) for best, own in zip(found, levels, strict=True)
-        ]
-        if max(found).score > _CLEAR_SCORE:
+    sides = [matcher.levels_of(target), matcher.levels_of(target[:, ::-1])]
+    found = [[matcher.search(levels, Transform())] for levels in sides]
+    for start in _other_starts(aspect):
+        if max(map(max, found)).score > _CLEAR_SCORE:
             break
-    least = max(max(found).score / 2, _LEAST_SCORE)
-    fits = [
-        (matcher.refine(levels[side], found[side].transform), bool(side))
-        for side in range(2)
-        if found[side].score >= least
-    ]
+        for own, levels in zip(found, sides, strict=True):
+            own.append(matcher.search_widely(levels, start))
+    least = max(max(map(max, found)).score / 2, _LEAST_SCORE)
+    plain, mirrored = (
+        matcher.first_trusted(levels, [one for one in own if one.score >= least])
+        for own, levels in zip(found, sides, strict=True)
+    )
     # A picture that is its own mirror image fits both ways, and is not called mirrored.
-    return max(fits, key=lambda one: one[0].agreement - 0.02 * one[1], default=(None, False))
+    if mirrored and not (plain and plain.agreement > mirrored.agreement - 0.02):
+        return Alignment(mirrored.transform, is_mirrored=True)
+    return plain and Alignment(plain.transform, is_mirrored=False)
 
 
 def _is_trusted(fit: Fit) -> bool:
@@ -66,9 +61,9 @@ def _is_trusted(fit: Fit) -> bool:
     )
 
 
-def _starts(aspect: float) -> list[Transform]:
-    """What generators do: stretch, crop the centre, or fit the whole and fill in the rest."""
-    starts = [Transform()]
+def _other_starts(aspect: float) -> list[Transform]:
+    """Besides stretching, generators crop the centre, fit the whole, or zoom."""
+    starts = []
     if abs(aspect - 1) > 0.04:
         starts.append(Transform(min(aspect, 1), min(1 / aspect, 1)))
         starts.append(Transform(max(aspect, 1), max(1 / aspect, 1)))
@@ -94,7 +89,21 @@ class _Matcher:
     def search(self, target: list[np.ndarray], start: Transform) -> Candidate:
         return self._coarse.improve(target[0], start)
 
-    def refine(self, target: list[np.ndarray], transform: Transform) -> Fit:
+    def search_widely(self, target: list[np.ndarray], start: Transform) -> Candidate:
+        return self.search(target, recentred(self._levels[0], target[0], start))
+
+    def first_trusted(self, target: list[np.ndarray], found: list[Candidate]) -> Fit | None:
+        """The best may be an object that moved, so the next that differs gets its turn."""
+        tried: list[Transform] = []
+        for _, start in sorted(found, reverse=True):
+            is_new = all(start.distance(one, self._levels[0].shape) > _SAME_START for one in tried)
+            if is_new and len(tried) < _MOST_REFINED:
+                tried.append(start)
+                if _is_trusted(fit := self._refine(target, start)):
+                    return fit
+        return None
+
+    def _refine(self, target: list[np.ndarray], transform: Transform) -> Fit:
         middle = len(target) // 2
         blocks = Blocks(self._levels[middle], 2 * _BLOCKS)
         transform = blocks.improve(target[middle], transform).transform

@@ -88,6 +88,19 @@ class Blocks:
         return shifts, peaks
 
 
+def recentred(source: np.ndarray, target: np.ndarray, start: Transform) -> Transform:
+    """`start` with the shift that suits the pictures as wholes, which may be too far for blocks."""
+    size = height, width = source.shape
+    window = np.outer(np.hanning(height), np.hanning(width)).astype(np.float32)
+    planes = np.stack([source, start.warp(target, size)])
+    own, theirs = np.fft.rfft2((planes - planes.mean(axis=(1, 2), keepdims=True)) * window)
+    product = own * theirs.conj()
+    # Half way to phase correlation, which bears a zoom that is a little off.
+    surface = np.fft.irfft2(product / (np.abs(product) + 1) ** 0.75, size)
+    y, x = (np.array(np.unravel_index(surface.argmax(), size)) / size + 0.5) % 1 - 0.5
+    return start.corrected(np.array([0, 0, x, y]))
+
+
 @cache
 def _trials(count: int) -> np.ndarray:
     return np.random.default_rng(count).integers(count, size=(2, _TRIALS))

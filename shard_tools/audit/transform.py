@@ -47,8 +47,8 @@ class Transform(NamedTuple):
 
     def warp(self, target: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
         """The target, (..., H, W), on the grid of a source of this size. Its edges repeat."""
-        rows = _interpolate(target, size[0], self.sy, self.dy)
-        return _interpolate(rows.swapaxes(-1, -2), size[1], self.sx, self.dx).swapaxes(-1, -2)
+        columns = _interpolate(target.swapaxes(-1, -2), size[1], self.sx, self.dx)
+        return _interpolate(columns.swapaxes(-1, -2), size[0], self.sy, self.dy)
 
 
 def centres(count: int) -> np.ndarray:
