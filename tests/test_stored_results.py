@@ -8,6 +8,7 @@ import torch
 import shard_tools
 import wdsloader as wl
 from tests.paths import ROOT
+from tests.tools.encoders import pooled, text_encoder, text_of
 
 FROZEN = ROOT / "tests/data/formats/v2/derived"
 RECIPE = {"fields": {"target": "tgt"}, "frames": wl.Frames(5), "dtype": "uint8"}
@@ -35,3 +36,46 @@ def test_a_stored_packet_table_finds_its_frames():
     assert batch["target"][0].equal(whole["target"].pixels[:, torch.arange(0, 241, 60)])
     assert 0 < loader.stats()["bytes_read"] < next(FROZEN.glob("clips/*.tar")).stat().st_size / 2
     assert batch["fps"].item() == pytest.approx(10 / 60)
+
+
+@pytest.fixture
+def rebuilt(tmp_path):
+    """Six live samples with latents and embeddings. One embedding has been computed twice."""
+    return shutil.copytree(FROZEN.parent / "rebuilt", tmp_path / "sets")
+
+
+def test_results_without_stamps_are_kept_until_their_inputs_change(rebuilt):
+    data, text, caption = rebuilt / "shards", rebuilt / "text", {"prompt": "column:caption;txt"}
+
+    def texts():
+        both = wl.Shards(rebuilt / "latents", join=[text])
+        batches = wl.Loader(both, fields={"target": "tgt", "emb": "t5"}, batch_size=1)
+        return {batch["key"][0][-1]: text_of(batch["emb"]) for batch in batches}
+
+    captions = {name: f"caption {name}" for name in "01567"} | {"2": "second"}
+    assert texts() == captions
+    shard_tools.annotate(data, [{"key": "000000005", "caption": "third"}])
+    with pytest.raises(wl.DataError, match="1 have changed"):
+        texts()
+    assert shard_tools.precompute(data, text, text_encoder, fields=caption).encoded == 1
+    assert texts() == captions | {"5": "third"}
+    recipe = {"fields": {"target": "tgt"}, "flip": 0.5}
+    with pytest.raises(wl.DataError, match="another encoder"):
+        shard_tools.precompute(
+            data, rebuilt / "latents", lambda b: {"tgt": 2 * pooled(b["target"])}, **recipe
+        )
+    for _ in range(2):
+        done = shard_tools.precompute(
+            data, rebuilt / "latents", lambda b: {"tgt": pooled(b["target"])}, **recipe
+        )
+        assert (done.encoded, done.samples, done.version) == (0, 6, 2)
+
+
+def test_embeddings_of_an_unknown_caption_are_computed_again(rebuilt):
+    text, prompt = rebuilt / "list-text", {"prompt": "json:prompts"}
+    assert len(wl.Loader(text, fields={"emb": "t5"}, batch_size=1)) == 2
+    with pytest.raises(wl.DataError, match="one text of each list"):
+        wl.Loader(text, fields=prompt | {"emb": "t5"}, batch_size=1)
+    assert shard_tools.precompute(rebuilt / "lists", text, text_encoder, fields=prompt).encoded == 2
+    for batch in wl.Loader(text, fields=prompt | {"emb": "t5"}, batch_size=1):
+        assert [text_of(batch["emb"])] == batch["prompt"]

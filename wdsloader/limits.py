@@ -18,6 +18,7 @@ MAX_INDEX_BYTES = 2**30
 MAX_SHARDS = 2_000_000  # in one manifest or pattern
 MAX_BATCH_BYTES = 64 * 2**30
 MAX_BATCH_ROWS = 2**20
+MAX_VARIANTS = 256  # of a sample in a computed set
 MAX_SHARD_SAMPLES = 10_000_000
 MAX_SAMPLES = 10**10  # in one manifest
 # An index may unpack to this many bytes, plus so many for each byte of its file.

@@ -8,10 +8,7 @@ import uuid
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
-
-import numpy as np
 
 from shard_tools.build.inputs.jobs import Places
 from shard_tools.build.inputs.samples import Samples
@@ -19,23 +16,14 @@ from shard_tools.build.options import BuildOptions, listed, paths_in
 from shard_tools.build.reading import notes_on, open_input, read_input
 from shard_tools.build.signatures import unsigned
 from shard_tools.build.suggest import Advice, Call, Unclear, suggest
-from shard_tools.build.write import editions
-from shard_tools.build.write.cuts import cut_bounds, shuffled
-from shard_tools.build.write.editions import Edition, Overtaken
-from shard_tools.build.write.out_folder import BUILD_VERSION, REJECTS_NAME, BuildRecord, Output
-from shard_tools.build.write.shard import Cut, finished_index, write_shard
-from shard_tools.build.write.survey import (
-    Survey,
-)
+from shard_tools.build.write.out_folder import REJECTS_NAME, Output
+from shard_tools.build.write.writing import SetWriter
 from shard_tools.cli.conditions import WhereOption
-from shard_tools.cli.console import counted, track
-from shard_tools.workers.engine import Engine, Part
+from shard_tools.workers.engine import Engine
 from wdsloader import DataError
-from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.shards import Place, absolute
-from wdsloader.dataset.versions.history import read_newest
-from wdsloader.storage import Storage, file_name, redact
+from wdsloader.storage import Storage, redact
 
 
 @dataclass
@@ -44,7 +32,8 @@ class BuildResult:
 
     `roles` says which column was taken for what. `causes` counts the rejects, and `examples` has
     the first few. `unused` lists the files and folders that were left out; `notes` has the first
-    hundred of them too. A part writes no `manifest`, and so makes no `version`.
+    hundred of them too. A part writes no `manifest`, and so makes no `version`. `added`,
+    `changed` and `dropped` count the samples that this run brought up to date.
     """
 
     samples: int
@@ -60,6 +49,9 @@ class BuildResult:
     manifest: str | None = None
     unused: list[str] = field(default_factory=list)
     version: int | None = None
+    added: int = 0
+    changed: int = 0
+    dropped: int = 0
 
 
 def build(
@@ -171,55 +163,50 @@ def _build(input: Any, out: Place, asked: BuildOptions) -> BuildResult:
 
     with ExitStack() as exits:
         pool = exits.enter_context(Engine(given["engine"], given["workers"]))
-        output = Output(absolute(out), exits.enter_context(Storage(given["storage_options"])), job)
-        if not (job and output.has_set()):
+        storage = exits.enter_context(Storage(given["storage_options"]))
+        output = Output.at(absolute(out), storage, job)
+        was_there = output.has_set()
+        if not (job and was_there):
             _check_new_set(output, options, overwrite and not merge, merge)
         if part is None and not merge:
             output.remove_partial_files()
         try:
             reader, unused, survey, rejects = read_input(request, output, pool, asked)
-            record = BuildRecord(BUILD_VERSION, options, survey.digest())
-            edition = _edition(output, record, survey, append, overwrite)
+            writer = SetWriter(
+                output, survey, options, pool, None if part is None else share, merge
+            )
+            done = writer.write(append=append, overwrite=overwrite)
         except DataError:
             # Unpacked archives are worth keeping for the next try, but not beside a finished set.
-            if part is None and (output.has_set() or not output.has_unpacked()):
+            if part is None and not merge and (output.has_set() or not output.has_unpacked()):
                 output.remove_work_files()
             raise
-        if rejects.causes or edition.rejects_name == REJECTS_NAME:
-            rejects.save(output.file(edition.rejects_name))
-        while True:
-            urls, written = _write_shards(edition, survey, pool, share, merge)
-            try:
-                if part is None and not edition.is_committed:
-                    edition.commit(urls)
-                break
-            except Overtaken:
-                for url in (*urls, *map(index_url, urls)):
-                    output.storage.delete_file(url)
-                edition = _edition(output, record, survey, append, overwrite)
-        if manifest := read_newest(output.storage, output.folder) if part is None else None:
-            manifest = editions.write_tab_manifest(output.storage, output.folder, manifest)
+        rejects_name = REJECTS_NAME
+        if append and was_there:  # The set keeps the list of its first input.
+            rejects_name = f"rejects-{survey.digest()[:8]}.jsonl"
+        if rejects.causes or not was_there or output.storage.stat(output.file(rejects_name)):
+            rejects.save(output.file(rejects_name))
     if part is None:
         output.remove_work_files()
 
-    notes = list(edition.notes)
-    if repeats := int(edition.entries["repeat"].sum()):
-        notes.append(f"the row's number was added to {counted(repeats, 'repeated key')}")
-    notes = [*notes_on(reader, survey, unused), *notes]
+    manifest = done.manifest
     return BuildResult(
         samples=manifest.samples if manifest else len(survey.entries),
-        shards=len(manifest.shards if manifest else urls),
-        written=written,
+        shards=sum(not one.retired for one in manifest.shards) if manifest else done.shards,
+        written=done.written,
         rejected=rejects.causes.total(),
         causes=dict(rejects.causes.most_common()),
         examples=rejects.examples,
-        rejects_file=redact(output.file(edition.rejects_name)) if rejects.causes else None,
+        rejects_file=redact(output.file(rejects_name)) if rejects.causes else None,
         roles={role: unsigned(selector) for role, selector in reader.selectors.items()},
-        columns={n: str(c.type) for n, c in edition.columns.items() if n in survey.tally.kinds},
-        notes=notes,
+        columns={n: str(c.type) for n, c in done.columns.items() if n in survey.tally.kinds},
+        notes=[*notes_on(reader, survey, unused), *done.notes],
         manifest=redact(output.file(MANIFEST_NAME)) if manifest else None,
         unused=list(map(str, unused)),
         version=manifest.number if manifest else None,
+        added=done.added,
+        changed=done.changed,
+        dropped=done.dropped,
     )
 
 
@@ -229,44 +216,3 @@ def _check_new_set(output: Output, options: dict[str, Any], discard: bool, merge
         output.discard_unfinished(started)
     if not output.check_ours(options) and merge:
         raise DataError(f"{output.label}: there is nothing to merge: no --part has run here")
-
-
-def _edition(
-    output: Output, record: BuildRecord, survey: Survey, append: bool, overwrite: bool
-) -> Edition:
-    if base := read_newest(output.storage, output.folder) if append or overwrite else None:
-        return (editions.addition if append else editions.replacement)(output, record, survey, base)
-    started = output.read_record()
-    if overwrite and started and started.difference(record.options, record.content):
-        output.discard_unfinished(started)
-    return editions.new_set(output, record, survey)
-
-
-def _write_shards(
-    edition: Edition, survey: Survey, pool: Engine, share: Part, merge: bool
-) -> tuple[list[str], int]:
-    """Returns the URLs of all its shards, and how many of them this run had to write."""
-    output, entries, options = edition.output, edition.entries, edition.record.options
-    if options["seed"] is not None:
-        entries = entries[shuffled(len(entries), options["seed"])]
-    bounds = cut_bounds(entries["size"], options["shard_size"], options["shard_samples"])
-    urls = [output.shard(edition.series, number) for number in range(len(bounds) - 1)]
-    if edition.is_committed and not edition.may_mend:
-        return urls, 0
-    lacking = [n for n in share.share(len(urls)) if finished_index(output, urls[n]) is None]
-    if merge and lacking:
-        raise DataError(
-            f"{output.label}: {len(lacking):,} of {len(urls):,} shards are not written, such as "
-            f"{file_name(urls[lacking[0]])}. Has every --part finished?"
-        )
-    edition.reserve([urls[number] for number in lacking])
-
-    def cut(url: str, own: np.ndarray) -> Cut:
-        return Cut(url, own, {piece: survey.spools[piece] for piece in set(own["piece"].tolist())})
-
-    cuts = (cut(urls[n], entries[bounds[n] : bounds[n + 1]]) for n in lacking)
-    for _ in track(
-        pool.map(partial(write_shard, output, edition.columns), cuts), "Writing", len(lacking)
-    ):
-        pass
-    return urls, len(lacking)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shard_tools.build.write.editions import write_tab_manifest
+from shard_tools.build.write.tab_manifest import write_tab_manifest
 from shard_tools.cli.console import counted
 from shard_tools.edit.changing import change, set_folder
 from shard_tools.edit.matching import Matches, check_same_samples, find_samples, proof_columns

@@ -1,41 +1,46 @@
 """`precompute`: runs an encoder over a data set once, and keeps its results as another."""
 
-import collections
 import itertools
-import logging
-from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from shard_tools.build.write.out_folder import Output
 from shard_tools.cli.console import track
-from shard_tools.precompute.function import describe_function, warn_of_other_function
-from shard_tools.precompute.inventory import Inventory, digest
+from shard_tools.precompute.batches import Encoder, encode_runs
 from shard_tools.precompute.ledger import Ledger
 from shard_tools.precompute.parts import PartWriter, Receipt
-from shard_tools.precompute.provenance import describe_work
-from shard_tools.precompute.results import split_rows, warn_of_batch_axes
-from shard_tools.precompute.unpadded import Item, Run, UnpaddedReader
+from shard_tools.precompute.publishing import publish
+from shard_tools.precompute.runs import Run, runs_of
+from shard_tools.precompute.source import Source
+from shard_tools.precompute.spot_check import check_same_encoder
 from wdsloader import DataError, Shards
+from wdsloader.checks import check_int, check_keywords
+from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.shards import Place, absolute, split_data
+from wdsloader.dataset.versions.history import read_newest
+from wdsloader.dataset.versions.takedown import follow_origin, register_computed
+from wdsloader.errors import Skip, logger
+from wdsloader.integrations.launchers import find_ranks
+from wdsloader.limits import MAX_VARIANTS, LossLimit
+from wdsloader.options.options import DEFAULTS, Options
 from wdsloader.storage import Storage
 
-Encoder = Callable[[dict[str, Any]], Mapping[str, Any]]
-
-_BATCHES_UNWRITTEN = 2
 _SAMPLES_REPORTED = 200
+_SHOWN = ("shard", "key", "field", "cause")  # of a reject
 _FOR_TRAINING = ("prompt_dropout", "dropout", "stages", "pack", "pad_to")
-_logger = logging.getLogger("wdsloader")
+
+
+class TooManyLost(DataError):
+    """More samples have failed than `max_errors` allows."""
 
 
 @dataclass
 class PrecomputeResult:
-    """`encoded` counts this rank's work in this call. The others describe the whole set.
+    """`encoded` counts this rank's samples in this call. The others describe the whole set.
 
     `missing` samples are left to other ranks. If there are none, the set has `samples` in its
     version `version`. `rejects` has the shard, key, field and cause of each one that was left out.
@@ -54,6 +59,7 @@ def precompute(
     fn: Encoder,
     *,
     encoder: str = "",
+    variants: int | None = None,
     **loader_options: Any,
 ) -> PrecomputeResult:
     """Store `fn(batch)` for every sample of `data` as a data set in the folder `out`.
@@ -65,107 +71,152 @@ def precompute(
     `"ref"` as `ref0`, `ref1` and so on. Keys, `txt` and columns are carried over.
 
     Call it on every rank. The same call goes on after a crash, and after the data has changed it
-    encodes only what is new. `encoder` names the model, so that another one is refused as another
-    recipe is. The other options are those of `wl.Loader`; `batch_size` is 1 unless given.
+    encodes only what has. It first encodes a few stored samples again, and refuses another encoder.
+
+    Args:
+        encoder: The model's name. Another name is refused, as another recipe is.
+        variants: How many draws of crop, flip, window and caption to store for each sample. A
+            loader takes the next on each pass.
+        loader_options: Those of `wl.Loader`. `batch_size` is 1 unless given.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of a batch, not {fn!r:.80}")
+    if variants is not None:
+        variants = check_int("variants", variants, 1, MAX_VARIANTS)
     shards, options = _settle(data, loader_options)
-    reader = UnpaddedReader(shards, options)
-    rank, world_size, _ = reader.ranks
-    files = Storage(options.get("storage_options"), options.get("transfer"))
-    with reader.storage, files, ExitStack() as stack:
-        _report_unusable(reader)
-        inventory = Inventory(reader, shards.exclude)
-        if not len(inventory.wanted):
-            raise DataError(f"{reader.dataset.label}: no sample is left to encode")
-        output = Output(absolute(out), files, f"{digest(inventory.wanted)}-rank{rank}")
-        code = describe_function(fn, options.get("transform"))
-        about = describe_work(reader, inventory.source, shards, output.folder, str(encoder)) | code
-        ledger = Ledger(output, inventory, about)
-        warn_of_other_function(output.label, ledger.earlier, about)
-        share = list(inventory.share(*ledger.done(world_size)))
-        writer = PartWriter(output, ledger.prefix, Receipt(about, world_size), reader.reporter)
-        try:
-            _encode(reader, share, fn, writer)
-        finally:
-            output.remove_work_files()
-        at_start, ledger = ledger, Ledger(output, inventory, about)
-        if ledger.is_overtaken(at_start):  # Its results would pass for stale ones, and be removed.
-            reader = UnpaddedReader(shards, options)
-            stack.enter_context(reader.storage)
-            now = Inventory(reader, shards.exclude)
-            about = describe_work(reader, now.source, shards, output.folder, str(encoder)) | code
-            ledger = _catch_up(output, inventory, now, about)
-        manifest = ledger.manifest if (missing := ledger.missing) else ledger.publish()
-    rejects = [{n: one[n] for n in ("shard", "key", "field", "cause")} for one in ledger.rejects]
-    return PrecomputeResult(writer.encoded, missing, manifest.samples, manifest.number, rejects)
+    settings = options.storage_options, options.transfer
+    # Ending a stream of batches closes its storage, so the writing has one of its own.
+    with Storage(*settings) as storage, Storage(*settings) as files:
+        source = Source(storage, shards, options, variants)
+        return _Call(source, files, absolute(out), str(encoder)).run(fn)
 
 
-def _settle(data: Any, options: dict[str, Any]) -> tuple[Shards, dict[str, Any]]:
+def _settle(data: Any, given: dict[str, Any]) -> tuple[Shards, Options]:
     """A training recipe may be used as it is, so what only training needs is left out."""
+    check_keywords("precompute", given, DEFAULTS)
     shards, *others = split_data(data)
     if others:
         raise ValueError("precompute takes one data set. Call it for each, with a folder for each.")
-    if unused := [name for name in _FOR_TRAINING if options.get(name)]:
-        _logger.warning("precompute ignores %s, which is for training.", " and ".join(unused))
-    own = {name: getattr(shards, name) for name in ("resize", "frames", "batch_size")}
-    options = {name: value for name, value in options.items() if name not in _FOR_TRAINING}
-    return shards, options | {name: value for name, value in own.items() if value is not None}
+    options = {name: value for name, value in given.items() if name not in _FOR_TRAINING}
+    for name in ("resize", "frames", "batch_size"):
+        if getattr(shards, name) is not None:
+            options[name] = getattr(shards, name)
+    return shards, Options(shards, **options)
 
 
-def _catch_up(output: Output, before: Inventory, now: Inventory, about: dict[str, Any]) -> Ledger:
-    """The folder against the data as it is now, for the samples that this call set out to do."""
-    unseen = np.setdiff1d(now.wanted, before.wanted)
-    now.narrow(before.wanted)
-    ledger = Ledger(output, now, about)
-    if count := ledger.lacking(unseen):
-        _logger.warning(
-            "%s: samples were added or changed during this call, and it has no result for %d of "
-            "them. Run `precompute` again.",
-            output.label, count,
-        )  # fmt: skip
-    return ledger
+class _Call:
+    """One rank's work in one call: check the folder, encode a share, and publish if it is last."""
 
+    def __init__(self, source: Source, storage: Storage, folder: str, encoder: str) -> None:
+        self._source, self._encoder, options = source, encoder, source.options
+        ranks = find_ranks(options.rank, options.world_size, options.ranks_per_node, options.group)
+        self._rank, self._world_size = ranks.rank, ranks.world_size
+        self._output = Output.at(folder, storage, f"{source.call_id}-rank{self._rank}")
+        self._unusable = int(source.chosen.unusable_counts.sum())
+        self._total = len(source.wanted) + self._unusable
+        self._allowed = LossLimit.parse(options.max_errors, "max_errors").allowed(self._total)
+        self._encoded = self._rejected = 0
 
-def _report_unusable(reader: UnpaddedReader) -> None:
-    dataset = reader.dataset
-    if reader.ranks.rank == 0 or reader.reporter.raises:
-        skips = dataset.left_out(reader.storage, np.flatnonzero(dataset.unusable_counts).tolist())
-        examples = list(itertools.islice(skips, _SAMPLES_REPORTED))
-        reader.reporter.left_out(examples, int(dataset.unusable_counts.sum()))
+    def run(self, fn: Encoder) -> PrecomputeResult:
+        source, output = self._source, self._output
+        self._report_unusable()
+        if not len(source.wanted):
+            raise DataError(f"{source.label}: no sample is left to encode")
+        ledger = Ledger(output, source, source.wanted)
+        if ledger.manifest.number:
+            output.storage.check_changeable(output.file("_wdsloader"))
+        ledger.check_same_work(source.provenance(output.folder, self._encoder))
+        check_same_encoder(ledger, fn)
+        for origin in source.folders:  # first, so that no takedown can miss what is written
+            register_computed(output.storage, origin, output.folder, source.root)
+        share = ledger.share(self._rank, self._world_size)
+        try:
+            self._work(ledger, share, fn)
+            # A purge takes whole parts with it, and so the results of other samples.
+            ledger = self._ledger_now()
+            own = ledger.source.places_of(source.work_ids[share])
+            if len(vanished := np.intersect1d(ledger.missing, own)):
+                self._work(ledger, vanished, fn)
+                ledger = self._ledger_now()
+            missing = len(ledger.missing)
+            rejects = [{name: one[name] for name in _SHOWN} for one in ledger.rejects]
+            self._check_loss(ledger.lost, [Skip(**one) for one in rejects[:1]])
+        except TooManyLost:
+            self._ledger_now().forget_rejects()
+            raise
+        finally:
+            output.remove_work_files()
+        if not missing:
+            self._publish(ledger)
+        manifest = read_newest(output.storage, output.folder) or Manifest()
+        return PrecomputeResult(self._encoded, missing, manifest.samples, manifest.number, rejects)
 
+    def _ledger_now(self, manifest: Manifest | None = None) -> Ledger:
+        """Against the newest data, for those samples of the call that it still has unchanged."""
+        source, now = self._source, self._source.newest()
+        places = now.places_of(source.work_ids[source.wanted])
+        return Ledger(self._output, now, np.intersect1d(places, now.wanted), manifest)
 
-def _encode(
-    reader: UnpaddedReader, share: list[tuple[Run, np.ndarray]], fn: Encoder, writer: PartWriter
-) -> None:
-    """Decoding, encoding and writing each have their own threads."""
-    left, doubted = [len(stamps) for _, stamps in share], set[str]()
+    def _report_unusable(self) -> None:
+        dataset = self._source.chosen
+        shards = np.flatnonzero(dataset.unusable_counts).tolist()
+        left_out = dataset.left_out(self._source.storage, shards)
+        skips = list(itertools.islice(left_out, _SAMPLES_REPORTED))
+        self._check_loss(0, skips)
+        for skip in skips:
+            self._report(skip, is_shown=self._rank == 0)
 
-    def write(items: list[Item], rows: Sequence[Mapping[str, torch.Tensor]]) -> None:
-        for item, tensors in zip(items, rows, strict=True):
-            warn_of_batch_axes(tensors, doubted)
-            writer.add(item, share[item.run][1], tensors)
-            left[item.run] -= 1
-            if not left[item.run]:
-                writer.finish()
+    def _report(self, skip: Skip, is_shown: bool = True) -> None:
+        if self._source.options.on_error == "raise":
+            raise DataError(str(skip))
+        if is_shown:
+            logger.warning("skipped %s", skip)
 
-    def encoded(pool: ThreadPoolExecutor) -> Generator[Item, None, None]:
-        unwritten: collections.deque[Future[None]] = collections.deque()
-        with closing(reader.batches(run for run, _ in share)) as batches:
-            for items, batch in batches:
-                with torch.no_grad():
-                    rows = split_rows(fn(batch), len(items)) if batch else [{}]
-                unwritten.append(pool.submit(write, items, rows))
-                if len(unwritten) > _BATCHES_UNWRITTEN:
-                    unwritten.popleft().result()
-                yield from items
-        for future in unwritten:
-            future.result()
+    def _check_loss(self, rejected: int, examples: Sequence[Skip]) -> None:
+        lost = self._unusable + rejected
+        if examples and (lost > self._allowed or lost == self._total):
+            raise TooManyLost(
+                f"{self._source.label}: {lost:,} of its {self._total:,} samples were left out, and "
+                f"at most {self._allowed:,} may be. One of them: {examples[0]}. Mend them and call "
+                "again, which keeps what was encoded, or raise max_errors."
+            )
 
-    try:
-        with ThreadPoolExecutor(1, "wdsloader-write") as pool, closing(encoded(pool)) as items:
-            for _ in items if reader.ranks.rank else track(items, "Encoding", sum(left)):
-                pass
-    finally:
-        writer.finish()  # After an error or Ctrl-C too, what has been encoded is kept.
+    def _work(self, ledger: Ledger, share: np.ndarray, fn: Encoder) -> None:
+        source, output = ledger.source, self._output
+        blank = Receipt(source.provenance(output.folder, self._encoder).to_json(), self._world_size)
+        writer = PartWriter(output, ledger.prefix, blank, ledger.manifest.purges)
+
+        def keep(run: Run, position: int) -> None:
+            result = run.result(position)
+            if result.skip:
+                self._report(result.skip)
+                self._rejected += 1
+                self._check_loss(self._rejected, [result.skip])
+            writer.add(result, run.work)
+
+        to_copy = np.intersect1d(share, ledger.to_copy)
+        to_encode, copied = np.setdiff1d(share, to_copy), len(to_copy)
+        try:
+            for places in runs_of(source, to_copy):
+                run = Run(source, places)
+                for result in run.copies(ledger.results, ledger.rows_of(places)):
+                    writer.add(result, run.work)
+            with closing(encode_runs(source, fn, runs_of(source, to_encode), keep)) as sizes:
+                rows = (row for size in sizes for row in range(size))
+                shown = track(rows, "Encoding", len(to_encode) * source.variants)
+                for _ in rows if self._rank else shown:
+                    pass
+        finally:
+            writer.finish()  # After an error or Ctrl-C too, what has been encoded is kept.
+        self._encoded += writer.written - copied
+
+    def _publish(self, ledger: Ledger) -> None:
+        source, output = ledger.source, self._output
+        publish(ledger, self._ledger_now, self._encoder)
+        for origin in source.folders:
+            follow_origin(output.storage, output.folder, origin)
+        if count := len(ledger.without_result(np.setdiff1d(source.wanted, ledger.wanted))):
+            logger.warning(
+                "%s: samples were added or changed during this call, and it has no result for %d "
+                "of them. Run `precompute` again.", output.label, count,
+            )  # fmt: skip

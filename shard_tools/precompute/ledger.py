@@ -1,233 +1,211 @@
-"""What the output folder holds already, and the version that lists it once all work is done."""
+"""What the output folder holds already, what is left to do, and each rank's share of that."""
 
 import json
-import os
-import shutil
-import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from shard_tools.build.write.out_folder import REJECTS_NAME, Output
-from shard_tools.inspect.opening import stored_indexes
-from shard_tools.precompute.inventory import STAMP_COLUMN, Inventory, digest
-from shard_tools.precompute.parts import RECEIPTS, Receipt
-from shard_tools.precompute.provenance import check_same_work
+from shard_tools.precompute.parts import RECEIPTS, Receipt, write_receipt
+from shard_tools.precompute.source import Source, check_same_recipe
 from wdsloader import DataError, limits
-from wdsloader.dataset.format.find_index import index_url
+from wdsloader.dataset.format.columns import LIVE, PURGED
 from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.freshness import compare_results
 from wdsloader.dataset.shards import is_tar_name
-from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.commit import Draft, commit
-from wdsloader.dataset.versions.computed import PRECOMPUTED
+from wdsloader.dataset.table import Table, is_taken_down
+from wdsloader.dataset.versions.computed import Provenance
 from wdsloader.dataset.versions.history import read_newest, unclaimed
+from wdsloader.dataset.versions.matcher import NEW
 
-_ABANDONED_SECONDS = 24 * 3600
+_ADVICE = "Choose another folder, or delete this one."
 
 
 class Ledger:
-    """The folder at one moment. Another rank may be finishing it meanwhile.
+    """The folder at one moment, against one version of the data.
 
-    That rank writes the rejects, then the manifest, and then deletes the receipts. They are read
-    here in the opposite order, so nothing that is done can be missed. Calls for other samples may
-    be at work too. Their parts are left alone, since listing those would move their ranks' shares.
+    Another rank may be finishing it meanwhile. That rank writes the rejects, then the manifest,
+    and then deletes the receipts, which are read first here, so nothing that is done is missed.
+    Calls for other samples may be at work too. Their parts are left alone, since listing those
+    would move their ranks' shares.
+
+    Attributes:
+        found: How each row of `results` compares with the data.
+        done: The places that need no work, since they have a result or it was taken down.
+        spent: The receipts that are of no more use once this call has made its version.
+        parts: The finished parts that no version lists yet, and that this call may list.
+        to_copy: The places whose results are current, but for their copy of `txt`.
     """
 
-    def __init__(self, output: Output, inventory: Inventory, about: dict[str, Any]) -> None:
-        self._output, self._inventory, self._about = output, inventory, about
-        storage = output.storage
+    def __init__(
+        self, output: Output, source: Source, wanted: np.ndarray, manifest: Manifest | None = None
+    ) -> None:
+        self.output, self.source, self.wanted = output, source, wanted
         receipts = self._read_receipts()
-        self.manifest = read_newest(storage, output.folder) or Manifest()
-        info = self.manifest.info.get(PRECOMPUTED)
-        self._check_ours(info)
-        self.prefix = f"part-{self.manifest.number + 1:04d}-{digest(inventory.wanted)[:8]}-"
+        self.manifest = manifest or read_newest(output.storage, output.folder) or Manifest()
+        self.provenance = Provenance.of(self.manifest, output.label)
+        self._check_ours()
+        self.results = Table.of(output.storage, output.folder, self.manifest)
+        compared = compare_results(self.results, self.provenance, source.inputs)
+        self.stamps, self.status, self.found = compared
+        is_live, places = self.status == LIVE, self.found.places
+        is_barred = is_taken_down(self.status) & (self.stamps["revision"] != 0)
+        self.has_sample = (places != NEW) & (is_barred | ~is_taken_down(self.status))
+        is_done = is_live & self.found.is_current & ~self.found.has_old_prompt
+        self.done = places[is_done | (is_barred & self.has_sample)]
+        self.to_copy = np.sort(places[is_live & self.found.has_old_prompt])
+        self._work = np.union1d(wanted, self.to_copy)
+
         listed = {record.path for record in self.manifest.shards}
-        unlisted = [one for one in receipts if one.tar not in listed]
-        self._parts = [
-            one for one in unlisted if not inventory.is_for_another_call(_array(one.all_stamps))
-        ]
-        self._receipts = [*self._parts, *(one for one in receipts if one.tar in listed)]
-        self._listed = self._read_stamps()
-        self._old_rejects = self._read_rejects()
-        self._rejects = [*self._old_rejects, *(r for part in self._parts for r in part.rejects)]
-        self.earlier = [part.about for part in unlisted] + ([info] if info else [])
-        stamps = self._stamps(unlisted, with_listed=True)
-        stamps = stamps[stamps != 0]
-        are_current = inventory.is_current(stamps)
-        self._outdated = stamps[~are_current]
-        for one in self.earlier:
-            check_same_work(output.label, one, about, are_current)
+        self.unlisted = [one for one in receipts if one.tar not in listed]
+        own = [one for one in self.unlisted if not self._is_for_another_call(one)]
+        self.parts = [one for one in own if self._is_sound(one)]
+        self.spent = [*own, *(one for one in receipts if one.tar in listed)]
+        self.old_rejects = self._read_rejects()
+        self.prefix = f"part-{self.manifest.number + 1:04d}-{source.call_id}-"
+
+    def rows_of(self, places: np.ndarray) -> np.ndarray:
+        """The row of each sample's result, or NEW."""
+        rows = np.full(self.source.table.rows, NEW)
+        rows[self.found.places[self.has_sample]] = np.flatnonzero(self.has_sample)
+        return rows[places]
 
     def _read_receipts(self) -> list[Receipt]:
-        storage, folder = self._output.storage, self._output.file(RECEIPTS)
+        storage, folder = self.output.storage, self.output.file(RECEIPTS)
         urls = storage.list_folder(folder) if storage.is_folder(folder) else []
         found = storage.read_files([u for u in urls if u.endswith(".json")], limits.MAX_INDEX_BYTES)
-        return sorted((Receipt(**json.loads(one)) for one in found if one), key=lambda r: r.name)
+        stored = [json.loads(one) for one in found if one]
+        receipts = [Receipt(**one) for one in stored if one.keys() == set(Receipt._fields)]
+        return sorted(receipts, key=lambda receipt: receipt.name)
 
-    def _check_ours(self, info: Any) -> None:
-        output = self._output
-        tars = [] if info else [name for name in output.names() if is_tar_name(name)]
-        if (self.manifest.number and not info) or unclaimed(output.storage, output.folder, tars):
+    def _check_ours(self) -> None:
+        output = self.output
+        tars = [] if self.provenance else [name for name in output.names() if is_tar_name(name)]
+        is_other_set = self.manifest.shards and not self.provenance
+        if is_other_set or unclaimed(output.storage, output.folder, tars):
             raise DataError(
                 f"{output.label}: holds a data set that `precompute` did not make. "
                 "Choose another folder."
             )
 
-    def _read_stamps(self) -> np.ndarray:
-        shards = Table.of(self._output.storage, self._output.folder, self.manifest).contents(
-            self._output.storage, [STAMP_COLUMN]
-        )
-        return np.concatenate([_array(()), *(_stamps_of(shard.table) for shard in shards)])
+    def _places_of(self, work: Sequence[int] | np.ndarray) -> np.ndarray:
+        places = self.source.places_of(np.array(work, np.uint64))
+        return places[places >= 0]
+
+    def _is_for_another_call(self, receipt: Receipt) -> bool:
+        places = self._places_of(receipt.all_work)
+        places = places[self.source.inputs.status[places] == LIVE]
+        return bool(len(places)) and not _are_among(places, self._work).any()
+
+    def _is_sound(self, receipt: Receipt) -> bool:
+        """A part that holds a purged sample is never listed, and a purge may have deleted it."""
+        if (self.source.inputs.status[self._places_of(receipt.all_work)] == PURGED).any():
+            return False
+        return not receipt.work or bool(self.output.storage.stat(self.output.file(receipt.tar)))
 
     def _read_rejects(self) -> list[dict[str, Any]]:
-        url = self._output.file(REJECTS_NAME)
-        lines = (self._output.storage.read_file(url, limits.MAX_INDEX_BYTES) or b"").splitlines()
-        try:
-            rejects = [json.loads(line) for line in lines if line.strip()]
-            _array(one[STAMP_COLUMN] for one in rejects)
-        except (ValueError, LookupError, TypeError, OverflowError):
-            raise DataError(
-                f"{self._output.label}: its {REJECTS_NAME} is damaged. Delete it, and those "
-                "samples are tried again."
-            ) from None
+        """They are only ever tried again, so a line that can't be understood is no loss."""
+        data = self.output.storage.read_file(self.output.file(REJECTS_NAME), limits.MAX_INDEX_BYTES)
+        rejects = []
+        for line in (data or b"").splitlines():
+            try:
+                reject = json.loads(line)
+                np.uint64(reject["work"])
+            except (ValueError, LookupError, TypeError, OverflowError):
+                continue
+            rejects.append(reject)
         return rejects
 
-    def _stamps(self, parts: Sequence[Receipt], *, with_listed: bool = False) -> np.ndarray:
-        own = [_array(part.all_stamps) for part in parts]
-        listed = [self._listed, _array(one[STAMP_COLUMN] for one in self._old_rejects)]
-        return np.concatenate([_array(()), *own, *listed * with_listed])
+    def check_same_work(self, now: Provenance) -> None:
+        label = self.output.label
+        earlier = [Provenance.from_json(part.provenance, label) for part in self.unlisted]
+        for one in filter(None, [self.provenance, *earlier]):
+            if one.lineage != now.lineage and (one.versioned or not self._is_kin(one, now)):
+                raise DataError(
+                    f"{label}: it was computed from other data, or from another build. {_ADVICE}"
+                )
+            if one.versioned and now.pinned and one.version > now.version:
+                raise DataError(
+                    f"{label}: it has the results of version {one.version} of its data, which "
+                    f"those of version {now.version} would replace. Choose another folder."
+                )
+            check_same_recipe(label, one, now)
+        if self.manifest.shards and self.manifest.variants != self.source.variants:
+            raise DataError(
+                f"{label}: it was computed with variants={self.manifest.variants}. {_ADVICE}"
+            )
 
-    def done(self, world_size: int) -> tuple[np.ndarray, np.ndarray]:
-        """The stamps that were done before this job began, and those that may be its own work."""
-        recent = [part for part in self._parts if part.world_size == world_size]
-        others = [part for part in self._parts if part.world_size != world_size]
-        return self._stamps(others, with_listed=True), self._stamps(recent)
+    def _is_kin(self, earlier: Provenance, now: Provenance) -> bool:
+        """Loose tars get another lineage whenever one is added or deleted.
 
-    def is_overtaken(self, at_start: "Ledger") -> bool:
-        """Whether another call may have seen the data in a later state than this one did."""
-        is_later = any(one["version"] > self._about["version"] for one in self.earlier)
-        return is_later or not np.isin(self._outdated, at_start._outdated).all()
+        Naming fewer of them is no reason to lose the others' results.
+        """
+        are_current = self.found.is_current[self.status == LIVE].tolist()
+        are_current += [len(self._places_of(part.all_work)) > 0 for part in self.unlisted]
+        if earlier.data != now.data and not now.versioned:
+            return all(are_current)
+        return any(are_current)
 
-    def lacking(self, stamps: np.ndarray) -> int:
-        return int((~np.isin(stamps, self._stamps(self._parts, with_listed=True))).sum())
+    def _encoded(self, parts: Iterable[Receipt]) -> np.ndarray:
+        return self._places_of([work for part in parts for work in part.work])
+
+    def _rejects(self, parts: Iterable[Receipt]) -> dict[int, dict[str, Any]]:
+        """By work id, with those of earlier calls."""
+        rejects = [*self.old_rejects, *(reject for part in parts for reject in part.rejects)]
+        return {reject["work"]: reject for reject in rejects}
+
+    def _rejected(self, parts: Iterable[Receipt]) -> np.ndarray:
+        return self._places_of(list(self._rejects(parts)))
+
+    def share(self, rank: int, world_size: int) -> np.ndarray:
+        """The places that this rank works on. Ranks get successive samples of equal pixels.
+
+        Parts by as many ranks may be the work of one that started earlier, so they must not move
+        the boundaries between the shares. Samples that have failed before are dealt by themselves.
+        """
+        others = [part for part in self.parts if part.world_size != world_size]
+        settled = np.concatenate([self.done, self._encoded(others), self._rejected(others)])
+        pending = np.setdiff1d(self._work, settled)
+        own = pending[_owners(self.source.pixels(pending), world_size) == rank]
+        failed = np.intersect1d(self._rejected(self.parts), self._work)
+        again = failed[self.source.work_ids[failed] % np.uint64(world_size) == rank]
+        return self.without_result(np.union1d(np.setdiff1d(own, failed), again))
+
+    def without_result(self, places: np.ndarray) -> np.ndarray:
+        return np.setdiff1d(places, np.concatenate([self.done, self._encoded(self.parts)]))
 
     @property
-    def missing(self) -> int:
-        return self.lacking(self._inventory.wanted)
+    def missing(self) -> np.ndarray:
+        """The places of the call that have neither a result nor a cause for having none."""
+        return np.setdiff1d(self.without_result(self._work), self._rejected(self.parts))
+
+    @property
+    def lost(self) -> int:
+        """How many samples of the call have failed."""
+        return len(self.without_result(np.intersect1d(self._rejected(self.parts), self.wanted)))
 
     @property
     def rejects(self) -> list[dict[str, Any]]:
-        by_stamp = {one[STAMP_COLUMN]: one for one in self._rejects}
-        is_current = self._inventory.is_current(_array(by_stamp))
-        kept = [one for one, ok in zip(by_stamp.values(), is_current, strict=True) if ok]
+        """Of all samples that the data still has, and that still have no result."""
+        by_work, places = self._rejects(self.parts), self.without_result(self._rejected(self.parts))
+        places = places[self.source.inputs.status[places] == LIVE]
+        kept = [by_work[work] for work in self.source.work_ids[places].tolist()]
         return sorted(kept, key=lambda one: (one["shard"], one["key"]))
 
-    def publish(self) -> Manifest:
-        """Several ranks may do this at once, and make one version between them."""
-        output, rejects = self._output, self.rejects
-        if not (self.manifest.number or any(part.stamps for part in self._parts)):
-            self._delete_receipts()  # so that the next call, with a mended encoder, tries again
-            first = "{shard}: sample {key}: {field} {cause}".format(**rejects[0])
-            raise DataError(f"{output.label}: every sample was left out. The first: {first}")
-        if rejects != self._old_rejects:
-            lines = "".join(json.dumps(one) + "\n" for one in rejects)
-            output.storage.write_file(output.file(REJECTS_NAME), lines.encode())
-        manifest = commit(output.storage, output.folder, "precompute", self._change)
-        self._delete_leftovers(manifest)
-        return manifest
-
-    def _change(self, draft: Draft) -> None:
-        output, info = self._output, draft.manifest.info.get(PRECOMPUTED, {})
-        source = self._inventory.source
-        carried = [name for name in self._column_names() if name != STAMP_COLUMN]
-        dropped = [name for name in info.get("columns", ()) if name not in carried]
-        columns = partial(self._columns, carried, dropped)
-        listed = [_array(())]
-        for shard in draft.base.contents(output.storage, [STAMP_COLUMN]):
-            listed.append(stamps := _stamps_of(shard.table))
-            is_current = self._inventory.is_current(stamps)
-            places = draft.base.places([shard.number])
-            if is_current.any():
-                draft.set_columns(places, columns(stamps))
-                draft.drop(places[~is_current])
-            else:
-                draft.set_columns(places, {STAMP_COLUMN: pa.nulls(len(places))})
-                draft.retire_tar(shard.number)
-        new = self._new_parts(np.concatenate(listed))
-        indexes = stored_indexes(output.storage, [output.file(part.tar) for part, _ in new])
-        for (part, stamps), index in zip(new, indexes, strict=True):
-            places = draft.add(part.tar, index.with_columns(columns(stamps)), part.sha256)
-            draft.drop(places[stamps == 0])
-        # Of the function that made the results, and not of one that has encoded nothing.
-        kept = {} if new else {name: info[name] for name in ("function", "code") if name in info}
-        draft.manifest.info[PRECOMPUTED] = self._about | {"columns": carried} | kept
-        draft.manifest.source = source.manifest.source or source.lineage
-
-    def _new_parts(self, listed: np.ndarray) -> list[tuple[Receipt, np.ndarray]]:
-        """In the data's order, with 0 for a sample that has changed or that two jobs encoded."""
-        own = [_array(part.stamps) for part in self._parts]
-        stamps = np.concatenate([listed, *own])
-        is_first = np.zeros(len(stamps), bool)
-        is_first[np.unique(stamps, return_index=True)[1]] = True
-        stamps[~(is_first & self._inventory.is_current(stamps))] = 0
-        _, *kept, _ = np.split(stamps, np.cumsum([len(one) for one in (listed, *own)]))
-        new = [(part, one) for part, one in zip(self._parts, kept, strict=True) if one.any()]
-        return sorted(new, key=lambda pair: self._first_place(pair[1]))
-
-    def _column_names(self) -> list[str]:
-        return self._inventory.source.columns
-
-    def _first_place(self, stamps: np.ndarray) -> tuple[int, int]:
-        shards, rows = self._inventory.locate(stamps)
-        return int(shards.max()), int(rows[shards >= 0].min())
-
-    def _columns(
-        self, carried: list[str], dropped: list[str], stamps: np.ndarray
-    ) -> dict[str, pa.Array | pa.ChunkedArray]:
-        """The data's columns as they are now, for a part: its samples are from one shard.
-
-        A sample that has changed loses its stamp, so that it is done again if it changes back.
-        """
-        shards, rows = self._inventory.locate(stamps)
-        source = self._inventory.source
-        found = source.read_columns(self._output.storage, source.places([shards.max()]), carried)
-        taken = pa.array(rows, mask=shards < 0)
-        return (
-            {name: pa.nulls(len(stamps)) for name in (*carried, *dropped)}
-            | {name: values.take(taken) for name, values in found.items()}
-            | {STAMP_COLUMN: pa.array(stamps, mask=shards < 0)}
-        )
-
-    def _delete_leftovers(self, manifest: Manifest) -> None:
-        """Parts that were not needed or never got a receipt, and half-written files."""
-        output = self._output
-        names = [name for name in output.names() if self._parts and name.startswith(self.prefix)]
-        tars = {name.partition(".")[0] + ".tar" for name in names} | {p.tar for p in self._parts}
-        for tar in tars - {record.path for record in manifest.shards}:
-            output.storage.delete_file(output.file(tar))
-            output.storage.delete_file(index_url(output.file(tar)))
-        call = output.work.rpartition("-")[0]
-        for folder in Path(os.path.dirname(output.work)).glob(".build-*-rank*"):
-            with suppress(OSError):
-                written = max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
-                if str(folder).startswith(call) or written < time.time() - _ABANDONED_SECONDS:
-                    shutil.rmtree(folder)
-        self._delete_receipts()
-
-    def _delete_receipts(self) -> None:
-        for receipt in self._receipts:
-            self._output.storage.delete_file(self._output.file(f"{RECEIPTS}/{receipt.name}.json"))
+    def forget_rejects(self) -> None:
+        """Of the parts, so that the next call takes those samples for new ones."""
+        for part in self.parts:
+            if not part.work:
+                self.output.storage.delete_file(self.output.file(part.path))
+            elif part.rejects:
+                write_receipt(self.output, part._replace(rejects=()))
 
 
-def _array(stamps: Iterable[int]) -> np.ndarray:
-    return np.fromiter(stamps, np.int64)
+def _owners(pixels: np.ndarray, world_size: int) -> np.ndarray:
+    work = np.maximum(pixels, 1).astype(np.float64)
+    return ((np.cumsum(work) - work / 2) * world_size // max(work.sum(), 1)).astype(np.int64)
 
 
-def _stamps_of(table: pa.Table) -> np.ndarray:
-    """0 where a row has none."""
-    return table[STAMP_COLUMN].cast(pa.int64()).fill_null(0).to_numpy()
+def _are_among(places: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return np.searchsorted(ordered, places) < np.searchsorted(ordered, places, "right")

@@ -1,5 +1,6 @@
 """Writes a rank's results as tars. A part counts once it has a receipt, which is written last."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -7,17 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from shard_tools.build.write.out_folder import Output
 from shard_tools.build.write.shard_writer import ShardWriter
-from shard_tools.precompute.inventory import STAMP_COLUMN, digest
-from shard_tools.precompute.results import as_safetensors
-from shard_tools.precompute.unpadded import Item
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.versions.history import claim
 from wdsloader.errors import Skip
-from wdsloader.runtime.report import Reporter
 
 RECEIPTS = "_wdsloader/precompute"
 _PART_BYTES = 2**30
@@ -25,11 +21,13 @@ _NOTHING = {"empty.json": b"{}"}  # A sample that has no member would be missing
 
 
 class Receipt(NamedTuple):
-    about: dict[str, Any]
+    """`work` has the work id of each sample in the tar, and each of `rejects` has its own."""
+
+    provenance: dict[str, Any]
     world_size: int
     name: str = ""
     sha256: str | None = None  # None if there is no tar, as every sample was rejected
-    stamps: Sequence[int] = ()
+    work: Sequence[int] = ()
     rejects: Sequence[dict[str, Any]] = ()
 
     @property
@@ -37,72 +35,93 @@ class Receipt(NamedTuple):
         return f"{self.name}.tar"
 
     @property
-    def all_stamps(self) -> list[int]:
-        return [*self.stamps, *(one[STAMP_COLUMN] for one in self.rejects)]
+    def path(self) -> str:
+        return f"{RECEIPTS}/{self.name}.json"
+
+    @property
+    def all_work(self) -> np.ndarray:
+        return np.array([*self.work, *(one["work"] for one in self.rejects)], np.uint64)
+
+
+class Result(NamedTuple):
+    """One sample with all of its variants. `columns` are hidden ones, each with its Arrow type."""
+
+    work: int
+    key: str
+    members: Mapping[str, bytes]
+    columns: Mapping[str, pa.Scalar]
+    skip: Skip | None = None
 
 
 class PartWriter:
-    """A part holds samples of one run, so a crash costs no more than one shard of the data."""
+    """Gathers results until their run ends, or a tar is full. `written` counts those on storage."""
 
-    def __init__(self, output: Output, prefix: str, blank: Receipt, reporter: Reporter) -> None:
-        self._output, self._prefix, self._blank, self._reporter = output, prefix, blank, reporter
-        self.encoded, self._run, self._is_sound = 0, -1, True
+    def __init__(self, output: Output, prefix: str, blank: Receipt, purges: int) -> None:
+        self._output, self._prefix, self._blank, self._purges = output, prefix, blank, purges
+        self.written, self._is_sound = 0, True
+        self._run, self._left = np.zeros(0, np.uint64), 0
         self._begin()
 
     def _begin(self) -> None:
         self._name, self._files = "", ExitStack()
         self._tar: ShardWriter | None = None
-        self._stamps: list[int] = []
+        self._results: list[Result] = []
         self._rejects: list[dict[str, Any]] = []
 
-    def add(self, item: Item, run: np.ndarray, tensors: Mapping[str, torch.Tensor]) -> None:
-        """`run` has the stamps of the item's run."""
-        stamp = int(run[item.position])
-        skip = item.skip or self._fault(item, tensors)
-        is_full = self._tar and (item.key in self._tar.samples or self._tar.size >= _PART_BYTES)
-        if is_full or item.run != self._run:
+    def add(self, result: Result, run: np.ndarray) -> None:
+        """`run` has the work ids of the result's run. A part holds samples of only one."""
+        is_full = self._tar and (result.key in self._tar.samples or self._tar.size >= _PART_BYTES)
+        if is_full or run is not self._run:
             self.finish()
-        self._run = item.run
-        # A job on another number of ranks may be alive, and must not get this name for its part.
-        self._name = self._name or self._prefix + digest(np.append(run, stamp))
-        if skip:
-            self._rejects.append(skip._asdict() | {STAMP_COLUMN: stamp})
+        if run is not self._run:
+            self._run, self._left = run, len(run)
+        self._add(result)
+        self._left -= 1
+        if not self._left:
+            self.finish()
+
+    def _add(self, result: Result) -> None:
+        if not self._name:
+            # A job on another number of ranks may be alive, and must not get this name too.
+            named = self._run.tobytes() + result.work.to_bytes(8)
+            self._name = self._prefix + hashlib.blake2b(named, digest_size=8).hexdigest()
+        if result.skip:
+            self._rejects.append(result.skip._asdict() | {"work": result.work})
             return
-        members = {f"{name}.safetensors": as_safetensors(name, t) for name, t in tensors.items()}
         was_sound, self._is_sound = self._is_sound, False
         if not self._tar:
             output, name = self._output, f"{self._name}.tar"
-            claim(output.storage, output.folder, name, "precompute")  # Readers then leave it alone.
+            claim(output.storage, output.folder, name, str(self._purges))  # Readers leave it alone.
             self._tar = ShardWriter(self._files.enter_context(output.replacing(output.file(name))))
         try:
-            self._tar.add(item.key, item.texts | members or _NOTHING)
+            self._tar.add(result.key, result.members or _NOTHING)
         except OSError as error:  # `replacing` explains it, and deletes the file.
             self._files.__exit__(type(error), error, error.__traceback__)
             raise
-        self._stamps.append(stamp)
+        self._results.append(result._replace(members={}))
         self._is_sound = was_sound
-
-    def _fault(self, item: Item, tensors: Mapping[str, torch.Tensor]) -> Skip | None:
-        for name, tensor in tensors.items():
-            if not tensor.isfinite().all():
-                skip = Skip(item.shard, item.key, name, "holds NaN or infinity")
-                self._reporter.left_out([skip], 1)
-                return skip
-        return None
 
     def finish(self) -> None:
         """End the part, if one is begun."""
         if not (self._name and self._is_sound):
             return
-        self._is_sound, output = False, self._output
-        receipt = self._blank._replace(name=self._name, stamps=self._stamps, rejects=self._rejects)
+        self._is_sound, output, results = False, self._output, self._results
+        work = [result.work for result in results]
+        receipt = self._blank._replace(name=self._name, work=work, rejects=self._rejects)
         with self._files:
             if self._tar:
                 index, sha256 = self._tar.finish()
-                index = index.with_columns({STAMP_COLUMN: pa.array(self._stamps, pa.int64())})
-                output.write(index_url(output.file(receipt.tar)), index.to_bytes())
+                columns = {
+                    name: pa.array([one.columns[name].as_py() for one in results], first.type)
+                    for name, first in results[0].columns.items()
+                }
+                url = index_url(output.file(receipt.tar))
+                output.write(url, index.with_columns(columns).to_bytes())
                 receipt = receipt._replace(sha256=sha256)
-        data = json.dumps(receipt._asdict()).encode()
-        output.storage.write_file(output.file(f"{RECEIPTS}/{self._name}.json"), data)
-        self.encoded, self._is_sound = self.encoded + len(self._stamps), True
+        write_receipt(output, receipt)
+        self.written, self._is_sound = self.written + len(results), True
         self._begin()
+
+
+def write_receipt(output: Output, receipt: Receipt) -> None:
+    output.storage.write_file(output.file(receipt.path), json.dumps(receipt._asdict()).encode())

@@ -1,10 +1,9 @@
 """What the encoder returns for a batch, as the files of each sample."""
 
 import json
-import logging
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +14,15 @@ _DTYPES = {
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
     torch.uint8: "U8", torch.bool: "BOOL",
 }  # fmt: skip
-_logger = logging.getLogger("wdsloader")
+
+
+class Encoded(NamedTuple):
+    """One variant of one sample."""
+
+    tensors: Mapping[str, torch.Tensor]
+    geometry: bytes  # its entry in the column GEOMETRY
+    texts: Mapping[str, str]  # by field that drew from a list
+    batch: int  # the id of the batch that it was in
 
 
 def split_rows(result: Any, count: int) -> list[dict[str, torch.Tensor]]:
@@ -48,8 +55,19 @@ def split_rows(result: Any, count: int) -> list[dict[str, torch.Tensor]]:
                 named = {} if value is None else {name: _copy(name, value)}
             for twice in row.keys() & named.keys():
                 raise ValueError(f"fn returned {twice!r} twice: by that name, and in a list")
+            for own, tensor in named.items():
+                _check_batch_axis(own, tuple(tensor.shape))
             row |= named
     return rows
+
+
+def _check_batch_axis(name: str, shape: tuple[int, ...]) -> None:
+    """Now, and not when training refuses the whole set."""
+    if name in ("src", "tgt") and len(shape) == 4 and shape[0] == 1 < shape[1]:
+        raise ValueError(
+            f"fn returned {shape} for one sample's {name!r}, where the 1 may be a batch axis. "
+            "Return (C, H, W) or (C, F, H, W), or (1, 1, F, H, W) for a clip of one channel."
+        )
 
 
 def _copy(name: str, value: Any) -> torch.Tensor:
@@ -61,21 +79,19 @@ def _copy(name: str, value: Any) -> torch.Tensor:
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
-def warn_of_batch_axes(tensors: Mapping[str, torch.Tensor], told: set[str]) -> None:
-    """Now, and not when training refuses the whole set."""
-    for name in tensors.keys() - told:
-        if len(shape := tuple(tensors[name].shape)) == 4 and shape[0] == 1 < shape[1]:
-            told.add(name)
-            _logger.warning(
-                "fn returned %s for one sample's %r. A loader refuses that as a latent, since the "
-                "1 may be a batch axis. Return (C, H, W) or (C, F, H, W) for each sample.",
-                shape, name,
-            )  # fmt: skip
-
-
 def as_safetensors(name: str, tensor: torch.Tensor) -> bytes:
     data = tensor.reshape(-1).view(torch.uint8).numpy().data
     entry = {"dtype": _DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [0, len(data)]}
     header = json.dumps({name: entry}).encode()
     header += b" " * (-len(header) % 8)  # so that the loader can use the numbers where they lie
     return b"".join([len(header).to_bytes(8, "little"), header, data])
+
+
+def from_safetensors(data: bytes) -> tuple[str, torch.Tensor]:
+    """The name and tensor that `as_safetensors` was given."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    ((name, entry),) = json.loads(data[8:start]).items()
+    dtype = next(dtype for dtype, code in _DTYPES.items() if code == entry["dtype"])
+    if start == len(data):
+        return name, torch.empty(entry["shape"], dtype=dtype)
+    return name, torch.frombuffer(bytearray(data[start:]), dtype=dtype).reshape(entry["shape"])

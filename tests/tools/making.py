@@ -101,6 +101,7 @@ def _index_columns(folder, identity):
         pq.read_table(path).drop_columns(["layout", "members"])
         for path in sorted(folder.glob("*.index.parquet"))
     )
+    table = table.drop_columns([name for name in table.column_names if name.startswith("wds:")])
     return {
         row.pop("key"): {n: v for n, v in row.items() if n.endswith(("_path", "_hash")) == identity}
         for row in table.to_pylist()

@@ -15,5 +15,6 @@ def rows(numbers):
 
 
 def encoded(data, out, fn=vae, **options):
-    precompute(data, out, spy := Spy(fn), **options)
-    return sorted(spy.keys)
+    """The keys that got a new result. The check of the encoder sees a few others first."""
+    count = precompute(data, out, spy := Spy(fn), **options).encoded
+    return sorted(spy.keys[len(spy.keys) - count :])

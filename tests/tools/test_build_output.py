@@ -49,7 +49,7 @@ def test_the_index_is_the_one_that_a_scan_gives(tmp_path):
     tar = tmp_path / "wds_data_0000.tar"
     written = (tmp_path / "wds_data_0000.tar.index.parquet").read_bytes()
     table = ShardIndex.from_bytes(written, "").table
-    hashes = {name: table[name] for name in ("source_hash", "target_hash")}
+    hashes = {name: table[name] for name in table.column_names[3:]}
     assert (
         written == scan_shard(Storage(), str(tar), checksums=True).with_columns(hashes).to_bytes()
     )

@@ -1,14 +1,15 @@
 """`--append`, `--overwrite` and `--where`, and the records of earlier builds."""
 
+import json
 import shutil
 
 import pytest
 
 import wdsloader as wl
 from shard_tools import annotate, build, verify
-from shard_tools.build.write import editions
+from shard_tools.build.write import writing
 from tests.paths import ROOT
-from tests.tools.making import columns, pairs, snapshot, write_csv
+from tests.tools.making import columns, pairs, snapshot, tar_samples, write_csv
 
 
 def rows(*prompts, **own):
@@ -23,10 +24,15 @@ def prompts(data):
     return {sample["key"]: sample["prompt"] for sample in samples}
 
 
+def listed(out):
+    return [shard["path"] for shard in json.loads((out / "manifest.json").read_text())["shards"]]
+
+
 def check_whole(out, expected):
     assert prompts(out) == prompts(out / "data.txt") == expected
     lines = (out / "data.txt").read_text().splitlines()
-    assert sum(int(line.split("\t")[1]) for line in lines) == len(expected)
+    held = sum(len(tar_samples(path)) for path in out.glob("*.tar") if path.name in listed(out))
+    assert sum(int(line.split("\t")[1]) for line in lines) == held
     assert verify(out, workers=1).faults == []
 
 
@@ -51,7 +57,7 @@ def test_an_appended_key_that_is_taken_gets_its_row(tmp_path):
 
 def test_appended_columns_fit_the_sets(tmp_path):
     build(rows("a", score=1, tag="x"), tmp_path)
-    with pytest.raises(wl.DataError, match="'score' is int64 in the set, but string"):
+    with pytest.raises(wl.DataError, match="'score' can't hold values of both int64 and string"):
         build(rows("b", score="high"), tmp_path, append=True)
     build(rows("b", score=1.5, tag=7), tmp_path, append=True)
     build(rows("c", score=None), tmp_path, append=True)
@@ -63,7 +69,7 @@ def test_appended_columns_fit_the_sets(tmp_path):
 def test_a_killed_change_leaves_the_old_version_and_is_finished_later(mode, tmp_path, monkeypatch):
     build(rows("a"), tmp_path)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(editions, "commit", lambda *_: 1 / 0)
+        patch.setattr(writing, "commit", lambda *_: 1 / 0)
         build(rows("b"), tmp_path, **{mode: True})
     check_whole(tmp_path, {"000000000": "a"})
     assert build(rows("b"), tmp_path, **{mode: True}).written == 0
@@ -72,14 +78,14 @@ def test_a_killed_change_leaves_the_old_version_and_is_finished_later(mode, tmp_
 
 def test_two_appends_at_once_both_arrive(tmp_path, monkeypatch):
     build(rows("a"), tmp_path)
-    commit = editions.commit
+    commit = writing.commit
 
     def overtaken(*arguments):
-        monkeypatch.setattr(editions, "commit", commit)
+        monkeypatch.setattr(writing, "commit", commit)
         build(rows("first"), tmp_path, append=True)
         commit(*arguments)
 
-    monkeypatch.setattr(editions, "commit", overtaken)
+    monkeypatch.setattr(writing, "commit", overtaken)
     build(rows("second"), tmp_path, append=True)
     check_whole(tmp_path, {"000000000": "a", "000000001": "first", "000000002": "second"})
     assert len(list(tmp_path.glob("*.tar"))) == 3

@@ -82,7 +82,7 @@ def test_a_sample_that_does_not_decode_leaves_no_gap(tmp_path, out, caplog):
     members["2.tgt.png"] = members["2.tgt.png"][:300]
     write_tar(tmp_path / "data/0.tar", members)
     done = precompute(tmp_path / "data", out, spy := Spy(), batch_size=4)
-    assert [batch["key"] for batch in spy.batches] == [["0", "1", "3", "4"]]
+    assert [batch["key"] for batch in spy.batches] == [["0", "1", "3"], ["4"]]
     assert done.samples == 4
     assert "sample 2: target" in caplog.text
 
@@ -113,9 +113,9 @@ def test_a_sample_without_references_stays_in_a_join_with_theirs(tmp_path, out, 
     assert {key: len(one["refs"]) for key, one in both.items()} == {"0": 0, "1": 1}
 
 
-def test_a_batch_axis_that_was_left_on_is_warned_of_once(data, out, caplog):
-    precompute(data, out, lambda batch: {"tgt": [torch.ones(1, 4, 2, 2)]}, fields={"p": "txt"})
-    assert caplog.text.count("(1, 4, 2, 2) for one sample's 'tgt'") == 1
+def test_a_batch_axis_that_was_left_on_is_refused_at_once(data, out):
+    with pytest.raises(ValueError, match=r"\(1, 4, 2, 2\) for one sample's 'tgt'"):
+        precompute(data, out, lambda batch: {"tgt": [torch.ones(1, 4, 2, 2)]}, fields={"p": "txt"})
 
 
 def test_max_tokens_gives_small_samples_more_rows(data, out):
@@ -156,7 +156,7 @@ def test_an_encoder_may_reuse_its_memory_and_needs_no_no_grad(data, out):
 def spoilt(batch):
     found = vae(batch)
     for row, key in enumerate(batch["key"]):
-        found["tgt"][row, 0, 0, 0, 0] = {"0003": torch.nan, "0011": -torch.inf}.get(key, 0)
+        found["tgt"][row, 0, 0, 0, 0] += {"0003": torch.nan, "0011": -torch.inf}.get(key, 0)
     return found
 
 
@@ -171,11 +171,11 @@ def test_results_that_are_not_finite_are_reported_and_left_out(data, out, caplog
     assert len(by_key(out)) == done.samples == 19
     lines = (out / "rejects.jsonl").read_text().splitlines()
     assert [json.loads(line)["key"] for line in lines] == ["0003", "0011"]
-    assert precompute(data, out, spy := Spy()).rejects == done.rejects
-    assert not spy.keys
-    (out / "rejects.jsonl").unlink()
-    assert precompute(data, out, spy).samples == 21
-    assert spy.keys == ["0003", "0011"]
+    again = precompute(data, out, spoilt)
+    assert (again.rejects, again.version) == (done.rejects, 1)
+    mended = [precompute(data, out, vae, rank=rank, world_size=2) for rank in range(2)]
+    assert (sum(one.encoded for one in mended), mended[1].samples, mended[1].rejects) == (2, 21, [])
+    assert not (out / "rejects.jsonl").read_text()
 
 
 @pytest.mark.parametrize("strict", [{"on_error": "raise"}, {"max_errors": 1}], ids=str)
@@ -187,8 +187,21 @@ def test_they_can_stop_the_run(data, out, strict):
 
 
 @pytest.mark.slow
+def test_the_limit_on_loss_holds_for_all_ranks_together(data, out):
+    def fn(batch):
+        return {"tgt": batch["target"] / (int(batch["key"][0]) % 3 > 0)}
+
+    precompute(data, out, fn, rank=0, world_size=2)
+    with pytest.raises(wl.DataError, match="7 of its 21 samples were left out"):
+        precompute(data, out, fn, rank=1, world_size=2)
+    assert not (out / "manifest.json").exists()
+    done = precompute(data, out, fn, max_errors=0.4)
+    assert (done.encoded, done.samples) == (0, 14)
+
+
+@pytest.mark.slow
 def test_an_encoder_that_fails_on_everything_leaves_nothing_behind(data, out):
-    with pytest.raises(wl.DataError, match=r"every sample was left out.*NaN"):
+    with pytest.raises(wl.DataError, match=r"6 of its 21 samples were left out.*NaN"):
         precompute(data, out, lambda batch: {"tgt": batch["target"] * torch.nan})
     assert precompute(data, out, vae).samples == 21
 
@@ -229,11 +242,10 @@ def test_writing_overlaps_with_encoding_and_falls_only_a_little_behind(data, out
     assert 2 <= max(lags) <= 3
 
 
-def test_what_only_training_needs_is_not_baked_in(data, out, caplog):
+def test_what_only_training_needs_is_not_baked_in(data, out):
     precompute(data, out, spy := Spy(), prompt_dropout=1.0, resampled=True, pad_to=(9, 64, 64))
     assert all(batch["prompt"][0] for batch in spy.batches)
     assert len(spy.keys) == 21
-    assert "ignores prompt_dropout and pad_to" in caplog.text
 
 
 def test_a_data_sets_own_options_count_and_packing_does_not(data, out):

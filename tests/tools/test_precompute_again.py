@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from functools import partial
 
 import pytest
 import torch
@@ -88,34 +87,90 @@ def test_a_recaption_redoes_only_those_embeddings(data, tmp_path):
     assert tars == {path: path.stat().st_mtime_ns for path in latents.glob("*.tar")}
 
 
-def test_a_loader_warns_of_copies_that_are_out_of_date(data, tmp_path, caplog):
+def test_a_loader_refuses_what_is_out_of_date_and_nothing_else(data, tmp_path):
     latents, text = tmp_path / "latents", tmp_path / "text"
 
-    def warnings(*places, **fields):
-        caplog.clear()
-        wl.Loader(wl.Shards(places[0], join=places[1:]), fields=PICTURES | fields, batch_size=1)
-        return caplog.text
+    def refusal(*places, **fields):
+        try:
+            wl.Loader(wl.Shards(places[0], join=places[1:]), fields=PICTURES | fields, batch_size=1)
+        except wl.DataError as error:
+            assert "Run `precompute`" in str(error)
+            return str(error)
+        return ""
 
     def update():
-        encoded(data, latents, fields=PICTURES)
-        encoded(data, text, text_encoder, fields=TEXT)
+        return encoded(data, latents, fields=PICTURES), encoded(
+            data, text, text_encoder, fields=TEXT
+        )
 
     update()
     shard_tools.annotate(data, [{"key": "02", "caption": "new"}])
-    assert warnings(latents) == ""
-    for said in (warnings(latents, **TEXT), warnings(latents, text), warnings(data, text)):
-        assert "the column 'caption' has changed" in said
-    update()
-    shard_tools.remove(data, ["03"])
-    assert "samples were removed" in warnings(latents)
-    assert warnings(data, text) == ""
-    update()
+    assert refusal(latents) == ""
+    assert "1 have another 'caption'" in refusal(latents, **TEXT)
+    assert "1 have changed" in refusal(latents, text)
+    assert "1 have changed" in refusal(data, text)
+    assert update() == ([], ["02"])
+    shard_tools.split(data, fraction=0.3)
+    assert "have another 'split'" in refusal(latents)
+    assert refusal(data, text) == ""
+    assert update() == ([], [])
+
+    changed = list(rows(range(1, 12)))
+    changed[0]["tgt"], changed[2]["prompt"] = changed[5]["src"], "mended"
+    shard_tools.build(changed, data, overwrite=True, workers=1)
+    assert "1 have changed and 1 were removed" in refusal(latents)
+    assert "1 have another prompt" in refusal(latents, prompt="txt")
+    assert update() == (["01"], ["03"])
+    assert by_key(latents)["03"]["prompt"] == "mended"
+    assert by_key(latents)["01"]["target"].equal(by_key(latents)["06"]["source"])
+    assert refusal(latents, text, **TEXT) == ""
+
     shard_tools.build(rows([20]), data, append=True, workers=1)
-    assert "samples were added" in warnings(latents)
-    update()
-    assert warnings(latents, text, **TEXT) == ""
+    shard_tools.index(data, checksums=True, workers=1)
+    assert refusal(latents, text, **TEXT) == ""
     shutil.rmtree(data)
-    assert warnings(latents, text, **TEXT) == ""
+    assert refusal(latents, text, **TEXT) == ""
+
+
+def test_a_caption_is_not_delivered_beside_the_embedding_of_another(data, out):
+    encoded(data, out, text_encoder, fields={"prompt": "txt"})
+    shard_tools.annotate(data, [{"key": "02", "caption": "new"}])
+    with pytest.raises(wl.DataError, match="its embeddings are of 'txt'"):
+        wl.Loader(wl.Shards(data, join=[out]), fields=TEXT | {"emb": "t5"}, batch_size=1)
+
+
+def test_a_replaced_loose_tar_is_noticed(tmp_path, out):
+    write_tar(tar := tmp_path / "data/0.tar", triple("a"))
+    write_tar(tmp_path / "data/1.tar", triple("b"))
+    encoded(tar.parent, out)
+    write_tar(tar, triple("a", seed=1))
+    with pytest.raises(wl.DataError, match="1 have changed"):
+        wl.Loader(out, batch_size=1)
+    assert encoded(tar.parent, out) == ["a"]
+    assert len(wl.Loader(out, batch_size=1)) == 2
+
+
+def test_a_recaption_loses_no_sample_of_a_resumed_epoch(data, out):
+    def update():
+        precompute(data, out, lambda b: vae(b) | text_encoder(b), fields=PICTURES | TEXT)
+        return wl.Loader(out, fields=PICTURES | TEXT | {"emb": "t5"}, batch_size=2)
+
+    first = next(iter(update()))
+    shard_tools.annotate(data, [{"key": f"{n:02d}", "caption": "newer"} for n in range(12)])
+    resumed = update()
+    resumed.load_state_dict({"state": first["state"]})
+    rest = list(resumed)
+    assert sorted(valid_keys([first, *rest])) == [f"{n:02d}" for n in range(12)]
+    assert {text_of(row) for batch in rest for row in batch["emb"]} == {"newer"}
+
+
+def test_an_older_version_of_the_data_does_not_replace_newer_results(data, out, tmp_path):
+    shard_tools.annotate(data, [{"key": "02", "caption": "new"}])
+    encoded(data, out, text_encoder, fields=TEXT)
+    with pytest.raises(wl.DataError, match="results of version 2"):
+        encoded(wl.Shards(data, version=1), out, text_encoder, fields=TEXT)
+    encoded(wl.Shards(data, version=1), tmp_path / "old", text_encoder, fields=TEXT)
+    assert len(wl.Loader(tmp_path / "old", fields={"emb": "t5"}, batch_size=1)) == 12
 
 
 def test_filters_and_a_resume_work_across_the_join(data, tmp_path):
@@ -185,63 +240,71 @@ def test_a_changed_recipe_is_refused(data, out, finished, change, name):
         precompute(data, out, vae, **change)
 
 
-ENCODERS = """
-def scaled(pixels):
-    return pixels * 0.18
+def scaled(factor=1.0, noise=0.0, seed=None, dtype=torch.float32):
+    def fn(batch):
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        pixels = batch["target"]
+        drawn = pixels * factor + noise * torch.randn(pixels.shape, generator=generator)
+        return {"tgt": drawn.to(dtype)}
 
-class Encoders:
-    def latents(self, pixels):
-        return scaled(pixels) - 0.5
+    return fn
 
-    @torch.no_grad()
-    def encode(self, batch, name):
-        return {name: [self.latents(one) for one in batch["target"] if name in {"tgt", "z"}]}
 
-def transform(sample):
-    return sample | {}
-"""
+def padded(batch):
+    return {"t5": torch.nn.utils.rnn.pad_sequence(text_encoder(batch)["t5"], batch_first=True)}
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "warning"),
+    ("first", "second"),
     [
-        ("class", "# a comment\nclass", None),
-        ("0.18", "0.13", "encode, whose code"),
-        ("- 0.5", "+ 0.5", "encode, whose code"),
-        ("| {}", "", "or the transform's"),
+        (scaled(), scaled(1.0001)),
+        (scaled(dtype=torch.bfloat16), scaled(1.01, dtype=torch.bfloat16)),
+        (scaled(noise=0.3), scaled(noise=0.3)),
+        (scaled(noise=0.3, seed=0), scaled(noise=0.3, seed=0)),
+        (padded, padded),
     ],
+    ids=["rounding", "bfloat16", "sampling", "seeded", "padded"],
 )
-def test_an_edited_function_is_warned_of_until_it_has_encoded(data, out, caplog, old, new, warning):
-    def warnings(source, below):
-        exec(source, module := {"torch": torch})
-        fn = partial(module["Encoders"]().encode, name="tgt")
-        caplog.clear()
-        chosen = wl.Shards(data, where=[("score", "<", below)])
-        precompute(chosen, out, fn, transform=module["transform"])
-        return caplog.text
-
-    assert warnings(ENCODERS, 1) == ""
-    for below in (1, 2):
-        said = warnings(ENCODERS.replace(old, new), below)
-        assert warning in said if warning else said == ""
-    assert warnings(ENCODERS.replace(old, new), 2) == ""
+def test_the_same_encoder_passes(data, out, first, second):
+    precompute(data, out, first, batch_size=4)
+    shard_tools.remove(data, ["00", "05", "10", "11"])
+    shard_tools.build(rows([20]), data, append=True, workers=1)
+    assert precompute(data, out, second, batch_size=3).encoded == 1
 
 
-def test_another_function_is_warned_of(data, out, caplog):
-    precompute(data, out, vae, rank=0, world_size=2)
-    precompute(data, out, text_encoder, rank=1, world_size=2)
-    assert "function vae, and this call has text_encoder" in caplog.text
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        (scaled(), scaled(1.01), "other values"),
+        (scaled(noise=0.1), scaled(1.3, noise=0.1), "other values"),
+        (scaled(), scaled(dtype=torch.float16), "float16"),
+        (scaled(), vae, "it returns src and tgt"),
+    ],
+    ids=["weights", "sampling", "dtype", "names"],
+)
+def test_another_encoder_is_refused_even_before_the_set_is_whole(
+    data, out, ranks, first, second, cause
+):
+    precompute(data, out, first, rank=0, world_size=ranks)
+    with pytest.raises(wl.DataError, match=f"another encoder.*{cause}"):
+        precompute(data, out, second, rank=ranks - 1, world_size=ranks)
 
 
 def test_a_rebuilt_set_is_refused_even_if_its_files_have_the_same_sizes(data, out):
     encoded(data, out)
     louder = (row | {"prompt": row["prompt"].upper()} for row in rows(range(12)))
-    shard_tools.build(louder, data, shard_samples=4, workers=1, shuffle=False, overwrite=True)
+    shutil.rmtree(data)
+    shard_tools.build(louder, data, shard_samples=4, workers=1, shuffle=False)
+    with pytest.raises(wl.DataError, match="another build"):
+        wl.Loader(out, batch_size=1)
     with pytest.raises(wl.DataError, match="another build"):
         precompute(data, out, vae)
     for first, second in ((data, out), (out, data)):
         with pytest.raises(wl.DataError, match="another build"):
-            by_key(wl.Shards(first, join=[second]), latent="tgt.safetensors", prompt="txt")
+            wl.Loader(
+                wl.Shards(first, join=[second]), fields={"t": "tgt.safetensors"}, batch_size=1
+            )
 
 
 def test_preview_shows_the_pictures_that_latents_came_from(data, tmp_path, capsys):
@@ -256,7 +319,8 @@ def test_preview_shows_the_pictures_that_latents_came_from(data, tmp_path, capsy
     assert page().count("original target") >= 12
     pictures = [re.findall(r"base64,[^\"]+", page("--key", key))[0] for key in ("03", "04", "03")]
     assert pictures[0] == pictures[2] != pictures[1]
-    shard_tools.build(rows(range(3, 15)), moved / "data", workers=1, overwrite=True)
+    shutil.rmtree(moved / "data")
+    shard_tools.build(rows(range(3, 15)), moved / "data", workers=1)
     assert "original target" not in page()
 
 

@@ -174,7 +174,7 @@ def test_a_long_call_keeps_what_another_made_of_a_newer_join(data, out, tmp_path
 
     def fn(batch):
         if batch["key"] == ["02"]:
-            shard_tools.remove(text, ["09"], purge=True)
+            shard_tools.annotate(data, [{"key": "09", "caption": "new"}])
             encoded(data, text, text_encoder, fields=TEXT)
             precompute(high, out, fn, fields={"emb": "t5"})
         return {"copy": batch["emb"]}

@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsloader.dataset.field_checks import INDEXED_LONG_AGO
+from wdsloader.dataset.field_checks import INDEXED_LONG_AGO, is_present
 from wdsloader.dataset.format.records import MemberRecords, most_members
 from wdsloader.dataset.format.shapes import SHAPE
 from wdsloader.dataset.home import Tar
 from wdsloader.dataset.members import MEMBER, MemberReader
 from wdsloader.dataset.open_shards import CHUNK_ROWS, Chunk, OpenShards
 from wdsloader.dataset.select import Selection, measure, read_drift
-from wdsloader.dataset.table import ABSENT, Table
+from wdsloader.dataset.table import ABSENT, Table, joined_column
+from wdsloader.dataset.versions.computed import GEOMETRY, GEOMETRY_BYTES
 from wdsloader.errors import Skip
 from wdsloader.fields.field import Field
-from wdsloader.fields.member_matching import find_members
+from wdsloader.fields.member_matching import find_members, leading_fields
 from wdsloader.fields.pairing import needs_drift
 from wdsloader.fields.table import Form
 from wdsloader.storage import Storage, redact
@@ -60,6 +61,9 @@ class Gatherer:
         self._columns = [name for name in columns if name in ("key", *table.columns)]
         self._columns += [name for name in columns if table.has_column(name)]
         self._columns = list(dict.fromkeys(self._columns))
+        self._encoded = _set_with_geometry(table, fields)
+        if self._encoded is not None:
+            self._columns.append(GEOMETRY)
         self._reader, self._turns = MemberReader(), table.variants
         self._slots = {
             name: most_members(field, table.layouts)
@@ -217,11 +221,24 @@ class Gatherer:
                 else:
                     faults[row, turn] = self._fault(members, row, places.item(row))
             tables = [_objects(packets)[entries[f"field {n}"]["packets"]] for n in self._clips]
-            objects.append(np.column_stack([keys, keys, *values, *tables]))
+            own_values = self._of_turn(values, turn)
+            objects.append(np.column_stack([keys, keys, *own_values, *tables]))
         return records, np.stack(objects, axis=1), faults
 
     def _read_columns(self, storage: Storage, places: np.ndarray) -> list[Any]:
-        return list(self._table.read_columns(storage, places, self._columns).values())
+        found = self._table.read_columns(storage, places, self._columns)
+        if self._encoded:  # a joined set's
+            join = self._table.joins[self._encoded - 1]
+            found[GEOMETRY] = joined_column(storage, join, places, GEOMETRY)
+        return [found[name] for name in self._columns]
+
+    def _of_turn(self, values: list[np.ndarray], turn: int) -> list[np.ndarray]:
+        """The columns, with the geometry of only this turn's variant."""
+        if self._encoded is None:
+            return values
+        start = turn % self._table.sets[self._encoded].manifest.variants * GEOMETRY_BYTES
+        own = [every and every[start : start + GEOMETRY_BYTES] for every in values[-1]]
+        return [*values[:-1], _objects(own)]
 
     def _have_changed(
         self, storage: Storage, places: np.ndarray, turns: np.ndarray, entries: np.ndarray
@@ -255,6 +272,15 @@ class Gatherer:
         if self._table.manifest.format == 1:
             cause += ("." if ":" in cause else ":") + INDEXED_LONG_AGO.rstrip(".")
         return field, cause
+
+
+def _set_with_geometry(table: Table, fields: Mapping[str, Field]) -> int | None:
+    """The position in `table.sets` of the one whose latents lead, if it says what was encoded."""
+    for name in leading_fields(fields)[-1:]:
+        for position, one in reversed(list(enumerate(table.sets))):
+            if is_present(fields[name], one.own_layouts):
+                return position if one.has_column(GEOMETRY) else None
+    return None
 
 
 def _has_clips(field: Field, table: Table) -> bool:

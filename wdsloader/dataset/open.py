@@ -1,10 +1,11 @@
 """An opened data set: what the plan is told of its samples, and what it takes to read them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from wdsloader.dataset.draws import check_same_draws, with_encoded_texts
 from wdsloader.dataset.exclude import excluded_places
 from wdsloader.dataset.field_checks import check_fields, settle_fields
 from wdsloader.dataset.format.editor import grouped
@@ -13,18 +14,18 @@ from wdsloader.dataset.format.records import MemberRecords, most_members
 from wdsloader.dataset.format.scan import stat_shard
 from wdsloader.dataset.format.shapes import EXTENT, SHAPE
 from wdsloader.dataset.format.table_files import SEGMENT_ROWS
+from wdsloader.dataset.freshness import check_fresh, columns_in_use
 from wdsloader.dataset.gather import GONE, Gathered, Gatherer
 from wdsloader.dataset.join import open_joined
 from wdsloader.dataset.open_shards import OpenShards
 from wdsloader.dataset.origin import Origin
-from wdsloader.dataset.sample_finder import OldInterface
 from wdsloader.dataset.select import Bits, Selection, measure, read_drift
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.computed import check_fresh
 from wdsloader.dataset.watch import Watch
 from wdsloader.dataset.where import parse_where
 from wdsloader.errors import DataError, Skip
+from wdsloader.fields.field import Field
 from wdsloader.fields.member_matching import leading_fields
 from wdsloader.storage import Storage, is_remote, redact
 
@@ -34,7 +35,7 @@ _CHECKED_AT_OPEN = 2_000  # with more shards than this, each is checked when it 
 Version = tuple[int, ...]
 
 
-class Dataset(OldInterface):
+class Dataset:
     """One version of one `Shards`, with its fields and filter. Samples are named by their places.
 
     What is selected, and its shapes, never change, so all ranks that open one version make one
@@ -80,7 +81,10 @@ class Dataset(OldInterface):
             table.refresh(storage)
         for one in table.sets:
             _check_sizes(storage, one, at_hand.datasets)
-        self.fields = fields = settle_fields(storage, table, shards.fields)
+        fields = settle_fields(storage, table, shards.fields)
+        if checks and pairing:
+            self._check_results(storage, shards, fields)
+        self.fields = fields = with_encoded_texts(storage, table, fields)
         self.leading = leading_fields(fields)
         check_fields(self.label, table, fields)
         self._selection = selection = self._select(storage, table, shards.where)
@@ -97,9 +101,13 @@ class Dataset(OldInterface):
         folders = [home.folder for one in table.sets for home in one.homes]
         self._watch = Watch(self._follow, any(map(is_remote, folders)))
         self._followed = table.followed
-        self._keep_old_interface(storage, shards)
-        if checks:
-            check_fresh(storage, self)
+
+    def _check_results(self, storage: Storage, shards: Shards, fields: Mapping[str, Field]) -> None:
+        """Those of `precompute`, which must fit their inputs and each other."""
+        columns = columns_in_use(shards, fields, training=self._training)
+        reads_prompt = any("txt" in field.suffixes.split(";") for field in fields.values())
+        check_fresh(storage, self.table, columns, reads_prompt, shards.version is not None)
+        check_same_draws(self.table, fields)
 
     def _find_origins(self, storage: Storage, shards: Shards) -> Version:
         self._origins = [Origin(storage, shards.data, shards.index)]

@@ -164,9 +164,7 @@ class Table(StoredRows):
             if name == "key" or self.has_column(name):
                 found[name] = self.stored_column(storage, places, name)
             elif joins and not is_hidden(name):
-                theirs = joins[-1].places[places].astype(np.int64)
-                values = joins[-1].table.stored_column(storage, theirs[theirs >= 0], name)
-                found[name] = values.take(pa.array(np.cumsum(theirs >= 0) - 1, mask=theirs < 0))
+                found[name] = joined_column(storage, joins[-1], places, name)
         return found
 
     def hashes(self, storage: Storage, places: np.ndarray, name: str) -> np.ndarray:
@@ -312,6 +310,13 @@ class Table(StoredRows):
             if (theirs := _are_among(join.places[places], join.table._taken_since)) is not None:
                 found = theirs if found is None else found | theirs
         return found
+
+
+def joined_column(storage: Storage, join: Join, places: np.ndarray, name: str) -> pa.ChunkedArray:
+    """Null for the samples that the joined set lacks."""
+    theirs = join.places[places].astype(np.int64)
+    values = join.table.stored_column(storage, theirs[theirs >= 0], name)
+    return values.take(pa.array(np.cumsum(theirs >= 0) - 1, mask=theirs < 0))
 
 
 def is_taken_down(status: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 import torch
 
+from wdsloader.dataset.versions.computed import GEOMETRY, GEOMETRY_BYTES, GEOMETRY_KEYS
 from wdsloader.fields.field import RESERVED_KEYS
 from wdsloader.fields.kind import BatchColumn
 from wdsloader.fields.picture_column import PictureColumn
@@ -141,15 +142,24 @@ def _added_by_transform(rows: BatchRows) -> dict[str, Any]:
 
 
 def _geometry(rows: BatchRows) -> dict[str, torch.Tensor]:
-    """What was done to each row's pictures."""
+    """What was done to each row's pictures: just now, or when its latents were computed."""
     own, shown = rows.table.rows, rows.shown
-    return {
-        "fps": torch.from_numpy(rows.clips.rates()[shown]),
-        "original_size": torch.from_numpy(own["original"][shown]),
-        "resized_size": torch.from_numpy(own["resized"][shown]),
-        "crop": torch.from_numpy(own["crop"][shown]),
-        "flipped": torch.from_numpy(own["flip"][shown]),
+    keys = {
+        "fps": rows.clips.rates()[shown],
+        "original_size": own["original"][shown],
+        "resized_size": own["resized"][shown],
+        "crop": own["crop"][shown],
+        "flipped": own["flip"][shown],
     }
+    if GEOMETRY in rows.table.columns:
+        stored = rows.table.columns[GEOMETRY][shown]
+        known = stored.astype(bool)
+        numbers = np.frombuffer(b"".join(stored[known]), "<f4").reshape(-1, GEOMETRY_BYTES // 4)
+        start = 0
+        for key, width in GEOMETRY_KEYS.items():
+            keys[key].reshape(-1, width)[known] = numbers[:, start : start + width]
+            start += width
+    return {key: torch.from_numpy(values) for key, values in keys.items()}
 
 
 def _policys_keys(rows: BatchRows) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.format.tab_manifest import tab_shard_name
 from wdsloader.dataset.shards import is_tar_name
+from wdsloader.legacy.builds import convert_record
 from wdsloader.storage import (
     Storage,
     atomic_write,
@@ -23,26 +24,29 @@ from wdsloader.storage import (
     file_name,
     is_remote,
     join,
+    make_private,
     redact,
 )
+from wdsloader.storage.local.atomic import has_hard_links
 
-# Raise it whenever the same input would give other bytes. Version 1 had the same tars, and
-# indexes without `_path` and `_hash` columns.
-BUILD_VERSION = 2
+BUILD_VERSION = 3  # Raise it whenever the same input would give other bytes.
 REJECTS_NAME = "rejects.jsonl"
 _RECORD_NAME = "build.json"
 _WORK_NAME = ".build"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_ADVICE = "--overwrite replaces it and --append adds to it. Or choose another folder."
+_ADVICE = (
+    "--overwrite brings it up to date with this input, and --append adds what it lacks. "
+    "Or choose another folder."
+)
 
 
 class BuildRecord(NamedTuple):
-    """`content` is a digest of the samples. `series` is the name of the shards, if not `name`."""
+    """`content` is a digest of the samples. A set that `is_updated` has had other inputs."""
 
     version: int
     options: dict[str, Any]
     content: str
-    series: str | None = None
+    is_updated: bool | None = None
 
     def difference(self, options: dict[str, Any], content: str | None = None) -> str | None:
         if not 1 <= self.version <= BUILD_VERSION:
@@ -60,6 +64,20 @@ class Output:
     folder: str
     storage: Storage = field(repr=False)
     job: str = ""
+    is_mounted: bool = False  # a bucket, whose files can only be written whole and in one go
+
+    @classmethod
+    def at(cls, folder: str, storage: Storage, job: str = "") -> "Output":
+        storage.check_writable(folder)
+        output = cls(folder, storage, job, not is_remote(folder) and _is_mounted_bucket(folder))
+        if output.is_staged:
+            make_private(cache_folder() / "builds")
+        return output
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether its files are made in the cache folder, and then copied."""
+        return self.is_mounted or is_remote(self.folder)
 
     @property
     def label(self) -> str:
@@ -69,7 +87,7 @@ class Output:
     def work(self) -> str:
         """A local folder."""
         name = hashlib.sha256(self.folder.encode()).hexdigest()[:20]
-        home = cache_folder() / "builds" / name if is_remote(self.folder) else self.folder
+        home = cache_folder() / "builds" / name if self.is_staged else self.folder
         return os.path.join(home, f"{_WORK_NAME}-{self.job}" if self.job else _WORK_NAME)
 
     def file(self, name: str) -> str:
@@ -94,7 +112,7 @@ class Output:
     def read_record(self) -> BuildRecord | None:
         data = self.storage.read_file(self.file(_RECORD_NAME), 2**24)
         try:
-            record = None if data is None else BuildRecord(**json.loads(data))
+            record = None if data is None else BuildRecord(**convert_record(json.loads(data)))
             if record:
                 record.difference({})
             return record
@@ -131,7 +149,7 @@ class Output:
 
     def discard_unfinished(self, record: BuildRecord) -> None:
         """The shards of a build that never got its manifest."""
-        start = tab_shard_name(record.series or record.options["name"], 0).removesuffix("0000.tar")
+        start = tab_shard_name(record.options["name"], 0).removesuffix("0000.tar")
         for name in self.names():
             if name.startswith(start) and name[len(start) :].removesuffix(".tar").isdecimal():
                 self.storage.delete_file(self.file(name))
@@ -145,7 +163,8 @@ class Output:
     @contextmanager
     def replacing(self, url: str, *, durable: bool = True) -> Iterator[BinaryIO]:
         """A local work file that takes the place of `url` once it is whole."""
-        path = self.work_file(f"{os.getpid()}-{file_name(url)}") if is_remote(url) else url
+        is_copied = self.is_staged and not url.startswith(self.work)
+        path = self.work_file(f"{os.getpid()}-{file_name(url)}") if is_copied else url
         try:
             with atomic_write(path, durable=durable and path == url, scratch=self.work) as file:
                 yield file
@@ -154,7 +173,7 @@ class Output:
             if error.errno not in _NO_ROOM and not is_ours:
                 raise  # of the input
             raise DataError(
-                f"{self.work if is_remote(self.folder) else self.folder}: can't be written: "
+                f"{self.work if self.is_staged else self.folder}: can't be written: "
                 f"{error.strerror}. Once that is mended, the same command finishes the job."
             ) from None
         if path != url:
@@ -171,6 +190,15 @@ class Output:
 
     def remove_work_files(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
-        if is_remote(self.folder):
+        if self.is_staged:
             with suppress(OSError):
                 os.rmdir(os.path.dirname(self.work))
+
+
+def _is_mounted_bucket(folder: str) -> bool:
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    try:
+        return not has_hard_links(folder)
+    except OSError:  # The first write says why.
+        return False

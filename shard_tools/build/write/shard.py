@@ -3,31 +3,34 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 
+from shard_tools.build.write.columns import column_arrays
 from shard_tools.build.write.out_folder import Output
 from shard_tools.build.write.shard_writer import ShardWriter
-from shard_tools.build.write.spool import Record, SpooledMember, read_record
-from shard_tools.tables.column_kinds import ColumnType, to_array
+from shard_tools.build.write.spool import Record, SpooledMember, Spools
+from shard_tools.tables.column_kinds import ColumnType
 from wdsloader import DataError, limits
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.versions.fingerprints import as_columns
 from wdsloader.storage import file_name
 
 _COPY_BYTES = 2**20
-_OPEN_SPOOLS = 64
 
 
 class Cut(NamedTuple):
+    """The rows of one tar. In a change to a set, each has its key, and its place there or NEW."""
+
     url: str
     entries: np.ndarray
     spools: dict[int, str]  # by piece
+    keys: list[str] | None = None
+    places: np.ndarray | None = None
 
 
 def finished_index(output: Output, url: str) -> ShardIndex | None:
@@ -52,33 +55,26 @@ def checksum(output: Output, url: str) -> str:
 
 
 def write_shard(output: Output, columns: dict[str, ColumnType], cut: Cut) -> None:
-    rows: list[dict[str, Any]] = []
-    texts = {name for name, column in columns.items() if column.type == pa.string()}
-    with output.replacing(cut.url) as file, ExitStack() as opened:
+    records = []
+    with output.replacing(cut.url) as file, Spools(cut.spools) as spools:
         writer = ShardWriter(file)
-        spools: dict[int, int] = {}
-        for entry in cut.entries:
-            if (piece := int(entry["piece"])) not in spools:
-                if len(spools) >= _OPEN_SPOOLS:
-                    opened.close()
-                    spools.clear()
-                spools[piece] = os.open(cut.spools[piece], os.O_RDONLY)
-                opened.callback(os.close, spools[piece])
-            record = read_record(spools[piece], entry)
-            key = record.key or f"{entry['row']:09d}"
-            if entry["repeat"] or key in writer.samples:
-                key = f"{key}-{entry['row']}"
-            _copy_sample(writer, key, record, spools[piece])
-            # A set that is built again from its shards keeps what it knew of its pictures.
-            own = {name: value for name, value in record.columns.items() if value is not None}
-            rows.append({n: v for n, v in record.identity.items() if n in texts} | own)
+        for position, entry in enumerate(cut.entries):
+            record = spools.record(entry)
+            key = cut.keys[position] if cut.keys else _first_key(record, entry, writer)
+            _copy_sample(writer, key, record, spools.descriptor(entry))
+            records.append(record._replace(members=[]))
         index, sha256 = writer.finish()
-        arrays: dict[str, pa.Array] = {
-            name: to_array([row.get(name) for row in rows], *column)
-            for name, column in columns.items()
-        }
+        index = index.with_columns(column_arrays(records, columns) | as_columns(cut.entries))
         output.write(output.work_file(f"{file_name(cut.url)}.sha256"), sha256.encode())
-        output.write(index_url(cut.url), index.with_columns(arrays).to_bytes())
+        output.write(index_url(cut.url), index.to_bytes())
+
+
+def _first_key(record: Record, entry: Any, writer: ShardWriter) -> str:
+    """In a new set, a row that has no key, or that of an earlier row, is known by its number."""
+    key = record.key or f"{entry['row']:09d}"
+    if entry["repeat"] or key in writer.samples:
+        return f"{key}-{entry['row']}"
+    return key
 
 
 def _copy_sample(writer: ShardWriter, key: str, record: Record, spool: int) -> None:
@@ -91,7 +87,7 @@ def _copy_sample(writer: ShardWriter, key: str, record: Record, spool: int) -> N
         except _Changed:
             raise DataError(
                 f"{path or 'a work file in .build'} has changed during the build ({record.place}). "
-                "Empty the output folder, and build again."
+                "Build again, with --overwrite."
             ) from None
         finally:
             if path is not None:

@@ -9,7 +9,8 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple
 
 import msgpack
@@ -22,16 +23,17 @@ from shard_tools.build.signatures import unsigned
 from shard_tools.build.write.out_folder import BUILD_VERSION, Output
 from shard_tools.build.write.probing import Checked, Checker, file_version
 from shard_tools.build.write.shard_writer import stored_size
-from shard_tools.build.write.tally import Tally, field_of
+from shard_tools.build.write.tally import Tally
+from wdsloader.dataset.versions.fingerprints import FINGERPRINT, field_of, fingerprint
 from wdsloader.errors import SampleFault
 from wdsloader.media.members import Member
 from wdsloader.storage import redact
 
-# All that the shuffle and the cuts need to know of a sample.
+# All that the shuffle, the cuts and the match with a set's samples need to know of a row.
 ENTRY = np.dtype(
     [
         ("piece", "<u4"), ("row", "<u8"), ("offset", "<u8"), ("length", "<u4"), ("size", "<u8"),
-        ("key", "<u8"), ("digest", "<u8"), ("twin", "<u8"),
+        *FINGERPRINT.descr, ("digest", "<u8"), ("twin", "<u8"),
         ("source", "?"), ("target", "?"), ("prompt", "?"), ("repeat", "?"),
     ]
 )  # fmt: skip
@@ -39,6 +41,7 @@ ENTRY = np.dtype(
 _MAX_KEY = 200
 _UNSAFE_IN_KEY = re.compile(r"[^\w/ +,=@()-]")
 _FETCHED_TOGETHER = 8  # rows
+_OPEN_SPOOLS = 64
 
 
 class Spooled(NamedTuple):
@@ -79,8 +82,25 @@ def read_record(fd: int, entry: Any) -> Record:
     return Record(place, key, columns, spooled, identity)
 
 
-def key_hash(key: str) -> int:
-    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest())
+class Spools(AbstractContextManager["Spools"]):
+    """Reads the records of entries, in any order, with only a few spools open at a time."""
+
+    def __init__(self, paths: Mapping[int, str] | Sequence[str]) -> None:
+        self._paths, self._open = paths, dict[int, int]()
+
+    def __exit__(self, *_: object) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+    def descriptor(self, entry: Any) -> int:
+        if (piece := int(entry["piece"])) not in self._open:
+            if len(self._open) >= _OPEN_SPOOLS:
+                self.__exit__()
+            self._open[piece] = os.open(self._paths[piece], os.O_RDONLY)
+        return self._open[piece]
+
+    def record(self, entry: Any) -> Record:
+        return read_record(self.descriptor(entry), entry)
 
 
 def spool(output: Output, choices: Choices, task: tuple[int, Job]) -> Spooled:
@@ -144,16 +164,24 @@ def _add(file: BinaryIO, row: int, draft: RowDraft, members: list[Checked]) -> t
             place = content.path, content.offset
         record.members.append(SpooledMember(suffix, *place, length, checksum, described))
         digest.update(f"{suffix} {checksum}".encode())
-        if field := field_of(described[0]):
+        if field := field_of(suffix, described[0].kind):
             record.identity[f"{field}_hash"] = original_hash
             if path := draft.paths.get(name, given.text if isinstance(given, FileName) else None):
                 record.identity[f"{field}_path"] = redact(path).encode(errors="replace").decode()
     offset = file.tell()
     length = file.write(msgpack.packb(record, default=str, unicode_errors="surrogatepass"))
     size = sum(stored_size(key, member.suffix, member.length) for member in members)
-    hashes = key_hash(key) if key else 0, int.from_bytes(digest.digest()), _twin(draft, members)
+    hashes = *_fingerprint(record), int.from_bytes(digest.digest()), _twin(draft, members)
     has = (name in draft.members for name in ("src.*", "tgt.*", "txt"))
     return record, (0, row, offset, length, size, *hashes, *has, False)
+
+
+def _fingerprint(record: Record) -> tuple[int, ...]:
+    own = {name: value for name, value in record.columns.items() if value is not None}
+    files = [
+        Member(m.suffix, 0, 0, 0, m.described[0].kind, checksum=m.checksum) for m in record.members
+    ]
+    return fingerprint(record.key, record.identity | own, files)
 
 
 def _twin(draft: RowDraft, members: list[Checked]) -> int:

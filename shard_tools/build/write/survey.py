@@ -16,7 +16,7 @@ import numpy as np
 from shard_tools.build.inputs.jobs import Input, Job
 from shard_tools.build.write.cuts import repeated
 from shard_tools.build.write.out_folder import REJECTS_NAME, Output
-from shard_tools.build.write.spool import ENTRY, read_record, spool
+from shard_tools.build.write.spool import ENTRY, Record, Spools, spool
 from shard_tools.build.write.tally import Tally
 from shard_tools.cli.console import track
 from shard_tools.workers.engine import Engine, Part
@@ -43,6 +43,11 @@ class Rejects:
             self.examples.append(f"{place}: {cause}")
 
     def save(self, url: str) -> None:
+        stored = self.output.storage.stat(url)
+        if stored and stored.size == os.path.getsize(self.path):
+            with open(self.path, "rb") as lines:
+                if self.output.storage.read_file(url, stored.size) == lines.read():
+                    return
         with open(self.path, "rb") as lines, self.output.replacing(url) as file:
             shutil.copyfileobj(lines, file)
 
@@ -67,6 +72,10 @@ class Survey:
         content = hashlib.sha256(self.entries["digest"].tobytes())
         content.update(self.entries["row"].tobytes())
         return content.hexdigest()
+
+    def records(self, entries: np.ndarray) -> Iterator[Record]:
+        with Spools(self.spools) as spools:
+            yield from map(spools.record, entries)
 
 
 def survey_input(input: Input, engine: Engine, part: Part, rejects: Rejects) -> Survey:
@@ -107,11 +116,6 @@ def reject_incomplete(survey: Survey, roles: Collection[str], rejects: Rejects) 
         has = survey.entries[role]
         if not has.any() or has.all():
             continue
-        for entry in survey.entries[~has]:
-            fd = os.open(survey.spools[entry["piece"]], os.O_RDONLY)
-            try:
-                place = read_record(fd, entry).place
-            finally:
-                os.close(fd)
-            rejects.add(place, f"the sample has no {role}")
+        for record in survey.records(survey.entries[~has]):
+            rejects.add(record.place, f"the sample has no {role}")
         survey.entries = survey.entries[has]

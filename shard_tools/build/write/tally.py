@@ -8,15 +8,6 @@ from typing import Any, Self
 from shard_tools.build.draft import RowDraft
 from shard_tools.build.write.probing import Checked
 from shard_tools.tables.column_kinds import ColumnType, column_types, kind_of
-from wdsloader.media.members import PICTURE_KINDS, Member
-
-
-def field_of(member: Member) -> str | None:
-    """The name before `_path` and `_hash`, for a picture or an array."""
-    if member.kind not in (*PICTURE_KINDS, "array"):
-        return None
-    stem = member.suffix.removesuffix(".gz").rsplit(".", 1)[0]
-    return {"src": "source", "tgt": "target"}.get(stem, stem)
 
 
 @dataclass

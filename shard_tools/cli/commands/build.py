@@ -83,9 +83,9 @@ def command(
         Name,
         Option(metavar="N|P%", help="Fail if more rows are bad.  [default: 1%, or 5 rows]"),
     ] = None,
-    append: Annotated[bool, Option("--append", help="Add the samples to the set in OUT.")] = False,
+    append: Annotated[bool, Option("--append", help="Add what the set in OUT lacks.")] = False,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace the set in OUT, as a new version of it.")
+        bool, Option("--overwrite", help="Bring the set in OUT up to date with the input.")
     ] = False,
     part: flags.Part = None,
     merge: flags.Merge = False,
@@ -160,6 +160,8 @@ def command(
     if result.rejected:
         say(f"Rejected {counted(result.rejected, 'row')}, listed in {result.rejects_file}:")
         say(*(f"{count:>9,}  {cause}" for cause, count in result.causes.items()))
+    if (result.version or 1) > 1:
+        say(f"Added {result.added:,}, changed {result.changed:,} and dropped {result.dropped:,}.")
     say(
         f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}, "
         f"of which this run wrote {result.written:,}.",

@@ -32,12 +32,16 @@ def command(
     encoder: Annotated[
         str, typer.Option(metavar="NAME", help="The model's name. Another one is then refused.")
     ] = "",
+    variants: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Store N draws of crop, flip, window and caption."),
+    ] = None,
     settings: loader_flags.Settings = None,
     as_json: flags.Json = False,
 ) -> None:
     """Run a VAE or a text encoder over a data set once, and store the results as a data set.
 
-    The same command goes on after a crash, and after a change encodes only what is new.
+    The same command goes on after a crash, and after a change encodes only what has changed.
 
     \b
     Example:
@@ -51,7 +55,8 @@ def command(
     options = read_config(recipe) | parse_settings(settings) | ({"data": data} if data else {})
     if options.get("data") is None:
         raise ValueError(f"{recipe} names no data: add --data, such as a folder of shards")
-    result = precompute(options.pop("data"), out, _imported(fn), encoder=encoder, **options)
+    own = {"encoder": encoder, "variants": variants}
+    result = precompute(options.pop("data"), out, _imported(fn), **own | options)
     if as_json:
         return print_json(result)
     say(f"Encoded {counted(result.encoded, 'sample')}.")

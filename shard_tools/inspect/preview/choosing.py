@@ -6,7 +6,6 @@ from typing import Any
 from shard_tools.cli.conditions import WhereOption, parse_conditions
 from shard_tools.cli.console import warn
 from shard_tools.edit.matching import find_samples
-from shard_tools.precompute.inventory import STAMP_COLUMN
 from shard_tools.tables.formats import python_values
 from shard_tools.tables.listings import Listing
 from wdsloader import DataError, Shards
@@ -16,6 +15,7 @@ from wdsloader.dataset.origin import open_set
 from wdsloader.dataset.shards import split_data
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.where import parse_where
+from wdsloader.legacy.computed import OLD_STAMP
 from wdsloader.storage import Storage, redact
 
 
@@ -68,6 +68,6 @@ class ColumnFinder:
         table = next(data.contents(self._storage, None, [number])).table
         row = table["key"].index(key).as_py()
         names = table.column_names[1:] if row >= 0 else []
-        names = [name for name in names if not name.endswith("_hash") and name != STAMP_COLUMN]
+        names = [name for name in names if not name.endswith("_hash") and name != OLD_STAMP]
         values = {name: python_values(table[name][row : row + 1])[0] for name in names}
         return {name: value for name, value in values.items() if value is not None}

@@ -1,15 +1,17 @@
 """Latents can't be looked at, so their cards get the pictures that `precompute` made them from."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
 from shard_tools.cli.console import warn
 from shard_tools.inspect.preview.cards import Section, Tile, Viewer
-from shard_tools.precompute.provenance import origin_of
 from wdsloader import Area, DataError, Frames, Loader, Shards
+from wdsloader.dataset.home import Shard
 from wdsloader.dataset.origin import open_set
 from wdsloader.dataset.shards import split_data
-from wdsloader.storage import Storage, redact
+from wdsloader.dataset.versions.computed import Provenance
+from wdsloader.storage import Storage, is_remote, redact
 
 
 class OriginFinder:
@@ -19,7 +21,7 @@ class OriginFinder:
             for shards in split_data(options["data"]):
                 own = open_set(storage, shards.data, version=shards.version, index=shards.index)
                 sets = [own, *(open_set(storage, place) for place in shards.joined)]
-                found = (origin_of(storage, one.shards[0]) for one in sets if one.shards)
+                found = (_origin_of(storage, one.shards[0]) for one in sets if one.shards)
                 if origin := next(filter(None, found), None):
                     self._origins.append(({redact(url) for url in own.urls}, origin))
 
@@ -31,6 +33,24 @@ class OriginFinder:
             for n in rows:
                 cards[n] = replace(cards[n], tiles=tiles.get(cards[n].key, []) + cards[n].tiles)
         return replace(section, cards=cards)
+
+
+def _origin_of(storage: Storage, shard: Shard) -> Shards | None:
+    """The pictures that a shard was computed from, if they are still on this machine."""
+    folder = shard.home.folder
+    provenance = Provenance.of(shard.home.manifest, redact(folder))
+    origin = provenance and provenance.origin(folder)
+    if not (provenance and origin) or is_remote(folder):
+        return None
+    kinds = ("picture", "mask", "reference")
+    fields = {name: one for name, one in provenance.input_fields().items() if one.kind in kinds}
+    places = [str(one) for one in (origin.data if isinstance(origin.data, list) else [origin.data])]
+    if not fields or not all(os.path.exists(one) or set("*{") & set(one) for one in places):
+        return None
+    lineage = open_set(storage, origin.data, index=origin.index).lineage
+    if provenance.versioned and lineage != provenance.lineage:
+        return None  # In another build, the same keys name other samples.
+    return Shards(origin.data, fields=fields, index=origin.index)
 
 
 def _tiles(origin: Shards, keys: list[str], viewer: Viewer) -> dict[str, list[Tile]]:

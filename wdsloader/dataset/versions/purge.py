@@ -28,6 +28,7 @@ from wdsloader.dataset.home import Home
 from wdsloader.dataset.table import Table, is_taken_down
 from wdsloader.dataset.versions.commit import commit, until_undisturbed
 from wdsloader.dataset.versions.draft import Draft
+from wdsloader.dataset.versions.fingerprints import keep_fingerprints
 from wdsloader.dataset.versions.history import STAGED
 from wdsloader.dataset.versions.names import TOMBSTONE, tombstones
 from wdsloader.dataset.versions.parts import files_of_doomed_parts
@@ -106,6 +107,7 @@ def _erase_rows(storage: Storage, draft: Draft) -> bool:
     if len(places):
         columns = draft.base.read_columns(storage, places)
         draft.set_columns(places, {TOMBSTONE: tombstones(columns)})
+        keep_fingerprints(storage, draft, places)
         draft.purge(places)
     return bool(len(places))
 

@@ -1,0 +1,37 @@
+"""Keeps NAME.txt, the list of shards that other readers go by, in step with the set."""
+
+import re
+from collections import defaultdict
+
+from shard_tools.build.write.out_folder import Output
+from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.versions.history import read_newest
+from wdsloader.storage import Storage, join
+
+_SHARD_NAME = re.compile(r"wds_(.+)_\d{4,}\.tar")
+
+
+def write_tab_manifest(storage: Storage, folder: str, manifest: Manifest) -> Manifest:
+    """It gets a line for each build whose shards the set has, if `build` made all of them.
+
+    Returns the newest version, since another tool may commit meanwhile.
+    """
+    while record := Output(folder, storage).read_record():
+        url, text = join(folder, f"{record.options['name']}.txt"), _lines(manifest)
+        if text and storage.read_file(url, 2**26) != text.encode():
+            storage.write_file(url, text.encode())
+        newest = read_newest(storage, folder) or manifest
+        if newest.number == manifest.number:
+            break
+        manifest = newest
+    return manifest
+
+
+def _lines(manifest: Manifest) -> str | None:
+    counts = defaultdict(list)
+    for shard in manifest.shards:
+        if not (name := _SHARD_NAME.fullmatch(shard.path)):
+            return None
+        if not shard.retired:
+            counts[name[1]].append(shard.samples_in_tar)
+    return "".join(f"{series}\t{sum(own)}\t{len(own)}\n" for series, own in counts.items())

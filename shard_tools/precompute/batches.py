@@ -1,0 +1,137 @@
+"""Calls the encoder on the loader's own batches, and gathers each sample's variants."""
+
+import collections
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shard_tools.precompute.results import Encoded, split_rows
+from shard_tools.precompute.runs import Run
+from shard_tools.precompute.source import Source
+from shard_tools.precompute.unpadding import on_device, unpadded
+from wdsloader.dataset.versions.computed import GEOMETRY_KEYS
+from wdsloader.errors import Skip
+from wdsloader.fields.table import BatchTable
+from wdsloader.geometry.draws import mix
+
+Encoder = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+BATCH_SIZE_BITS = 20  # the low bits of a batch's id say how many rows it had
+_BATCHES_UNWRITTEN = 2
+_BATCHES_HELD = 4  # of each variant, until their samples have all of theirs
+
+
+class RunRows(NamedTuple):
+    """Those of a run that are in one batch."""
+
+    run: Run
+    variant: int
+    positions: np.ndarray
+
+
+def encode_batches(
+    source: Source, fn: Encoder, tables: Iterable[tuple[BatchTable, Any]]
+) -> Generator[tuple[Any, dict[int, Encoded | Skip]], None, None]:
+    """For each table, its tag and what became of each row. The next ones are decoded meanwhile."""
+    fields, device = source.reader.fields, source.options.device
+    with closing(source.reader.batches((table, (table, tag)) for table, tag in tables)) as batches:
+        for delivery in batches:
+            table, tag = delivery.tag
+            outcomes: dict[int, Encoded | Skip] = dict(delivery.outcome.failed)
+            valid = [row for row in range(len(table)) if row not in outcomes]
+            for rows, batch in unpadded(delivery.batch or {}, fields, valid):
+                work = source.work_ids[table.rows["place"][rows]]
+                described = _describe(
+                    source, batch, np.sort(work)
+                )  # first, as `fn` may change the batch
+                with torch.no_grad():
+                    results = split_rows(fn(on_device(batch, device)), len(rows))
+                for row, tensors, own in zip(rows, results, described, strict=True):
+                    outcomes[row] = own._replace(tensors=tensors)
+            yield tag, outcomes
+
+
+def _describe(source: Source, batch: Mapping[str, Any], work: np.ndarray) -> list[Encoded]:
+    count = len(work)
+    geometry = torch.cat([batch[key].reshape(count, -1).float() for key in GEOMETRY_KEYS], dim=1)
+    batch_id = int(mix(*work.tolist())) >> BATCH_SIZE_BITS << BATCH_SIZE_BITS | count
+    texts = [{name: batch[name][row] for name in source.drawn_texts} for row in range(count)]
+    return [
+        Encoded({}, own.numpy().tobytes(), texts[n], batch_id) for n, own in enumerate(geometry)
+    ]
+
+
+def encode_runs(
+    source: Source, fn: Encoder, runs: Iterable[np.ndarray], keep: Callable[[Run, int], None]
+) -> Generator[int, None, None]:
+    """Calls `keep` for each sample that has all its variants. Yields the size of each batch.
+
+    Decoding, encoding and keeping each have their own threads.
+    """
+
+    def gather(rows: RunRows, outcomes: Mapping[int, Encoded | Skip]) -> None:
+        for row, position in enumerate(rows.positions.tolist()):
+            if rows.run.add(position, rows.variant, outcomes[row]):
+                keep(rows.run, position)
+
+    tables = (one for places in runs for one in _batches_of(source, Run(source, places)))
+    unwritten: collections.deque[Future[None]] = collections.deque()
+    with (
+        ThreadPoolExecutor(1, "wdsloader-write") as pool,
+        closing(encode_batches(source, fn, tables)) as batches,
+    ):
+        for rows, outcomes in batches:
+            unwritten.append(pool.submit(gather, rows, outcomes))
+            if len(unwritten) > _BATCHES_UNWRITTEN:
+                unwritten.popleft().result()
+            yield len(outcomes)
+        for future in unwritten:
+            future.result()
+
+
+def _batches_of(source: Source, run: Run) -> Iterator[tuple[BatchTable, RunRows]]:
+    """Each batch has one variant of samples of one shape, in the order of their places."""
+    tables = [source.rows(run.places, variant) for variant in range(source.variants)]
+    shapes = [_shapes(source, table) for table in tables]
+    order = sorted(range(len(run.places)), key=lambda n: [own[n] for own in shapes])
+    held = len(order)
+    if source.variants > 1:
+        held = _BATCHES_HELD * max(4, _most_rows(source, tables[0].rows["size"][order[0]]))
+    for start in range(0, len(order), held):
+        for variant, table in enumerate(tables):
+            own = sorted(order[start : start + held], key=lambda n: (shapes[variant][n], n))
+            for _, group in itertools.groupby(own, shapes[variant].__getitem__):
+                alike = np.array(list(group))
+                rows = _most_rows(source, table.rows["size"][alike[0]])
+                for first in range(0, len(alike), rows):
+                    positions = alike[first : first + rows]
+                    yield table[positions], RunRows(run, variant, positions)
+
+
+def _shapes(source: Source, table: BatchTable) -> list[tuple[Any, ...]]:
+    """For each row, all that must be the same within a batch. A pattern's matches need not."""
+    parts = [table.rows["failed"].tolist(), table.rows["size"].tolist()]
+    for name, field in source.fields.items():
+        if field.is_pattern or field.kind in ("text", "value", "bytes"):
+            continue
+        if name in table.pictures:
+            parts.append(table.extents(name)[:, 0].tolist())
+        else:
+            forms = table.members[name]["form"][:, 0].tolist()
+            parts.append([(form.shape, form.dtype) if form else ((), "") for form in forms])
+    return list(zip(*parts, strict=True))
+
+
+def _most_rows(source: Source, size: Sequence[int]) -> int:
+    rows, budget = source.options.batch_size, source.options.max_tokens
+    if budget is None:
+        return rows or 1
+    (frames, height, width), (t, h, w) = map(int, size), source.options.token_size
+    tokens = (1 + math.ceil((frames - 1) / t)) * math.ceil(height / h) * math.ceil(width / w)
+    return max(1, min(rows or budget, budget // max(tokens, 1)))

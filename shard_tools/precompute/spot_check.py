@@ -1,0 +1,137 @@
+"""Notices other weights or code, by encoding a few stored samples again."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from shard_tools.build.write.shard import finished_index
+from shard_tools.precompute.batches import BATCH_SIZE_BITS, Encoder, encode_batches
+from shard_tools.precompute.comparing import Tensors, difference
+from shard_tools.precompute.ledger import Ledger
+from shard_tools.precompute.results import Encoded, from_safetensors
+from shard_tools.precompute.runs import BATCH, DRAWN_AT, drawn_at
+from shard_tools.precompute.source import Source
+from wdsloader import DataError
+from wdsloader.dataset.format.columns import LIVE
+from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.format.records import split_variant
+from wdsloader.dataset.home import Tar
+from wdsloader.dataset.versions.files import Members, members_in, members_of, read_files
+
+_CHECKED = 3  # samples
+_CONSIDERED = 32  # Some samples have no result, such as those without references.
+_REPEATS = 6  # of a sample that differs, to learn how much the encoder's own results do
+
+
+class Stored(NamedTuple):
+    """Results that are current. `members` gives those at some positions."""
+
+    places: np.ndarray  # in the data
+    batches: np.ndarray  # the id of the batch that each was encoded in, or 0
+    drawn_at: np.ndarray
+    members: Callable[[np.ndarray], Sequence[Members]]
+
+
+def check_same_encoder(ledger: Ledger, fn: Encoder) -> None:
+    """Against the set's results, and those of a call that has not ended."""
+    source = ledger.source
+    for stored in filter(None, [_of_set(ledger), _of_part(ledger)]):
+        chosen = _choose(source, stored)
+        causes = {at: _first_difference(source, fn, stored, at, old) for at, old in chosen.items()}
+        differing = [at for at, cause in causes.items() if cause]
+        # Where no batch was recorded, the pixels may have been made otherwise too.
+        if differing and (stored.batches[differing].any() or len(differing) == len(causes)):
+            place = stored.places[differing[:1]]
+            (key,) = source.table.read_columns(source.storage, place, ["key"])["key"].to_pylist()
+            raise DataError(
+                f"{ledger.output.label}: it was computed by another encoder or recipe. Sample "
+                f"{key} was encoded again, and {causes[differing[0]]}. Use the same weights and "
+                "code as before, or choose another folder."
+            )
+
+
+def _of_set(ledger: Ledger) -> Stored:
+    storage, results = ledger.output.storage, ledger.results
+    rows = np.flatnonzero((ledger.status == LIVE) & ledger.found.is_current)
+    batches, drawn = (results.hashes(storage, rows, name) for name in (BATCH, DRAWN_AT))
+
+    def members(positions: np.ndarray) -> Sequence[Members]:
+        return members_of(storage, results, rows[positions])
+
+    return Stored(ledger.found.places[rows], batches, drawn, members)
+
+
+def _of_part(ledger: Ledger) -> Stored | None:
+    for part in ledger.parts:
+        url = ledger.output.file(part.tar)
+        places = ledger.source.places_of(np.array(part.work, np.uint64))
+        index = finished_index(ledger.output, url) if (places >= 0).any() else None
+        if index and BATCH in index.columns:
+            rows, tar = np.flatnonzero(places >= 0), Tar(url, index.tar.size, False)
+            batches, drawn = (index.table[name].to_numpy()[rows] for name in (BATCH, DRAWN_AT))
+            return Stored(places[rows], batches, drawn, partial(_in_part, tar, index, rows))
+    return None
+
+
+def _in_part(tar: Tar, index: ShardIndex, rows: np.ndarray, at: np.ndarray) -> Sequence[Members]:
+    return [members_in(tar, index, row) for row in rows[at].tolist()]
+
+
+def _choose(source: Source, stored: Stored) -> dict[int, Tensors]:
+    """Positions from all over the set, with their first variant's tensors."""
+    has_same_draws = (stored.drawn_at == drawn_at(source, stored.places)) | (stored.batches == 0)
+    _, which, counts = np.unique(stored.batches, return_inverse=True, return_counts=True)
+    is_whole = counts[which] == stored.batches % 2**BATCH_SIZE_BITS
+    is_drawn = source.drawn_pictures or source.drawn_texts or source.options.transform
+    candidates = np.flatnonzero(has_same_draws | (not is_drawn))
+    if is_whole[candidates].any():  # Their batches can be made again.
+        candidates = candidates[is_whole[candidates]]
+    candidates = _spread(candidates, _CONSIDERED)
+    samples = dict(zip(candidates.tolist(), map(_results, stored.members(candidates)), strict=True))
+    chosen = _spread(np.array([at for at, own in samples.items() if own], int), _CHECKED).tolist()
+    files = read_files(source.storage, [samples[at] for at in chosen])
+    tensors = [dict(map(from_safetensors, own.values())) for own in files]
+    return dict(zip(chosen, tensors, strict=True))
+
+
+def _spread(values: np.ndarray, most: int) -> np.ndarray:
+    return values[np.linspace(0, len(values) - 1, min(most, len(values))).astype(int)]
+
+
+def _results(members: Members) -> Members:
+    first = {s: one for s, one in members.items() if split_variant(s)[1] in (None, 0)}
+    return {s: one for s, one in first.items() if s.endswith(".safetensors")}
+
+
+def _first_difference(
+    source: Source, fn: Encoder, stored: Stored, at: int, old: Tensors
+) -> str | None:
+    """First the sample alone, which is cheap and nearly always enough.
+
+    Then in the batch that it was encoded in, several times and in other orders, since an encoder
+    may sample, pad to its batch's longest prompt, or seed its noise anew for every batch.
+    """
+    place, batch = stored.places[at], stored.batches[at]
+    alone = _encoded(source, fn, place, [np.array([place])])
+    if not alone or not difference(old, alone):
+        return None
+    mates = np.sort(stored.places[stored.batches == batch]) if batch else np.array([place])
+    is_whole = len(mates) == int(batch) % 2**BATCH_SIZE_BITS
+    if not is_whole and len(mates) == 1:
+        mates = np.repeat(mates, min(2, source.options.batch_size or 1))
+    repeats = _encoded(source, fn, place, [np.roll(mates, turn) for turn in range(_REPEATS)])
+    return difference(old, repeats or alone, may_be_longer=not is_whole)
+
+
+def _encoded(source: Source, fn: Encoder, place: int, batches: list[np.ndarray]) -> list[Tensors]:
+    """What the sample at `place` gives in each batch. Nothing, if it can't be decoded any more."""
+    tables = [(source.rows(places, 0), places) for places in batches]
+    found = [
+        outcome
+        for places, outcomes in encode_batches(source, fn, tables)
+        for row, outcome in sorted(outcomes.items())
+        if places[row] == place
+    ]
+    return [outcome.tensors for outcome in found if isinstance(outcome, Encoded)]

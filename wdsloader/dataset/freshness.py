@@ -1,0 +1,181 @@
+"""Refuses to train on computed results whose inputs have changed since."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsloader.checks import Problems
+from wdsloader.dataset.format.columns import KEY_HASH, LIVE, REVISION, STATUS
+from wdsloader.dataset.home import Home
+from wdsloader.dataset.join import open_joined
+from wdsloader.dataset.locate import locate_each, together
+from wdsloader.dataset.origin import Origin
+from wdsloader.dataset.shards import Shards
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.computed import Provenance, describe_files, describe_tables
+from wdsloader.dataset.versions.history import read_newest
+from wdsloader.dataset.versions.stamps import (
+    Comparison,
+    Inputs,
+    compare,
+    differing,
+    find_samples,
+    read_stamps,
+)
+from wdsloader.dataset.where import parse_where
+from wdsloader.errors import DataError
+from wdsloader.fields.field import Field
+from wdsloader.legacy.computed import adopt_stamps
+from wdsloader.storage import Storage, redact
+
+
+class Copies(NamedTuple):
+    """What a reader takes from a computed set that is only a copy of its origin's."""
+
+    columns: Collection[str]
+    prompt: bool  # the member `txt`
+    samples: bool  # which of them there are
+
+
+def columns_in_use(shards: Shards, fields: Mapping[str, Field], *, training: bool) -> set[str]:
+    """With those that a reader would heed if its data had them."""
+    columns = {name for field in fields.values() for name in field.columns}
+    columns |= {one.column.removeprefix("column:") for one in parse_where(shards.where)}
+    if training:
+        columns.add("split")
+    if shards.fields is None:
+        columns.add("prompt")
+    return columns
+
+
+def check_fresh(
+    storage: Storage, table: Table, columns: Collection[str], reads_prompt: bool, is_pinned: bool
+) -> None:
+    """`columns` are those that the reader uses. A set that `is_pinned` is read as it once was."""
+    problems = Problems()
+    with_prompt = [one for one in table.sets if _has_prompt(one)]
+    for own in table.sets:
+        used = set(columns) if own is table else set(columns).difference(_own_columns(table))
+        shows_prompt = reads_prompt and any(own is one for one in with_prompt[-1:])
+        for home in own.homes:
+            if provenance := Provenance.of(home.manifest, redact(home.folder)):
+                origin = _joined_origin(storage, table, provenance)
+                copies = Copies(used, shows_prompt, samples=origin is None)
+                if origin is None and not (is_pinned and own is table):
+                    origin = _origin_on_storage(storage, home, provenance)
+                with problems.noting():
+                    if origin is not None:
+                        _check_set(storage, home, provenance, origin, copies)
+    problems.refuse()
+
+
+def _own_columns(table: Table) -> set[str]:
+    return {name for home in table.homes for name in home.manifest.columns}
+
+
+def _has_prompt(table: Table) -> bool:
+    return any(slot.suffix == "txt" for layout in table.own_layouts for slot in layout)
+
+
+def _joined_origin(storage: Storage, table: Table, provenance: Provenance) -> Table | None:
+    """The origin, if the results are read beside it. They must then fit that very version."""
+    for own in table.sets:
+        if own.lineage == provenance.lineage and not provenance.join:
+            return Table(own.shards)
+    return None
+
+
+def _origin_on_storage(storage: Storage, home: Home, provenance: Provenance) -> Table | None:
+    """None if it has not changed, or is not to be had: training doesn't need it."""
+    if (shards := provenance.origin(home.folder)) is None:
+        return None
+    if provenance.versioned:
+        newest = read_newest(storage, str(shards.index or shards.data))
+        if newest is None:
+            return None
+        if newest.lineage != provenance.lineage:
+            raise DataError(
+                f"{redact(home.folder)}: it was computed from another build of "
+                f"{redact(str(shards.data))}. Run `precompute` again, into a new folder. "
+                "`build --overwrite` changes a set in a way that keeps its results."
+            )
+        return open_origin(storage, shards)
+    try:
+        if provenance.files == describe_files(storage, loose_tars(storage, shards)):
+            return None
+    except DataError:  # The tars have been deleted.
+        return None
+    return open_origin(storage, shards)
+
+
+def loose_tars(storage: Storage, shards: Shards) -> list[str]:
+    return list(together(locate_each(storage, shards.data)).shards)
+
+
+def open_origin(storage: Storage, shards: Shards) -> Table:
+    origins = [Origin(storage, shards.data, shards.index)]
+    origins += [Origin(storage, place) for place in shards.joined]
+    version = [number for origin in origins for number in origin.newest]
+    version[0] = shards.version or version[0]
+    return open_joined(storage, origins, version, checks=False)
+
+
+def _check_set(
+    storage: Storage, home: Home, provenance: Provenance, origin: Table, copies: Copies
+) -> None:
+    if any(Provenance.of(one.manifest, "") for one in origin.sets):
+        check_fresh(storage, origin, _read_columns(provenance), False, provenance.pinned)
+    if _has_same_tables(provenance, origin, copies):
+        return
+    results = Table.of(storage, home.folder, home.manifest)
+    inputs = Inputs(storage, origin, provenance.input_fields(), provenance.read_columns)
+    _, status, found = compare_results(results, provenance, inputs)
+    is_live = status == LIVE
+    counts = {
+        "have changed": found.is_stale,
+        "have another prompt": found.has_old_prompt & copies.prompt,
+        "were removed": ~(found.is_current | found.is_stale) & copies.samples,
+    }
+    kept = np.flatnonzero(is_live & found.is_current)
+    for name in sorted(set(copies.columns).intersection(origin.columns)):
+        differs = counts[f"have another {name!r}"] = np.zeros(len(status), bool)
+        differs[kept] = differing(results, kept, inputs, found.places[kept], name)
+    changes = [f"{n:,} {what}" for what, own in counts.items() if (n := int((own & is_live).sum()))]
+    if changes:
+        raise DataError(
+            f"{redact(home.folder)}: of the samples that it was computed from, "
+            f"{' and '.join(changes)}. Run `precompute` again, which encodes only what has changed."
+        )
+
+
+def _read_columns(provenance: Provenance) -> set[str]:
+    fields = provenance.input_fields().values()
+    return {*provenance.read_columns, *(name for field in fields for name in field.columns)}
+
+
+def _has_same_tables(provenance: Provenance, origin: Table, copies: Copies) -> bool:
+    """Tells without reading any, unless one that matters has been written anew."""
+    if len(provenance.tables) != len(origin.sets):
+        return False
+    names = {REVISION, STATUS, *_read_columns(provenance), *copies.columns}
+    for then, own in zip(provenance.tables, origin.sets, strict=True):
+        now = describe_tables(own.manifest, then)
+        if now["identity"] != then["identity"]:
+            return False
+        if any(now["columns"].get(name) != then["columns"].get(name) for name in names):
+            return False
+    return True
+
+
+def compare_results(
+    results: Table, provenance: Provenance | None, inputs: Inputs
+) -> tuple[np.ndarray, np.ndarray, Comparison]:
+    """The stamp and status of every row of a computed set, and how it compares with the origin."""
+    storage, places = inputs.storage, results.places()
+    stamps, status = read_stamps(storage, results, places), results.status(storage, places)
+    keys = results.hashes(storage, places, KEY_HASH)
+    found = find_samples(inputs, stamps, keys, status == LIVE)
+    if provenance and not provenance.is_stamped:
+        adopt_stamps(results, provenance, inputs, found, stamps)
+    return stamps, status, compare(inputs, stamps, found)
