@@ -8,4 +8,4 @@ token_size: [1, 2, 2]  # the transformer's patch, in latent cells
 max_tokens: 36_000
 batch_size: 32  # at most
 dtype: bfloat16
-prompt_dropout: 0.1  # empties the row's prompt_mask
+prompt_dropout: 0.1  # leaves one token of zeros

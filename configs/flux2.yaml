@@ -1,11 +1,6 @@
 # FLUX.2: a picture of over 1024x1024 is scaled to that area. Then its centre is kept, in multiples
 # of 16. References, the members ref0, ref1..., are treated alike.
 version: 1
-fields:
-  source: src
-  target: tgt
-  prompt: txt
-  references: {member: "ref*", kind: reference, optional: true}
 resize:
   type: Area
   height: 1024

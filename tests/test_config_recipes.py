@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+import shard_tools
 import wdsloader as wl
 from tests.diffusion import test_recipes
 from tests.paths import GOLDEN, ROOT
@@ -81,6 +82,16 @@ def test_varedit(data):
     assert rows["cat"][0]["scales"][-1] == [1, 32, 32]
     expected = PHOTOS["cat"].resize((782, 512), Image.LANCZOS).crop((135, 0, 647, 512))
     assert_shows(rows["cat"], expected)
+
+
+@pytest.mark.parametrize("name", ["varedit", "qwen_image_edit", "wan_vace"])
+def test_a_recipe_with_fields_of_its_own_gives_mended_prompts(tmp_path, name):
+    row = {"key": "a", "src": PHOTOS["cat"], "tgt": PHOTOS["cat"], "prompt": "old", "prompt_n": 1}
+    shard_tools.build([row], tmp_path, key="key", workers=1)
+    options = {"data": tmp_path, "resize": wl.Cover(16, 16), "batch_size": 1}
+    assert next(iter(wl.Loader.from_config(name, **options)))["prompt"] == ["old"]
+    shard_tools.annotate(tmp_path, [{"key": "a", "prompt": "new"}])
+    assert next(iter(wl.Loader.from_config(name, **options)))["prompt"] == ["new"]
 
 
 def test_univideo(data):
@@ -182,7 +193,8 @@ def test_cached_latents(tmp_path):
             assert torch.equal(batch["source"][place][:, mask], source.flatten(1))
             assert torch.equal(batch["target"][place][:, mask], target.flatten(1))
             kept = batch["prompt"][place][batch["prompt_mask"][place]]
-            dropped += not len(kept)
-            assert not len(kept) or torch.equal(kept, prompt)
+            is_dropped = bool(batch["dropped"]["prompt"][place])
+            dropped += is_dropped
+            assert torch.equal(kept, torch.zeros_like(prompt[:1]) if is_dropped else prompt)
     assert not stored
     assert 0 < dropped < 12

@@ -7,7 +7,7 @@ from PIL import Image
 
 import wdsloader as wl
 from tests.loader.test_fields import one_batch
-from tests.samples import clip_bytes, image_bytes, noise
+from tests.samples import clip_bytes, image_bytes, noise, triple, valid_keys, write_tar
 
 
 def speckles(height, width):
@@ -118,3 +118,13 @@ def test_only_aligned_fields_take_fit_and_sync(tmp_path):
         paired(tmp_path, pictures, ref=wl.Field("src", resize=wl.Cover(4, 4), fit="crop"))
     with pytest.raises(ValueError, match="sync must be one of frame, time"):
         wl.Field("tgt", sync="order")
+
+
+def test_unfit_pairs_are_not_planned_and_count_towards_the_limit_at_the_start(tmp_path):
+    members = {name: data for key in range(20) for name, data in triple(key).items()}
+    unfit = {f"{key}.tgt.png": image_bytes(noise(32, 32)) for key in range(6)}
+    tar = write_tar(tmp_path / "a.tar", members | unfit)
+    with pytest.raises(wl.DataError, match=r'(?s)another aspect ratio.*fit="crop"'):
+        wl.Loader(tar, batch_size=2)
+    batches = list(wl.Loader(tar, batch_size=2, max_errors=6))
+    assert len(batches) == 7 and sorted(map(int, valid_keys(batches))) == list(range(6, 20))

@@ -51,6 +51,17 @@ def test_a_list_needs_no_source_and_may_be_packed(tmp_path):
     assert [len(sample["steps"]) for sample in wl.read(tar, fields=fields)] == [2, 3]
 
 
+@pytest.mark.parametrize("options", [{}, {"bucket": False}, {"pad_to": (1, 64, 64)}])
+def test_every_picture_of_a_list_counts_towards_the_budget(tmp_path, options):
+    members = conversations((1, 4, 0, 2, 4, 1, 1, 3)) | {"2.src.png": image_bytes(noise(64, 64))}
+    budget = {"tokens": ["source", "steps"], "max_tokens": 100, "fields": STEPS}
+    batches = list(wl.Loader(write_tar(tmp_path / "a.tar", members), **budget, **options))
+    assert sum(batch["tokens"].sum() for batch in batches) == 8 * (7 + 16) + 16
+    for batch in batches:
+        rows, count, _, _, height, width = batch["steps"].shape
+        assert rows * (1 + count * batch["steps_mask"].any()) * height * width <= 100 * 256
+
+
 def test_a_list_of_clips_shows_the_sources_instants(tmp_path):
     members = {f"0.{name}.mp4": clock_clip(20) for name in ("src", "step1", "step2")}
     frames = wl.Frames(5, pick="random")

@@ -17,6 +17,7 @@ INDEXED_LONG_AGO = " An older release indexed this set, and `wdsloader index` ma
 
 _REFERENCE = re.compile(r"ref\d*\..+")
 _NEARLY_THE_SAME = 0.75
+_MENDED_PROMPT = "column:prompt;txt"  # Ready recipes read it from sets that lack the column too.
 
 
 def settle_fields(storage: Storage, table: Table, given: FieldsOption | None) -> dict[str, Field]:
@@ -28,7 +29,7 @@ def _default_fields(storage: Storage, table: Table) -> dict[str, str]:
     """Source, target and prompt, and the references if there are any."""
     fields = dict(DEFAULT_FIELDS)
     if _has_mended_prompts(storage, table):
-        fields["prompt"] = "column:prompt;txt"
+        fields["prompt"] = _MENDED_PROMPT
     slots = {slot for layout in table.layouts for slot in layout}
     if any(_REFERENCE.fullmatch(s.suffix) and s.kind in ("image", "video", "array") for s in slots):
         fields["references"] = "ref*"
@@ -105,7 +106,7 @@ def check_spelling(sets: Sequence[tuple[Table, Mapping[str, Field]]]) -> None:
     present = {name for name, field in every if is_present(field, layouts)}
     for name, field in every if layouts else ():
         if field.columns and not set(field.columns) & set(columns):
-            if near := _nearest(field.columns[0], columns):
+            if field.member != _MENDED_PROMPT and (near := _nearest(field.columns[0], columns)):
                 raise DataError(
                     f"the field {name} reads the column {field.columns[0]!r}, which no data set "
                     f"has. Did you mean {near!r}?"

@@ -17,7 +17,9 @@ from wdsloader.plan.types import Column, PlanOptions
 def has_batch_shape(
     field: BatchField, fields: Mapping[str, BatchField], options: PlanOptions
 ) -> bool:
-    """Whether the field is padded to the batch's F, H and W."""
+    """Whether the field is padded to the batch's F, H and W, once for each row."""
+    if field.many:
+        return False
     return field.kind.is_aligned or (options.pad_to is not None and _may_lead(field, fields))
 
 
@@ -87,7 +89,12 @@ def measure_samples(
             too_large = (extents[:, 0, 1:] > options.pad_to).any(axis=1)
             table[too_large, :3] = extents[too_large, 0, 1:]  # for the plan to refuse
     for name, start in starts.items():
-        if reading.leading and _may_lead(fields[name], fields):
+        if fields[name].many and fields[name].kind.is_aligned:
+            # A list is padded to the batch's shape, even by the rows that lack it.
+            table[:, start + 1 : start + 4] = options.pad_to or size[:, :3]
+            if fields[name].still:
+                table[:, start + 1] = 1
+        elif reading.leading and _may_lead(fields[name], fields):
             last = fields[reading.leading[-1]]
             # It has the batch's shape if it is absent, or is the last that some row has.
             sets_shape = name == last.name or (last.irregular and name in reading.leading)
