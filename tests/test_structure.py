@@ -26,7 +26,7 @@ LAYERS = [
     "integrations options config",
     "catalog",
     "loader",
-    "read compat",
+    "read rows compat",
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

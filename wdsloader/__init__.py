@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from wdsloader.loader import Loader
     from wdsloader.plan.stages import Stage
     from wdsloader.read import read
+    from wdsloader.rows import rows
     from wdsloader.runtime.collate import Batch
     from wdsloader.storage import Transfer
     from wdsloader.tokens import Tokens
@@ -46,6 +47,7 @@ _MODULES = {
     "pad_clips": "fields.tensors",
     "pool_mask": "fields.tensors",
     "read": "read",
+    "rows": "rows",
 }
 
 __all__ = [
@@ -77,6 +79,7 @@ __all__ = [
     "pad_clips",
     "pool_mask",
     "read",
+    "rows",
 ]
 
 

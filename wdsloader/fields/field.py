@@ -20,7 +20,7 @@ DEFAULT_FIELDS = {"source": "src", "target": "tgt", "prompt": "txt"}
 RESERVED_KEYS = frozenset(
     {"mask", "key", "shard", "dataset", "valid", "size", "fps", "loss_weight", "state", "scales"}
     | {"original_size", "resized_size", "crop", "flipped", "image_info", "seed"}
-    | {"prompt_bytes", "prompt_length"}
+    | {"prompt_bytes", "prompt_length", "field_info"}
 )
 
 _COLUMN = "column:"

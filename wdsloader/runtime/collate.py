@@ -16,6 +16,7 @@ from wdsloader.fields.tensors import common_dtype, pad_into, padded_shape, to_te
 from wdsloader.geometry.pad import FitPad
 from wdsloader.geometry.policy import alternatives
 from wdsloader.geometry.template import Template, has_scales
+from wdsloader.runtime.field_info import field_info
 
 
 class Batch(TypedDict):
@@ -36,6 +37,7 @@ class Batch(TypedDict):
         flipped: bool (B,).
         loss_weight: Multiply the masked sum of the errors by it.
         state: The position after this batch, for `load_state_dict({"state": ...})`.
+        field_info: Each field's kind and normalisation as JSON, for `wl.rows`.
     """
 
     source: torch.Tensor
@@ -54,6 +56,7 @@ class Batch(TypedDict):
     flipped: torch.Tensor
     loss_weight: float
     state: str
+    field_info: str
     source_mask: NotRequired[torch.Tensor]
     target_mask: NotRequired[torch.Tensor]
     dropped: NotRequired[dict[str, torch.Tensor]]
@@ -95,6 +98,7 @@ def collate(
     if recipe.dropout:
         names = dict.fromkeys(name for case in recipe.dropout for name in case.fields)
         batch["dropped"] = {n: torch.from_numpy(rows.table.are_dropped(n)[shown]) for n in names}
+    batch["field_info"] = field_info(rows.fields, recipe)
     return batch | identify(planned, rows.valid)
 
 

@@ -1,0 +1,102 @@
+"""`wl.rows`: a batch as one dict for each sample, for trainers that were written for those."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from PIL import Image
+
+_OF_THE_WHOLE_BATCH = {"valid", "loss_weight", "state", "stage", "scales", "cu_seqlens"}
+# Patches of all rows lie end to end: by their key, the keys of their grids and of each grid's row.
+_PATCHES = {
+    "pixel_values": ("image_grid_thw", "image_grid_row"),
+    "pixel_values_videos": ("video_grid_thw", "video_grid_row"),
+}
+
+
+def rows(batch: Mapping[str, Any], pil: bool = False) -> list[dict[str, Any]]:
+    """The valid rows of a padded or packed batch, each as a dict, without padding or masks.
+
+    A pattern such as `ref*` gives a list, and a field that the sample lacks gives None. Tensors
+    are views of the batch. With `pil`, an image is a Pillow image, and a clip a list of them.
+    """
+    if not isinstance(batch, Mapping) or "field_info" not in batch:
+        raise TypeError("rows takes a whole batch of a wl.Loader, with its key 'field_info'")
+    fields = json.loads(batch["field_info"])
+    patches = {key: grids for key, grids in _PATCHES.items() if grids[1] in batch}
+    left_out = {"field_info", "mask", *_OF_THE_WHOLE_BATCH}
+    left_out |= {f"{name}_mask" for name in fields}
+    left_out |= {name for key, grids in patches.items() for name in (key, *grids)}
+    others = [name for name in batch if name not in left_out and name not in fields]
+    found = []
+    for row in torch.as_tensor(batch["valid"]).nonzero().flatten().tolist():
+        sample = {name: _field(batch, name, info, row, pil) for name, info in fields.items()}
+        sample |= {name: _entry(batch[name], row) for name in others}
+        for key, grids in patches.items():
+            sample |= _patches(batch, key, *grids, row)
+        found.append(sample)
+    return found
+
+
+def _entry(value: Any, row: int) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _entry(one, row) for name, one in value.items()}
+    entry = value[row]
+    if isinstance(entry, torch.Tensor) and entry.ndim == 0:
+        return entry.item()
+    return entry
+
+
+def _field(batch: Mapping[str, Any], name: str, info: dict[str, Any], row: int, pil: bool) -> Any:
+    value, is_picture = batch[name][row], "mean" in info
+    masks = batch.get(f"{name}_mask")
+    if masks is None and is_picture:
+        masks = batch["mask"]
+    if value is None or masks is None:
+        return value
+    if info["many"]:
+        parts = [_unpadded(one, mask) for one, mask in zip(value, masks[row], strict=True)]
+    else:
+        parts = [_unpadded(value, masks[row])]
+    present: list[Any] = [part for part in parts if part is not None]
+    if pil and is_picture:
+        # A clip that was cut to one frame is still a clip.
+        is_one_frame = bool(batch["fps"][row] > 0 and batch["size"][row][0] == 1)
+        present = [_as_images(part, info, is_one_frame and info["moves"]) for part in present]
+    if info["many"]:
+        return present
+    return next(iter(present), None)
+
+
+def _unpadded(value: torch.Tensor, mask: torch.Tensor) -> torch.Tensor | None:
+    """The mask has the value's first axes. Where it has length 1, it stands for the whole axis."""
+    if not mask.any():
+        return None
+    for axis, length in enumerate(mask.shape[: value.ndim]):
+        if length > 1:
+            is_content = mask.movedim(axis, 0).reshape(length, -1).any(dim=1)
+            value = value.narrow(axis, 0, min(int(is_content.sum()), value.shape[axis]))
+    return value
+
+
+def _as_images(
+    pixels: torch.Tensor, info: dict[str, Any], is_clip: bool
+) -> Image.Image | list[Image.Image]:
+    frames = pixels.detach().cpu().permute(1, 2, 3, 0)
+    if frames.dtype != torch.uint8:
+        mean, std = (torch.tensor(info[name][: len(pixels)]) for name in ("mean", "std"))
+        frames = ((frames.float() * std + mean) * 255).round().clamp(0, 255).byte()
+    images = [Image.fromarray(frame.squeeze(2).contiguous().numpy()) for frame in frames]
+    if is_clip or len(images) > 1:
+        return images
+    return images[0]
+
+
+def _patches(
+    batch: Mapping[str, Any], key: str, grid_key: str, row_key: str, row: int
+) -> dict[str, torch.Tensor]:
+    is_own, grids = batch[row_key] == row, batch[grid_key]
+    if not is_own.any():
+        return {}
+    return {key: batch[key][is_own.repeat_interleave(grids.prod(dim=1))], grid_key: grids[is_own]}
