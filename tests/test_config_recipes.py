@@ -193,7 +193,7 @@ def test_cached_latents(tmp_path):
             assert torch.equal(batch["source"][place][:, mask], source.flatten(1))
             assert torch.equal(batch["target"][place][:, mask], target.flatten(1))
             kept = batch["prompt"][place][batch["prompt_mask"][place]]
-            is_dropped = bool(batch["dropped"]["prompt"][place])
+            is_dropped = not kept.any()
             dropped += is_dropped
             assert torch.equal(kept, torch.zeros_like(prompt[:1]) if is_dropped else prompt)
     assert not stored
