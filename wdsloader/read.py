@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from wdsloader.catalog.tables import follow_changes, forget_tars, gather_table
-from wdsloader.dataset.field_checks import check_spelling
 from wdsloader.dataset.open import Dataset
+from wdsloader.dataset.select.fields import check_spelling
 from wdsloader.dataset.shards import Data, Shards, split_data, with_default_fields
 from wdsloader.errors import SampleFault, Skip
 from wdsloader.fields.field import FieldsOption

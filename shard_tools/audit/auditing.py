@@ -21,8 +21,8 @@ from shard_tools.edit.changing import change, set_folder
 from shard_tools.inspect.opening import present_fields
 from shard_tools.workers.engine import Engine, Part
 from wdsloader import DataError
-from wdsloader.dataset.origin import open_set
-from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.resolve.resolver import open_set
+from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.fields.field import FieldsOption
@@ -40,9 +40,9 @@ class _Others:
 
 
 def audit(
-    data: Place,
+    data: PathOrUrl,
     *,
-    against: Place | Sequence[Place] | None = None,
+    against: PathOrUrl | Sequence[PathOrUrl] | None = None,
     fields: FieldsOption | None = None,
     page: str | os.PathLike[str] | None = None,
     part: str | tuple[int, int] | None = None,
@@ -111,7 +111,7 @@ def _members(pair: PairFields) -> dict[str, str]:
 
 
 def _read_others(
-    crew: Workers, own: Table, against: Place | Sequence[Place] | None, pair: PairFields
+    crew: Workers, own: Table, against: PathOrUrl | Sequence[PathOrUrl] | None, pair: PairFields
 ) -> _Others:
     others = _Others({}, [])
     for place in [against] if isinstance(against, str | os.PathLike) else against or ():

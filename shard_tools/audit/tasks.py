@@ -14,7 +14,7 @@ from shard_tools.audit.pair import Findings, measure_pair
 from shard_tools.audit.pictures import Stored
 from wdsloader import Field
 from wdsloader.dataset.format.columns import DRIFT_COLUMNS
-from wdsloader.dataset.home import Tar
+from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Table
 from wdsloader.errors import SampleFault
 from wdsloader.fields.member_matching import find_members

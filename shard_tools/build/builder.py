@@ -22,7 +22,7 @@ from shard_tools.cli.conditions import WhereOption
 from shard_tools.workers.engine import Engine
 from wdsloader import DataError
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
-from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.storage import Storage, redact
 
 
@@ -55,8 +55,8 @@ class BuildResult:
 
 
 def build(
-    input: Place | Sequence[Place] | Samples,
-    out: Place,
+    input: PathOrUrl | Sequence[PathOrUrl] | Samples,
+    out: PathOrUrl,
     *,
     source: str | None = None,
     target: str | None = None,
@@ -64,8 +64,8 @@ def build(
     key: str | None = None,
     fields: Mapping[str, str] | None = None,
     optional: Collection[str] = (),
-    root: Place | None = None,
-    allow: Sequence[Place] = (),
+    root: PathOrUrl | None = None,
+    allow: Sequence[PathOrUrl] = (),
     rename: Mapping[str, str] | None = None,
     start: str | None = None,
     end: str | None = None,
@@ -112,7 +112,7 @@ _DEFAULTS = {
 }
 
 
-def _advice(input: Any, out: Place, given: Mapping[str, Any], doubt: Unclear) -> str:
+def _advice(input: Any, out: PathOrUrl, given: Mapping[str, Any], doubt: Unclear) -> str:
     changed = {name: value for name, value in given.items() if value != _DEFAULTS[name]}
     for name in {"optional", "allow"} & changed.keys():
         changed[name] = listed(changed[name])
@@ -155,7 +155,7 @@ def advice_on(place: str, out: str) -> str | None:
     return None
 
 
-def _build(input: Any, out: Place, asked: BuildOptions) -> BuildResult:
+def _build(input: Any, out: PathOrUrl, asked: BuildOptions) -> BuildResult:
     given, options, share, request = asked.given, asked.stored, asked.share, asked.request(input)
     append, overwrite, part, merge = (given[n] for n in ("append", "overwrite", "part", "merge"))
     run = repr((request.data, options)) if isinstance(request.data, Places) else uuid.uuid4().hex

@@ -18,7 +18,7 @@ from shard_tools.cli.conditions import parse_conditions
 from shard_tools.workers.engine import Part
 from wdsloader import limits
 from wdsloader.checks import check_int, check_positive
-from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.limits import LossLimit
 from wdsloader.storage import is_remote
 
@@ -85,7 +85,7 @@ def _check_options(choices: Choices, given: Mapping[str, Any], optional: list[st
     check_int("seed", seed, -(2**63))
 
 
-def paths_in(input: Any) -> list[Place] | None:
+def paths_in(input: Any) -> list[PathOrUrl] | None:
     named = list(input) if isinstance(input, list | tuple) else [input]
     return named if named and all(isinstance(one, str | os.PathLike) for one in named) else None
 
@@ -101,7 +101,7 @@ def _data(input: Any) -> Places | Samples:
     return input
 
 
-def _folder(place: Place) -> str:
+def _folder(place: PathOrUrl) -> str:
     if is_remote(folder := absolute(place)):
         return folder.rstrip("/")
     if not os.path.isdir(folder):

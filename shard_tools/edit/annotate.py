@@ -18,21 +18,21 @@ from shard_tools.tables.column_kinds import TwoReadings, column_types, is_scalar
 from shard_tools.tables.formats import plain_name
 from shard_tools.tables.listings import ABSENT, Listing, Source
 from wdsloader import DataError
-from wdsloader.dataset.column_types import common_type, told_type
+from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.columns import LIVE, is_hidden
 from wdsloader.dataset.format.find_index import index_url, is_current
 from wdsloader.dataset.format.index import OWN_COLUMNS
 from wdsloader.dataset.format.shapes import leading_shapes
 from wdsloader.dataset.format.table_files import concatenate
-from wdsloader.dataset.locate import locate
-from wdsloader.dataset.origin import open_set
-from wdsloader.dataset.shards import Place
+from wdsloader.dataset.resolve.paths import locate
+from wdsloader.dataset.resolve.resolver import open_set
+from wdsloader.dataset.select.where import SHAPE_COLUMNS
+from wdsloader.dataset.shards import PathOrUrl
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.commit import upgraded
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_newest
 from wdsloader.dataset.versions.names import is_prose, names_a_picture
-from wdsloader.dataset.where import SHAPE_COLUMNS
 from wdsloader.storage import Storage, parent, redact
 
 _UNKNOWN_KEPT = 10
@@ -63,7 +63,7 @@ class _Edit(NamedTuple):
 
 
 def annotate(
-    data: Place | Sequence[Place],
+    data: PathOrUrl | Sequence[PathOrUrl],
     table: Source,
     *,
     key: str | None = None,
@@ -79,13 +79,13 @@ def annotate(
     storage = Storage(storage_options)
     whole = _open(storage, data)
     job = _Annotation(storage, Listing(storage, table, key, [on], bare=False), on, columns)
-    results = [] if len(whole.homes) == 1 else [job.plan(whole)[0]]
-    for home in whole.homes:
-        shards = [shard for shard in whole.shards if shard.home is home]
-        if home.folder:
-            is_all = len(shards) == len(home.manifest.shards)
+    results = [] if len(whole.snapshots) == 1 else [job.plan(whole)[0]]
+    for snapshot in whole.snapshots:
+        shards = [shard for shard in whole.shards if shard.snapshot is snapshot]
+        if snapshot.folder:
+            is_all = len(shards) == len(snapshot.manifest.shards)
             edit = partial(_edit_draft, job, None if is_all else [one.number for one in shards])
-            result, result.version = change(storage, home.folder, "annotate", edit)
+            result, result.version = change(storage, snapshot.folder, "annotate", edit)
         else:
             result = _edit_indexes(storage, job, Table(shards))
         results.append(result)
@@ -97,7 +97,7 @@ def annotate(
     return results[0]
 
 
-def _open(storage: Storage, data: Place | Sequence[Place]) -> Table:
+def _open(storage: Storage, data: PathOrUrl | Sequence[PathOrUrl]) -> Table:
     located = locate(storage, data)
     if located.manifest:
         return Table.of(storage, located.folder, upgraded(storage, located.folder))

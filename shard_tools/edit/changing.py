@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from wdsloader import DataError
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
-from wdsloader.dataset.shards import Place, absolute, is_tar_name
+from wdsloader.dataset.shards import PathOrUrl, absolute, is_tar_name
 from wdsloader.dataset.versions.commit import Draft, commit
 from wdsloader.dataset.versions.history import read_newest, unclaimed
 from wdsloader.storage import Storage, file_name, parent, redact
@@ -13,7 +13,7 @@ from wdsloader.storage import Storage, file_name, parent, redact
 T = TypeVar("T")
 
 
-def set_folder(storage: Storage, data: Place) -> str:
+def set_folder(storage: Storage, data: PathOrUrl) -> str:
     """The folder of a data set whose manifest lists all its tars, so that a change misses none."""
     folder = absolute(data)
     if file_name(folder) == MANIFEST_NAME:

@@ -9,7 +9,6 @@ import numpy as np
 from shard_tools.cli.console import counted
 from shard_tools.inspect.opening import stored_indexes
 from wdsloader import DataError
-from wdsloader.dataset.contents import content_hashes_of, read_content_hash
 from wdsloader.dataset.format.columns import DROPPED, KEY_HASH
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.hashes import name_hashes
@@ -17,8 +16,9 @@ from wdsloader.dataset.format.index import ShardIndex, digest_has_checksums, hea
 from wdsloader.dataset.format.key_finder import KeyFinder
 from wdsloader.dataset.format.manifest import check_relative
 from wdsloader.dataset.format.scan import have_same_bytes, scan_shard
-from wdsloader.dataset.home import Tar
+from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import is_taken_down
+from wdsloader.dataset.versions.content_hashes import content_hashes_of, read_content_hash
 from wdsloader.dataset.versions.draft import NEW, UNUSED, Draft
 from wdsloader.dataset.versions.history import claim_url
 from wdsloader.storage import Storage, join, redact

@@ -18,8 +18,8 @@ from wdsloader.dataset.format.find_index import index_url, is_current
 from wdsloader.dataset.format.index import FORMAT, Layout, NewerFormat, ShardIndex, header_part
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.format.scan import scan_shard, stat_shard
-from wdsloader.dataset.locate import locate
-from wdsloader.dataset.shards import Place, absolute, is_tar_name
+from wdsloader.dataset.resolve.paths import locate
+from wdsloader.dataset.shards import PathOrUrl, absolute, is_tar_name
 from wdsloader.dataset.versions.commit import commit, upgraded
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_later, unclaimed
@@ -63,9 +63,9 @@ class _Settings(NamedTuple):
 
 
 def index(
-    folder: Place,
+    folder: PathOrUrl,
     *,
-    out: Place | None = None,
+    out: PathOrUrl | None = None,
     fields: FieldsOption | None = None,
     checksums: bool = False,
     force: bool = False,

@@ -142,7 +142,7 @@ def _are_in_named_shard(
             shard = table.shards[numbers[position]]
             urls = {
                 shard.url,
-                shard.home.urls[tars[position]] if tars[position] >= 0 else shard.url,
+                shard.snapshot.urls[tars[position]] if tars[position] >= 0 else shard.url,
             }
             closeness[position] = max(_closeness(url, named) for url in urls)
     is_certain = closeness == 2
@@ -190,6 +190,8 @@ def check_same_samples(
 
 def _predates_keys(storage: Storage, table: Table, listing: Listing, matches: Matches) -> bool:
     shards = [table.shards[n] for n in np.unique(table.locate(matches.place)[0]).tolist()]
-    homes = {shard.home for shard in shards if shard.record.numbered and shard.home.folder}
-    made = (time_of_making(storage, home.folder, home.manifest) for home in homes)
+    snapshots = {
+        shard.snapshot for shard in shards if shard.record.numbered and shard.snapshot.folder
+    }
+    made = (time_of_making(storage, snapshot.folder, snapshot.manifest) for snapshot in snapshots)
     return bool(listing.modified) and any(time and time > listing.modified for time in made)

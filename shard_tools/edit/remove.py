@@ -16,7 +16,7 @@ from shard_tools.tables.listings import Listing, Source
 from wdsloader import DataError
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.manifest import Manifest
-from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.dataset.table import Table, is_taken_down
 from wdsloader.dataset.versions import purge as purging
 from wdsloader.dataset.versions.draft import Draft
@@ -47,7 +47,7 @@ class RemoveResult:
 
 
 def remove(
-    data: Place,
+    data: PathOrUrl,
     keys: Source | None = None,
     *,
     on: str | Sequence[str] = "key",
@@ -55,7 +55,7 @@ def remove(
     purge: bool = False,
     all_matches: bool = False,
     allow_unmatched: bool = False,
-    forget: Place | Sequence[Place] = (),
+    forget: PathOrUrl | Sequence[PathOrUrl] = (),
     storage_options: Mapping[str, Any] | None = None,
 ) -> RemoveResult:
     """Take down the samples that `keys` names: a file, a table or an iterable.

@@ -11,8 +11,8 @@ from shard_tools.edit.changing import change, set_folder
 from wdsloader import DataError, Field
 from wdsloader.checks import check_positive
 from wdsloader.dataset.format.columns import LIVE
-from wdsloader.dataset.select import SPLIT
-from wdsloader.dataset.shards import Place
+from wdsloader.dataset.select.selection import SPLIT
+from wdsloader.dataset.shards import PathOrUrl
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.split import SOURCE, Rule, apply_rule
@@ -36,7 +36,7 @@ class SplitResult:
 
 
 def split(
-    data: Place,
+    data: PathOrUrl,
     *,
     fraction: float | None = None,
     group: str | None = None,

@@ -10,7 +10,7 @@ from typing import Any
 
 from wdsloader.checks import check_int
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
-from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.dataset.versions.clean import clean_versions
 from wdsloader.dataset.versions.history import Version, list_versions
 from wdsloader.storage import Storage, file_name, parent
@@ -29,7 +29,7 @@ class VersionsResult:
 
 
 def versions(
-    data: Place,
+    data: PathOrUrl,
     *,
     clean: bool = False,
     keep: int | None = None,

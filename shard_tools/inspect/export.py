@@ -13,10 +13,10 @@ from shard_tools.cli.conditions import WhereOption
 from shard_tools.cli.console import counted
 from shard_tools.inspect.prompts import StoredPrompts
 from shard_tools.inspect.reading import chosen_samples, measured_fields
-from wdsloader.dataset.column_types import common_type, told_type
+from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.shapes import stored_shapes
-from wdsloader.dataset.origin import open_set
-from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.resolve.resolver import open_set
+from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.storage import Storage, redact
@@ -35,12 +35,12 @@ class ExportResult:
 
 
 def export(
-    data: Place | Sequence[Place],
-    table: Place,
+    data: PathOrUrl | Sequence[PathOrUrl],
+    table: PathOrUrl,
     *,
     where: WhereOption = None,
     fields: FieldsOption | None = None,
-    index: Place | None = None,
+    index: PathOrUrl | None = None,
     version: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> ExportResult:

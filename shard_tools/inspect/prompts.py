@@ -6,7 +6,7 @@ from shard_tools.inspect.opening import present_fields
 from shard_tools.inspect.reading import member_places
 from wdsloader import Field
 from wdsloader.dataset.format.index import ShardIndex
-from wdsloader.dataset.home import Tar
+from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Table
 from wdsloader.errors import SampleFault
 from wdsloader.media.members import Member

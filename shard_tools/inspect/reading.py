@@ -10,9 +10,9 @@ from shard_tools.inspect.opening import present_fields, shape_fields
 from wdsloader import DataError, Field
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.shapes import leading_shapes
-from wdsloader.dataset.home import Tar
+from wdsloader.dataset.select.where import Filter, parse_where
+from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.where import Filter, parse_where
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.fields.member_matching import describe_suffixes, find_members
 from wdsloader.storage import Storage, parent, redact

@@ -16,8 +16,8 @@ from shard_tools.inspect.reading import chosen_samples, measured_fields, member_
 from wdsloader import Field
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.shapes import stored_shapes
-from wdsloader.dataset.origin import open_set
-from wdsloader.dataset.shards import Place
+from wdsloader.dataset.resolve.resolver import open_set
+from wdsloader.dataset.shards import PathOrUrl
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.fields.member_matching import find_members
@@ -69,11 +69,11 @@ class Stats:
 
 
 def stats(
-    data: Place | Sequence[Place],
+    data: PathOrUrl | Sequence[PathOrUrl],
     *,
     fields: FieldsOption | None = None,
     where: WhereOption = None,
-    index: Place | None = None,
+    index: PathOrUrl | None = None,
     version: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Stats:
@@ -86,7 +86,7 @@ def stats(
         bytes=sum(shard.record.size for shard in source.shards if not shard.record.retired),
         removed=sum(shard.record.removed for shard in source.shards),
     )
-    if len(source.homes) == 1 and source.homes[0].folder:
+    if len(source.snapshots) == 1 and source.snapshots[0].folder:
         result.version = source.manifest.number
     counts = {name: np.zeros(len(edges), np.int64) for name, edges in _EDGES.items()}
     shapes: Counter[tuple[int, ...]] = Counter()

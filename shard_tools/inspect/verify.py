@@ -24,10 +24,10 @@ from wdsloader.dataset.format.manifest import MANIFEST_NAME, ShardRecord
 from wdsloader.dataset.format.scan import scan_shard, stat_shard
 from wdsloader.dataset.format.shapes import extents_of, pack_block, same_block
 from wdsloader.dataset.format.table_files import read_column
-from wdsloader.dataset.home import Home, shard_urls
-from wdsloader.dataset.locate import locate
-from wdsloader.dataset.origin import open_set
-from wdsloader.dataset.shards import Place, absolute, is_tar_name
+from wdsloader.dataset.resolve.paths import locate
+from wdsloader.dataset.resolve.resolver import open_set
+from wdsloader.dataset.shards import PathOrUrl, absolute, is_tar_name
+from wdsloader.dataset.snapshot import Snapshot, shard_urls
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.history import read_newest, unclaimed
 from wdsloader.fields.field import FieldsOption, parse_fields
@@ -84,11 +84,11 @@ class _Outcome(NamedTuple):
 
 
 def verify(
-    data: Place | Sequence[Place],
+    data: PathOrUrl | Sequence[PathOrUrl],
     *,
     fields: FieldsOption | None = None,
     decode: bool = False,
-    index: Place | None = None,
+    index: PathOrUrl | None = None,
     part: str | tuple[int, int] | None = None,
     workers: int | None = None,
     engine: str = "local",
@@ -101,9 +101,9 @@ def verify(
     parse_fields(fields)
     share, storage = Part.parse(part), Storage(storage_options)
     result = VerifyResult(decoded=decode)
-    home, urls, stated = _locate(storage, data, index, result.faults)
+    snapshot, urls, stated = _locate(storage, data, index, result.faults)
     urls = [urls[number] for number in share.share(len(urls))]
-    table = Table(home.shards() if home else [])
+    table = Table(snapshot.shards() if snapshot else [])
     settings = _Settings(storage, fields, decode, table.layouts, table.manifest.variants)
     tasks = _tasks(storage, table, urls, result.faults)
     columns, held = {}, 0
@@ -131,8 +131,11 @@ def verify(
 
 
 def _locate(
-    storage: Storage, data: Place | Sequence[Place], index: Place | None, faults: list[str]
-) -> tuple[Home | None, list[str], int | None]:
+    storage: Storage,
+    data: PathOrUrl | Sequence[PathOrUrl],
+    index: PathOrUrl | None,
+    faults: list[str],
+) -> tuple[Snapshot | None, list[str], int | None]:
     """The set that the tars belong to, their URLs, and the count in a tab-separated manifest.
 
     A folder's tars are checked even if its manifest is damaged, or lacks some of them.
@@ -140,7 +143,7 @@ def _locate(
     if index is not None:
         table = open_set(storage, data, index=index)
         urls = [shard.url for shard in table.shards if not shard.record.retired]
-        return next(iter(table.homes), None), urls, None
+        return next(iter(table.snapshots), None), urls, None
     folder = absolute(data) if isinstance(data, str | os.PathLike) else ""
     is_file = is_tar_name(folder) or folder.startswith("pipe:") or folder.endswith(".json")
     is_set = folder and not is_file and storage.is_folder(folder)
@@ -161,7 +164,7 @@ def _locate(
     return _open(storage, folder, faults), located.shards + unlisted, None
 
 
-def _set_around(storage: Storage, urls: list[str], faults: list[str]) -> Home | None:
+def _set_around(storage: Storage, urls: list[str], faults: list[str]) -> Snapshot | None:
     """Tars that are named one by one follow their folder's versions, as they do for a loader."""
     folders = {"" if url.startswith("pipe:") else parent(url) for url in urls}
     with suppress(DataError):  # The user named the tars, and not the manifest.
@@ -170,29 +173,29 @@ def _set_around(storage: Storage, urls: list[str], faults: list[str]) -> Home | 
     return None
 
 
-def _open(storage: Storage, folder: str, faults: list[str]) -> Home | None:
+def _open(storage: Storage, folder: str, faults: list[str]) -> Snapshot | None:
     manifest = read_newest(storage, folder)
     if manifest is None:
         return None
     try:
-        return Home.open(storage, folder, manifest)
+        return Snapshot.open(storage, folder, manifest)
     except DataError as error:  # Its tables can't be made, but its tars can be compared.
         faults.append(str(error))
-        return Home(folder, replace(manifest, segments=[]), shard_urls(folder, manifest))
+        return Snapshot(folder, replace(manifest, segments=[]), shard_urls(folder, manifest))
 
 
 def _tasks(storage: Storage, table: Table, urls: list[str], faults: list[str]) -> Iterator[_Task]:
     """Reads the set's tables on the way. A tar is checked even if those are damaged."""
     listed = {shard.url: shard for shard in table.shards if not shard.record.retired}
     places = None
-    if table.manifest.segments and _are_tables_sound(storage, table.homes[0], faults):
+    if table.manifest.segments and _are_tables_sound(storage, table.snapshots[0], faults):
         places = _live_places(storage, table, faults)
     for url in urls:
         if url not in listed:
             yield _Task(url, "" if url.startswith("pipe:") else index_url(url))
             continue
-        home, number, record, _ = listed[url]
-        task = _Task(home.file(number), home.index_file(number), record)
+        snapshot, number, record, _ = listed[url]
+        task = _Task(snapshot.file(number), snapshot.index_file(number), record)
         try:
             if places is not None:
                 task = task._replace(expected=_expected(storage, table, number, places[number]))
@@ -201,17 +204,17 @@ def _tasks(storage: Storage, table: Table, urls: list[str], faults: list[str]) -
         yield task
 
 
-def _are_tables_sound(storage: Storage, home: Home, faults: list[str]) -> bool:
-    before, manifest = len(faults), home.manifest
+def _are_tables_sound(storage: Storage, snapshot: Snapshot, faults: list[str]) -> bool:
+    before, manifest = len(faults), snapshot.manifest
     for segment in manifest.segments:
-        url = join(home.folder, segment.shapes.path)
+        url = join(snapshot.folder, segment.shapes.path)
         if segment.shapes.path not in manifest.in_memory:
             info = storage.stat(url)
             if not info or info.size != segment.shapes.size:
                 faults.append(f"{redact(url)}: the shapes file is missing or damaged. {_REINDEX}")
         for name in segment.columns:
             try:
-                read_column(storage, home.folder, manifest, segment, name)
+                read_column(storage, snapshot.folder, manifest, segment, name)
             except DataError as error:
                 faults.append(str(error))
     return len(faults) == before
@@ -228,7 +231,7 @@ def _live_places(storage: Storage, table: Table, faults: list[str]) -> dict[int,
         for tar, positions in grouped(tars[are_away]):
             found[tar].append(places[are_away][positions])
             if not 0 <= tar < len(table.shards) or table.shards[tar].record.retired:
-                folder = redact(table.homes[0].folder)
+                folder = redact(table.snapshots[0].folder)
                 faults.append(f"{folder}: {len(positions):,} of its samples lie in no tar")
     return found
 

@@ -15,7 +15,7 @@ from shard_tools.precompute.results import Encoded, split_rows
 from shard_tools.precompute.runs import Run
 from shard_tools.precompute.source import Source
 from shard_tools.precompute.unpadding import on_device, unpadded
-from wdsloader.dataset.versions.computed import GEOMETRY_KEYS
+from wdsloader.dataset.computed.provenance import GEOMETRY_KEYS
 from wdsloader.errors import Skip
 from wdsloader.fields.table import BatchTable
 from wdsloader.geometry.draws import mix

@@ -20,7 +20,7 @@ from shard_tools.precompute.spot_check import check_same_encoder
 from wdsloader import DataError, Shards
 from wdsloader.checks import check_int, check_keywords
 from wdsloader.dataset.format.manifest import Manifest
-from wdsloader.dataset.shards import Place, absolute, split_data
+from wdsloader.dataset.shards import PathOrUrl, absolute, split_data
 from wdsloader.dataset.versions.history import read_newest
 from wdsloader.dataset.versions.takedown import follow_origin, register_computed
 from wdsloader.errors import Skip, logger
@@ -54,8 +54,8 @@ class PrecomputeResult:
 
 
 def precompute(
-    data: Place | Shards | Sequence[Place],
-    out: Place,
+    data: PathOrUrl | Shards | Sequence[PathOrUrl],
+    out: PathOrUrl,
     fn: Encoder,
     *,
     encoder: str = "",

@@ -10,12 +10,12 @@ from shard_tools.build.write.out_folder import REJECTS_NAME, Output
 from shard_tools.precompute.parts import RECEIPTS, Receipt, write_receipt
 from shard_tools.precompute.source import Source, check_same_recipe
 from wdsloader import DataError, limits
+from wdsloader.dataset.computed.freshness import compare_results
+from wdsloader.dataset.computed.provenance import Provenance
 from wdsloader.dataset.format.columns import LIVE, PURGED
 from wdsloader.dataset.format.manifest import Manifest
-from wdsloader.dataset.freshness import compare_results
 from wdsloader.dataset.shards import is_tar_name
 from wdsloader.dataset.table import Table, is_taken_down
-from wdsloader.dataset.versions.computed import Provenance
 from wdsloader.dataset.versions.history import read_newest, unclaimed
 from wdsloader.dataset.versions.matcher import NEW
 

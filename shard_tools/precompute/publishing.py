@@ -15,14 +15,14 @@ import pyarrow as pa
 from shard_tools.build.write.out_folder import REJECTS_NAME
 from shard_tools.build.write.shard import finished_index
 from shard_tools.precompute.ledger import Ledger
+from wdsloader.dataset.computed.provenance import PRECOMPUTED
+from wdsloader.dataset.computed.stamps import stamp_columns
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.versions.commit import commit
-from wdsloader.dataset.versions.computed import PRECOMPUTED
 from wdsloader.dataset.versions.draft import UNUSED, Draft
 from wdsloader.dataset.versions.matcher import NEW
-from wdsloader.dataset.versions.stamps import stamp_columns
 from wdsloader.legacy.computed import OLD_STAMP
 
 _ABANDONED_SECONDS = 24 * 3600

@@ -10,11 +10,11 @@ import pyarrow as pa
 from shard_tools.precompute.parts import Result
 from shard_tools.precompute.results import Encoded, as_safetensors
 from shard_tools.precompute.source import Source, drawn_member
+from wdsloader.dataset.computed.provenance import GEOMETRY
+from wdsloader.dataset.computed.stamps import STAMP_COLUMNS, TEXT_KINDS
 from wdsloader.dataset.format.records import split_variant
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.computed import GEOMETRY
 from wdsloader.dataset.versions.files import members_of, read_files
-from wdsloader.dataset.versions.stamps import STAMP_COLUMNS, TEXT_KINDS
 from wdsloader.errors import Skip
 from wdsloader.storage import redact
 

@@ -11,16 +11,16 @@ import numpy as np
 
 from wdsloader import DataError, Field, Shards
 from wdsloader.catalog.chosen import ChosenBatches
-from wdsloader.dataset.freshness import loose_tars
-from wdsloader.dataset.open import Dataset
-from wdsloader.dataset.shards import absolute
-from wdsloader.dataset.versions.computed import (
+from wdsloader.dataset.computed.freshness import loose_tars
+from wdsloader.dataset.computed.provenance import (
     Provenance,
     describe_files,
     describe_tables,
     relative,
 )
-from wdsloader.dataset.versions.stamps import TEXT_KINDS, Inputs
+from wdsloader.dataset.computed.stamps import TEXT_KINDS, Inputs
+from wdsloader.dataset.open import Dataset
+from wdsloader.dataset.shards import absolute
 from wdsloader.fields.member_matching import find_members
 from wdsloader.fields.pairing import aligned_fields, needs_drift
 from wdsloader.fields.table import BatchTable
@@ -47,13 +47,13 @@ class Source:
         if given is None and "prompt" not in self.chosen.table.columns:
             # The default prompt is the one that `annotate` has mended, should it ever do so.
             self.fields["prompt"] = replace(self.fields["prompt"], member="column:prompt;txt")
-        homes = self.chosen.table.homes
-        self.folder = homes[0].folder if len(homes) == 1 else ""  # if it has a manifest
+        snapshots = self.chosen.table.snapshots
+        self.folder = snapshots[0].folder if len(snapshots) == 1 else ""  # if it has a manifest
         self.shards = replace(shards, fields=self.chosen.fields, where=None, exclude=None)
         if self.folder and not shards.index:
             self.shards = replace(self.shards, data=self.folder)
         self.dataset = self.chosen
-        if shards.where or (self.folder and len(self.chosen.samples) < len(homes[0].urls)):
+        if shards.where or (self.folder and len(self.chosen.samples) < len(snapshots[0].urls)):
             own = self.chosen.version
             self.dataset = Dataset(storage, self.shards, agree=lambda _: own, pairing=True)
         self.table = self.dataset.table
@@ -66,7 +66,7 @@ class Source:
         self.drawn_texts = {name: described for name, described in drawn.items() if described}
         self.drawn_pictures = bool(aligned_fields(self.fields)) and _draws_geometry(options)
         self.root = self.table.manifest.source or self.table.lineage
-        self.folders = [h.folder for one in self.table.sets for h in one.homes if h.folder]
+        self.folders = [h.folder for one in self.table.sets for h in one.snapshots if h.folder]
 
     def _settle_variants(self, variants: int | None) -> int:
         stored = self.table.variants

@@ -17,7 +17,7 @@ from wdsloader import DataError
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.records import split_variant
-from wdsloader.dataset.home import Tar
+from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.versions.files import Members, members_in, members_of, read_files
 
 _CHECKED = 3  # samples

@@ -19,11 +19,11 @@ from shard_tools.tables.formats import (
     read_rows,
 )
 from wdsloader import DataError
-from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.storage import Storage, file_name, redact
 
 # A file, a pattern of files or a folder of them; or the rows or names themselves.
-Source = Place | Iterable[Mapping[str, Any] | str | int]
+Source = PathOrUrl | Iterable[Mapping[str, Any] | str | int]
 
 ABSENT: Any = object()  # in a column, for a row that lacks it
 

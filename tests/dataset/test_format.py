@@ -13,9 +13,9 @@ from wdsloader.dataset.format.columns import DROPPED, LIVE, REMOVED
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.key_finder import KeyFinder
 from wdsloader.dataset.format.scan import scan_shard
-from wdsloader.dataset.gather import GONE, READY
+from wdsloader.dataset.gather.gatherer import GONE, READY
 from wdsloader.dataset.open import Dataset
-from wdsloader.dataset.origin import open_set
+from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.versions.commit import commit
 from wdsloader.dataset.versions.draft import NEW
 from wdsloader.storage import Storage
@@ -96,7 +96,9 @@ def test_tables_of_many_segments_are_edited_and_read_in_any_order(tmp_path, monk
 
 def test_keys_whose_hashes_begin_alike_are_told_apart():
     hashes = np.array([2**40 + n for n in (3, 1, 2, 1, 2, 0)], np.uint64)
-    finder = KeyFinder(hashes.copy(), np.array([LIVE, DROPPED, REMOVED, REMOVED, LIVE, LIVE], np.int8))
+    finder = KeyFinder(
+        hashes.copy(), np.array([LIVE, DROPPED, REMOVED, REMOVED, LIVE, LIVE], np.int8)
+    )
     wanted = np.array([2**40 + n for n in range(5)] + [0, 2**63], np.uint64)
     assert finder.find(wanted).tolist() == [5, 3, 4, 0, -1, -1, -1]
     assert finder.repeated() is None

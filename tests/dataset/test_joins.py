@@ -9,7 +9,7 @@ import shard_tools
 import wdsloader as wl
 from tests.dataset.changing import GOOD, ChangingSet
 from tests.samples import npy_bytes, valid_keys, write_tar
-from wdsloader.dataset.origin import open_set
+from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.versions.commit import commit
 from wdsloader.storage import Storage
 

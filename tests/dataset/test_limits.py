@@ -13,9 +13,9 @@ import pytest
 import shard_tools
 import wdsloader as wl
 from tests.samples import image_bytes, noise, npy_bytes, triple, valid_keys, write_set, write_tar
-from wdsloader.dataset import gather
 from wdsloader.dataset import open as dataset
 from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.gather import gatherer
 from wdsloader.storage import Storage
 
 OPEN_UNDER_A_CAP = """
@@ -101,7 +101,7 @@ def test_a_filter_and_other_fields_open_no_index_for_the_plan(tmp_path, monkeypa
 
 
 def test_a_large_shard_is_read_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(gather, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(gatherer, "CHUNK_ROWS", 2)
     members = {name: data for n in range(20) for name, data in triple(f"{n:02d}").items()}
     del members["05.txt"]
     write_tar(tmp_path / "a.tar", members)

@@ -69,7 +69,7 @@ def test_a_takedown_holds_for_a_job_on_an_old_version(folder):
 
 @pytest.fixture
 def server(folder):
-    """Serves the set, and gives the status `versions` for the files of its versions if it is set."""
+    """Serves the set. `versions`, if set, is the status for the files of its versions."""
     state = SimpleNamespace(versions=None, missing=404)
 
     class Handler(http.server.SimpleHTTPRequestHandler):

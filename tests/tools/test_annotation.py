@@ -9,7 +9,7 @@ import wdsloader as wl
 from shard_tools import annotate, build, export, index, remove, stats, verify
 from tests.paths import ROOT
 from tests.tools.making import picture, snapshot, write_csv, write_files, write_tar
-from wdsloader.dataset.origin import open_set
+from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.storage import Storage
 
 

@@ -7,7 +7,7 @@ from shard_tools import annotate, build, index, stats, verify
 from tests.servers import bucket, s3_server  # noqa: F401
 from tests.tools import making
 from tests.tools.making import picture, snapshot, write_csv, write_tar
-from wdsloader.dataset.origin import open_set
+from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.storage import Storage
 
 

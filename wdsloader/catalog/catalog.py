@@ -15,9 +15,9 @@ from wdsloader.catalog.planned_set import PlannedSet, upgrade_state
 from wdsloader.catalog.slow_paths import warn_of_slow_paths
 from wdsloader.catalog.suitability import find_unsuitable
 from wdsloader.checks import Problems
-from wdsloader.dataset.field_checks import check_spelling
-from wdsloader.dataset.open import Dataset, Version
-from wdsloader.dataset.open_shards import OpenShards
+from wdsloader.dataset.gather.chunk_cache import ChunkCache
+from wdsloader.dataset.open import Dataset, VersionNumbers
+from wdsloader.dataset.select.fields import check_spelling
 from wdsloader.dataset.shards import Shards
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field, KindName, parse_fields
@@ -38,7 +38,7 @@ _SAMPLES_REPORTED = 200
 
 
 # Given a name for a data set and the version that this rank found, gives the one for all ranks.
-Agree = Callable[[str, Version], Version]
+Agree = Callable[[str, VersionNumbers], VersionNumbers]
 
 
 class Catalog:
@@ -111,11 +111,11 @@ class Catalog:
 
 
 def _open(storage: Storage, sets: Sequence[Shards], agree: Agree) -> list[Dataset]:
-    at_hand, problems, opened = OpenShards(len(sets)), Problems(), []
+    cache, problems, opened = ChunkCache(len(sets)), Problems(), []
     for number, shards in enumerate(sets):
         with problems.noting():
             version = functools.partial(agree, _name_for_ranks(number, shards))
-            opened.append(Dataset(storage, shards, at_hand, version, training=True))
+            opened.append(Dataset(storage, shards, cache, version, training=True))
     problems.refuse()
     check_spelling([(dataset.table, dataset.fields) for dataset in opened])
     kinds = {name: d.fields[name].kind for d in opened for name in _present_fields(d)}
@@ -123,7 +123,7 @@ def _open(storage: Storage, sets: Sequence[Shards], agree: Agree) -> list[Datase
         if fields := _with_borrowed_kinds(shards, opened[number], kinds):
             same = functools.partial(_given, opened[number].version)
             borrowing = replace(shards, fields=fields)
-            opened[number] = Dataset(storage, borrowing, at_hand, same, training=True)
+            opened[number] = Dataset(storage, borrowing, cache, same, training=True)
     _name_apart(opened, sets)
     return opened
 
@@ -147,7 +147,7 @@ def _name_for_ranks(number: int, shards: Shards) -> str:
     return f"{number} {file_name(str(first))} {len(shards.joined)} {shards.version}"
 
 
-def _given(version: Version, _: Version) -> Version:
+def _given(version: VersionNumbers, _: VersionNumbers) -> VersionNumbers:
     return version
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from wdsloader.catalog.measurer import Measurer
 from wdsloader.catalog.tables import planned_table
 from wdsloader.dataset.open import Dataset
+from wdsloader.dataset.select.where import parse_where
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import is_taken_down
-from wdsloader.dataset.where import parse_where
 from wdsloader.errors import DataError, logger
 from wdsloader.options.planning import own_options, own_words
 from wdsloader.plan.planner import Planner

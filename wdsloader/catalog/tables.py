@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsloader.dataset.gather import GONE, READY, Gathered
+from wdsloader.dataset.gather.gatherer import GONE, READY, Gathered
 from wdsloader.dataset.open import Dataset
 from wdsloader.fields.planning import plan_table
 from wdsloader.fields.table import MEMBER, ROW, BatchTable, Reading, Shape, blank_records

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from wdsloader.checks import check_int
 from wdsloader.dataset.format.tab_manifest import read_tab_manifest
-from wdsloader.dataset.shards import Place, Shards, absolute, is_tar_name
+from wdsloader.dataset.shards import PathOrUrl, Shards, absolute, is_tar_name
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field
 from wdsloader.geometry.frames import Frames
@@ -46,12 +46,12 @@ class WDSEditDataset(IterableDataset[Sequence[Any]]):
 
     def __init__(
         self,
-        data_path: Place,
+        data_path: PathOrUrl,
         buffersize: int | None,
         pn: str,
         batch_size: int,
         *,
-        shards: Place | Sequence[Place] | Mapping[str, Place] | None = None,
+        shards: PathOrUrl | Sequence[PathOrUrl] | Mapping[str, PathOrUrl] | None = None,
         **options: Any,
     ) -> None:
         resize, folder = Template("infinity", pn, aspect=1.0), absolute(data_path)

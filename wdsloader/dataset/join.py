@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from wdsloader.dataset.format.columns import KEY_HASH, LIVE
-from wdsloader.dataset.origin import Origin
+from wdsloader.dataset.resolve.resolver import Resolver
 from wdsloader.dataset.table import ABSENT, TAKEN_DOWN, Join, Table, is_taken_down
 from wdsloader.errors import DataError
 from wdsloader.legacy.digests import release_lineage
@@ -18,7 +18,7 @@ _COMPARED_RUNS, _COMPARED_ROWS = 32, 8192  # A smaller set is compared whole.
 
 
 def open_joined(
-    storage: Storage, origins: Sequence[Origin], version: Sequence[int], *, checks: bool = True
+    storage: Storage, origins: Sequence[Resolver], version: Sequence[int], *, checks: bool = True
 ) -> Table:
     """The first set with the others joined to it. `version` has a number for each folder."""
     numbers = iter(version)

@@ -5,25 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from wdsloader.dataset.draws import check_same_draws, with_encoded_texts
-from wdsloader.dataset.exclude import excluded_places
-from wdsloader.dataset.field_checks import check_fields, settle_fields
+from wdsloader.dataset.computed.draws import check_same_draws, with_encoded_texts
+from wdsloader.dataset.computed.freshness import check_fresh, columns_in_use
 from wdsloader.dataset.format.editor import grouped
 from wdsloader.dataset.format.manifest import digest_of
 from wdsloader.dataset.format.records import MemberRecords, most_members
 from wdsloader.dataset.format.scan import stat_shard
 from wdsloader.dataset.format.shapes import EXTENT, SHAPE
 from wdsloader.dataset.format.table_files import SEGMENT_ROWS
-from wdsloader.dataset.freshness import check_fresh, columns_in_use
-from wdsloader.dataset.gather import GONE, Gathered, Gatherer
+from wdsloader.dataset.gather.chunk_cache import ChunkCache
+from wdsloader.dataset.gather.gatherer import GONE, Gathered, Gatherer
 from wdsloader.dataset.join import open_joined
-from wdsloader.dataset.open_shards import OpenShards
-from wdsloader.dataset.origin import Origin
-from wdsloader.dataset.select import Bits, Selection, measure, read_drift
+from wdsloader.dataset.resolve.resolver import Resolver
+from wdsloader.dataset.select.exclude import excluded_places
+from wdsloader.dataset.select.fields import check_fields, settle_fields
+from wdsloader.dataset.select.selection import Bits, RowSelection, measure, read_drift
+from wdsloader.dataset.select.where import parse_where
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.watch import Watch
-from wdsloader.dataset.where import parse_where
 from wdsloader.errors import DataError, Skip
 from wdsloader.fields.field import Field
 from wdsloader.fields.member_matching import leading_fields
@@ -32,7 +32,7 @@ from wdsloader.storage import Storage, is_remote, redact
 _CHECKED_AT_OPEN = 2_000  # with more shards than this, each is checked when it is first read
 
 # The number of each manifest: those of the data set's folders, then those of its joined sets.
-Version = tuple[int, ...]
+VersionNumbers = tuple[int, ...]
 
 
 class Dataset:
@@ -53,15 +53,15 @@ class Dataset:
         self,
         storage: Storage,
         shards: Shards,
-        at_hand: OpenShards | None = None,
-        agree: Callable[[Version], Version] = lambda newest: newest,
+        cache: ChunkCache | None = None,
+        agree: Callable[[VersionNumbers], VersionNumbers] = lambda newest: newest,
         *,
         training: bool = False,
         pairing: bool | None = None,
         checks: bool = True,
         extra_columns: Sequence[str] = (),
     ) -> None:
-        at_hand = at_hand or OpenShards()
+        cache = cache or ChunkCache()
         # `wl.read` shows an old version as it was, less what has been purged.
         self._heeds_takedowns = shards.version is None or pairing is not False
         pairing = training if pairing is None else pairing
@@ -80,7 +80,7 @@ class Dataset:
         if self.version != newest:
             table.refresh(storage)
         for one in table.sets:
-            _check_sizes(storage, one, at_hand.datasets)
+            _check_sizes(storage, one, cache.datasets)
         fields = settle_fields(storage, table, shards.fields)
         if checks and pairing:
             self._check_results(storage, shards, fields)
@@ -95,10 +95,8 @@ class Dataset:
         if shards.exclude:
             self.excluded = excluded_places(storage, table, self.label, shards.exclude)
         columns = [*self.columns, *extra_columns]
-        self._gatherer = Gatherer(
-            table, selection, fields, columns, self.excluded, at_hand, pairing
-        )
-        folders = [home.folder for one in table.sets for home in one.homes]
+        self._gatherer = Gatherer(table, selection, fields, columns, self.excluded, cache, pairing)
+        folders = [snapshot.folder for one in table.sets for snapshot in one.snapshots]
         self._watch = Watch(self._follow, any(map(is_remote, folders)))
         self._followed = table.followed
 
@@ -109,14 +107,14 @@ class Dataset:
         check_fresh(storage, self.table, columns, reads_prompt, shards.version is not None)
         check_same_draws(self.table, fields)
 
-    def _find_origins(self, storage: Storage, shards: Shards) -> Version:
-        self._origins = [Origin(storage, shards.data, shards.index)]
-        self._origins += [Origin(storage, place) for place in shards.joined]
+    def _find_origins(self, storage: Storage, shards: Shards) -> VersionNumbers:
+        self._origins = [Resolver(storage, shards.data, shards.index)]
+        self._origins += [Resolver(storage, place) for place in shards.joined]
         return tuple(number for origin in self._origins for number in origin.newest)
 
-    def _select(self, storage: Storage, table: Table, where: Any) -> Selection:
+    def _select(self, storage: Storage, table: Table, where: Any) -> RowSelection:
         options = {"training": self._training, "pairing": self._pairing}
-        return Selection(storage, table, self.label, self.fields, parse_where(where), **options)
+        return RowSelection(storage, table, self.label, self.fields, parse_where(where), **options)
 
     def digest(self, shards: int) -> str:
         """The identity of so many of its first shards, which no change to the set alters."""
@@ -228,14 +226,14 @@ class Dataset:
 def _check_sizes(storage: Storage, table: Table, datasets: int) -> None:
     if len(table.shards) * (2 * datasets - 1) > _CHECKED_AT_OPEN:
         return
-    for home, number, record, url in table.shards:
-        if not home.folder or is_remote(url) or record.retired:
+    for snapshot, number, record, url in table.shards:
+        if not snapshot.folder or is_remote(url) or record.retired:
             continue
-        info = storage.stat(home.file(number))
+        info = storage.stat(snapshot.file(number))
         if info and info.size == record.size:
             continue
         table.refresh(storage)
-        if not home.newest.has_tar(record):  # A purge or a clean-up has come between.
+        if not snapshot.newest.has_tar(record):  # A purge or a clean-up has come between.
             continue
         size = stat_shard(storage, url).size
         cause = "is truncated or was replaced" if size < record.size else "has changed"

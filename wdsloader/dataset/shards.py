@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 from wdsloader.checks import check_int
-from wdsloader.dataset.where import parse_where
+from wdsloader.dataset.select.where import parse_where
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.geometry.frames import Frames, check_frames
 from wdsloader.geometry.policy import ResizePolicy, as_policy
@@ -21,7 +21,7 @@ TAR_ENDINGS = (
     ".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tar.zst", ".tzst",
 )  # fmt: skip
 
-Place = str | os.PathLike[str]
+PathOrUrl = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,15 +40,15 @@ class Shards:
     that many times.
     """
 
-    data: Place | Sequence[Place]
+    data: PathOrUrl | Sequence[PathOrUrl]
     _: KW_ONLY
     name: str | None = None
     weight: float | None = None
     fields: FieldsOption | None = None
     where: Sequence[Sequence[Any]] | None = None
     exclude: Collection[str] | None = None
-    join: Place | Sequence[Place] | None = None
-    index: Place | None = None
+    join: PathOrUrl | Sequence[PathOrUrl] | None = None
+    index: PathOrUrl | None = None
     version: int | None = None
     resize: ResizePolicy | None = None
     frames: Frames | None = None
@@ -56,7 +56,7 @@ class Shards:
     repeats: int = 1
 
     def __post_init__(self) -> None:
-        places_of(self.data)
+        paths_of(self.data)
         if self.name is not None and not isinstance(self.name, str):
             raise TypeError(f"name must be a string, not {self.name!r}")
         if self.weight is not None:
@@ -112,7 +112,7 @@ def _keys(exclude: Any) -> frozenset[str]:
     return keys
 
 
-Data = Place | Shards | Sequence[Place | Shards]
+Data = PathOrUrl | Shards | Sequence[PathOrUrl | Shards]
 
 
 def split_data(data: Data) -> list[Shards]:
@@ -141,7 +141,7 @@ def is_tar_name(url: str) -> bool:
     return name.lower().endswith(TAR_ENDINGS) and not name.startswith("._")
 
 
-def places_of(data: Any) -> list[str]:
+def paths_of(data: Any) -> list[str]:
     items = data if isinstance(data, list | tuple) else [data]
     if not all(isinstance(item, str | os.PathLike) for item in items):
         raise TypeError(f"data must be a path, a URL, a wl.Shards or a list of them, not {data!r}")
@@ -150,7 +150,7 @@ def places_of(data: Any) -> list[str]:
     return [os.fspath(item) for item in items]
 
 
-def absolute(place: Place) -> str:
+def absolute(place: PathOrUrl) -> str:
     """A URL as it is; a path made safe against a later change of directory."""
     text = os.fspath(place)
     if is_remote(text) or text.startswith("pipe:"):

@@ -12,7 +12,7 @@ from wdsloader.dataset.format.editor import DEFAULTS, grouped, numbers_of
 from wdsloader.dataset.format.records import MemberRecords, assemble
 from wdsloader.dataset.format.shapes import EXTENT
 from wdsloader.dataset.format.table_files import SEGMENT_ROWS, concatenate, read_column
-from wdsloader.dataset.home import Home, Shard
+from wdsloader.dataset.snapshot import Shard, Snapshot
 from wdsloader.plan.ordering import ranges, run_starts
 from wdsloader.storage import Storage
 
@@ -27,7 +27,7 @@ class StoredRows:
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = list(shards)
-        self.homes = list({shard.home: None for shard in shards})
+        self.snapshots = list({shard.snapshot: None for shard in shards})
         self.samples = np.array([shard.record.samples for shard in shards], np.int64)
         self.starts = run_starts(self.samples)
         self.rows = int(self.samples.sum())
@@ -89,12 +89,14 @@ class StoredRows:
         return column.take(np.argsort(np.concatenate(order)))
 
     def _read(self, storage: Storage, segment_id: int, name: str, rows: range) -> pa.ChunkedArray:
-        home = self.homes[segment_id >> 32]
-        segment = home.manifest.segments[segment_id & 0xFFFFFFFF]
-        return read_column(storage, home.folder, home.manifest, segment, name, rows)
+        snapshot = self.snapshots[segment_id >> 32]
+        segment = snapshot.manifest.segments[segment_id & 0xFFFFFFFF]
+        return read_column(storage, snapshot.folder, snapshot.manifest, segment, name, rows)
 
     def has_column(self, name: str) -> bool:
-        return any(name in one.columns for home in self.homes for one in home.manifest.segments)
+        return any(
+            name in one.columns for snapshot in self.snapshots for one in snapshot.manifest.segments
+        )
 
     def stored_numbers(
         self, storage: Storage, places: np.ndarray, name: str, default: np.generic
@@ -123,15 +125,15 @@ class StoredRows:
         is_touched[shards] = True
         # For each shard, the part in which it is read, and its first row there.
         part_of, first_row = np.zeros((2, len(self.shards)), np.int64)
-        parts: list[tuple[Home, list[int]]] = []
-        for home, touched in grouped(self.home_numbers[is_touched]):
+        parts: list[tuple[Snapshot, list[int]]] = []
+        for snapshot, touched in grouped(self.snapshot_numbers[is_touched]):
             for group in self.groups(np.flatnonzero(is_touched)[touched]):
                 part_of[group], first_row[group] = len(parts), run_starts(self.samples[group])
-                parts.append((self.homes[home], self._numbers[group].tolist()))
+                parts.append((self.snapshots[snapshot], self._numbers[group].tolist()))
         rows += first_row[shards]
         if len(parts) == 1:
-            home_of_all, numbers = parts[0]
-            return home_of_all.shapes(storage, numbers).take(rows)
+            of_all, numbers = parts[0]
+            return of_all.shapes(storage, numbers).take(rows)
         found = []
         for part, positions in grouped(part_of[shards]):
             own, numbers = parts[part]
@@ -141,12 +143,12 @@ class StoredRows:
         return assemble(len(places), found, EXTENT)
 
     @cached_property
-    def home_numbers(self) -> np.ndarray:
-        """For each shard, the position of its home in `homes`."""
-        if len(self.homes) <= 1:
+    def snapshot_numbers(self) -> np.ndarray:
+        """For each shard, the position of its snapshot in `snapshots`."""
+        if len(self.snapshots) <= 1:
             return np.zeros(len(self.shards), np.int64)
-        numbers = {home: number for number, home in enumerate(self.homes)}
-        return np.array([numbers[shard.home] for shard in self.shards], np.int64)
+        numbers = {snapshot: number for number, snapshot in enumerate(self.snapshots)}
+        return np.array([numbers[shard.snapshot] for shard in self.shards], np.int64)
 
     @cached_property
     def _numbers(self) -> np.ndarray:
@@ -156,11 +158,11 @@ class StoredRows:
     def _spans(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Runs of places that follow each other in a segment too.
 
-        Each has its first place, what turns a place into a row there, and its home and segment.
+        Each has its first place, what turns a place into a row there, and its snapshot and segment.
         """
         segments = np.array([shard.record.tables[0] for shard in self.shards], np.int64)
         firsts = np.array([shard.record.tables[1] for shard in self.shards], np.int64)
-        segment_ids, shifts = self.home_numbers << 32 | segments, firsts - self.starts
+        segment_ids, shifts = self.snapshot_numbers << 32 | segments, firsts - self.starts
         begins = (np.diff(segment_ids, prepend=-1) != 0) | (np.diff(shifts, prepend=0) != 0)
         return self.starts[begins], shifts[begins], segment_ids[begins]
 

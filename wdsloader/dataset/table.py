@@ -24,7 +24,7 @@ from wdsloader.dataset.format.key_finder import KeyFinder
 from wdsloader.dataset.format.manifest import Manifest, digest_of
 from wdsloader.dataset.format.records import MemberRecords, assemble, overlay, overlay_layouts
 from wdsloader.dataset.format.shapes import EXTENT
-from wdsloader.dataset.home import Home, Shard, Tar
+from wdsloader.dataset.snapshot import Shard, Snapshot, Tar
 from wdsloader.dataset.stored_rows import StoredRows
 from wdsloader.errors import DataError
 from wdsloader.geometry.draws import mix
@@ -52,7 +52,7 @@ class Indexed(NamedTuple):
     rows: np.ndarray  # of the index
 
 
-class Contents(NamedTuple):
+class ShardRows(NamedTuple):
     """A shard as tools see it, with all of its rows."""
 
     number: int
@@ -72,15 +72,15 @@ class Table(StoredRows):
         super().__init__(shards)
         self.joins: list[Join] = []
         # That of the first folder, for what is true of a set as a whole.
-        self.manifest = self.homes[0].manifest if self.homes else manifest or Manifest()
+        self.manifest = self.snapshots[0].manifest if self.snapshots else manifest or Manifest()
         self._later: Table | None = None  # the same rows in the newest versions
-        self._followed = self.homes
+        self._followed = self.snapshots
         self._taken_since = np.zeros(0, np.int64)
         self._joined_layouts: list[Layout] | None = None
 
     @classmethod
     def of(cls, storage: Storage, folder: str, manifest: Manifest) -> "Table":
-        return cls(Home.open(storage, folder, manifest).shards(), manifest)
+        return cls(Snapshot.open(storage, folder, manifest).shards(), manifest)
 
     @property
     def sets(self) -> list["Table"]:
@@ -88,7 +88,7 @@ class Table(StoredRows):
 
     @property
     def lineage(self) -> str:
-        if len(self.homes) == 1 and self.manifest.lineage:
+        if len(self.snapshots) == 1 and self.manifest.lineage:
             return self.manifest.lineage
         return digest_of(shard.record for shard in self.shards)
 
@@ -100,21 +100,23 @@ class Table(StoredRows):
     @property
     def columns(self) -> list[str]:
         """Those that users see, without `key`."""
-        homes = (home for one in self.sets for home in one.homes)
-        return list({name: None for home in homes for name in home.manifest.columns})
+        snapshots = (snapshot for one in self.sets for snapshot in one.snapshots)
+        return list({name: None for snapshot in snapshots for name in snapshot.manifest.columns})
 
     @property
     def variants(self) -> int:
         """After how many turns every sample shows the same members again."""
-        return math.lcm(*(home.manifest.variants for one in self.sets for home in one.homes))
+        return math.lcm(
+            *(snapshot.manifest.variants for one in self.sets for snapshot in one.snapshots)
+        )
 
     @cached_property
     def own_layouts(self) -> list[Layout]:
         """Those that its samples have, as fields see them but without the joined sets."""
         found: dict[Layout, None] = {}
-        for home, shards in itertools.groupby(self.shards, lambda shard: shard.home):
+        for snapshot, shards in itertools.groupby(self.shards, lambda shard: shard.snapshot):
             numbers = {number for shard in shards for number, _ in shard.record.layout_counts}
-            found |= {_shown(home, number): None for number in sorted(numbers)}
+            found |= {_shown(snapshot, number): None for number in sorted(numbers)}
         return [layout for layout in found if layout]
 
     @property
@@ -138,10 +140,12 @@ class Table(StoredRows):
         if self.joins or not layouts:
             return np.full(len(self.shards), bool(layouts))
         numbers = {
-            home: {n for n in range(len(home.manifest.layouts)) if _shown(home, n) in layouts}
-            for home in self.homes
+            snapshot: {
+                n for n in range(len(snapshot.manifest.layouts)) if _shown(snapshot, n) in layouts
+            }
+            for snapshot in self.snapshots
         }
-        counts = ((numbers[shard.home], shard.record.layout_counts) for shard in self.shards)
+        counts = ((numbers[shard.snapshot], shard.record.layout_counts) for shard in self.shards)
         return np.array([any(n in wanted for n, _ in own) for wanted, own in counts], bool)
 
     def status(self, storage: Storage, places: np.ndarray) -> np.ndarray:
@@ -224,7 +228,7 @@ class Table(StoredRows):
         storage: Storage,
         columns: Sequence[str] | None = None,
         numbers: Sequence[int] | None = None,
-    ) -> Iterator[Contents]:
+    ) -> Iterator[ShardRows]:
         """The shards in order, with all columns or those named."""
         for group in self.groups(numbers):
             places, names = self.places(group), None if columns is None else ["key", *columns]
@@ -232,7 +236,7 @@ class Table(StoredRows):
             removed, start = self.status(storage, places) != LIVE, 0
             for number in group:
                 rows = slice(start, start := start + int(self.samples[number]))
-                yield Contents(number, self.shards[number].url, table[rows], removed[rows])
+                yield ShardRows(number, self.shards[number].url, table[rows], removed[rows])
 
     def indexed(self, storage: Storage, places: np.ndarray) -> Iterator[Indexed]:
         """Tar by tar, in any order, without the joined sets. A purged sample lies in none."""
@@ -252,17 +256,17 @@ class Table(StoredRows):
     def _indexed(self, storage: Storage, places: np.ndarray) -> Iterator[Indexed]:
         tars, rows = self.locations(storage, places)
         later, moved = self._later, [np.zeros(0, np.int64)]
-        for number, of_home in grouped(self.home_numbers[self.locate(places)[0]]):
-            home, wanted = self.homes[number], {}
-            for tar, among in grouped(tars[of_home]):
-                if tar < 0 or (record := home.manifest.shards[tar]).retired:
+        for number, own in grouped(self.snapshot_numbers[self.locate(places)[0]]):
+            snapshot, wanted = self.snapshots[number], {}
+            for tar, among in grouped(tars[own]):
+                if tar < 0 or (record := snapshot.manifest.shards[tar]).retired:
                     continue
-                if later and not home.newest.has_tar(record):
-                    moved.append(of_home[among])
+                if later and not snapshot.newest.has_tar(record):
+                    moved.append(own[among])
                 else:
-                    wanted[tar] = of_home[among]
-            for tar, index in home.indexes(storage, list(wanted)):
-                file = Tar(home.file(tar), index.tar.size, index.tar.packed)
+                    wanted[tar] = own[among]
+            for tar, index in snapshot.indexes(storage, list(wanted)):
+                file = Tar(snapshot.file(tar), index.tar.size, index.tar.packed)
                 yield Indexed(wanted[tar], file, index, rows[wanted[tar]])
         if later and len(positions := np.concatenate(moved)):
             for found in later._indexed(storage, places[positions]):
@@ -279,12 +283,12 @@ class Table(StoredRows):
     def refresh(self, storage: Storage) -> bool:
         """Look for later versions, of the joined sets too. Says whether there are any new ones."""
         is_new = [join.table.refresh(storage) for join in self.joins]
-        for home in self.homes:
-            home.follow(storage)
-        followed = [home.newest for home in self.homes]
+        for snapshot in self.snapshots:
+            snapshot.follow(storage)
+        followed = [snapshot.newest for snapshot in self.snapshots]
         if followed == self._followed:
             return any(is_new)
-        later = Table([shard.home.newest.counterpart(shard) or shard for shard in self.shards])
+        later = Table([shard.snapshot.newest.counterpart(shard) or shard for shard in self.shards])
         pairs = enumerate(zip(self.shards, later.shards, strict=True))
         touched = [n for n, (old, new) in pairs if new.record.removed != old.record.removed]
         taken = [np.zeros(0, np.int64)]
@@ -295,9 +299,9 @@ class Table(StoredRows):
         return True
 
     @property
-    def followed(self) -> list[Home]:
+    def followed(self) -> list[Snapshot]:
         """The newest version that is known of each folder, with those of the joined sets."""
-        return [home for one in self.sets for home in one._followed]
+        return [snapshot for one in self.sets for snapshot in one._followed]
 
     @property
     def has_later_versions(self) -> bool:
@@ -328,9 +332,9 @@ def revisions_in(digest: str, rows: np.ndarray) -> np.ndarray:
     return mix(name_hash(digest), rows.astype(np.uint64))
 
 
-def _shown(home: Home, number: int) -> Layout:
-    variant = 0 if home.manifest.variants > 1 else None
-    return overlay_layouts((home.manifest.layouts[number],), (variant,))[0]
+def _shown(snapshot: Snapshot, number: int) -> Layout:
+    variant = 0 if snapshot.manifest.variants > 1 else None
+    return overlay_layouts((snapshot.manifest.layouts[number],), (variant,))[0]
 
 
 def _are_among(places: np.ndarray, ordered: np.ndarray) -> np.ndarray | None:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from wdsloader.dataset.computed.provenance import Provenance
+from wdsloader.dataset.computed.stamps import Inputs, differing
 from wdsloader.dataset.format.columns import LIVE, REVISION
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.computed import Provenance
 from wdsloader.dataset.versions.files import members_of, read_files
-from wdsloader.dataset.versions.stamps import Inputs, differing
 from wdsloader.fields.field import Field
 from wdsloader.fields.kinds.text import follow_path
 from wdsloader.media.text import decode_json

@@ -9,14 +9,14 @@ from wdsloader.storage import Storage
 def release_digests(storage: Storage, table: Table) -> list[str]:
     """Tars that had no index then, or have been given a new one, are opened to work theirs out."""
     digests = [shard.record.digest for shard in table.shards]
-    for home in table.homes:
+    for snapshot in table.snapshots:
         positions = {
             shard.number: position
             for position, shard in enumerate(table.shards)
-            if shard.home is home
+            if shard.snapshot is snapshot
             and not (is_old_digest(shard.record.digest) or shard.record.retired)
         }
-        for number, index in home.indexes(storage, list(positions)):
+        for number, index in snapshot.indexes(storage, list(positions)):
             digests[positions[number]] = old_digest(index.table, index.layouts)
     return digests
 

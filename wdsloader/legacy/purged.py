@@ -23,7 +23,7 @@ def columns_before_purge(
     for number in range(table.manifest.number - 1, 0, -1):
         if not len(pending):
             return
-        folder = table.homes[0].folder
+        folder = table.snapshots[0].folder
         try:
             old = Table.of(storage, folder, read_version(storage, folder, number, table.manifest))
         except DataError:

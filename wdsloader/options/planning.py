@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from wdsloader.dataset.select.where import parse_where
 from wdsloader.dataset.shards import Shards
-from wdsloader.dataset.where import parse_where
 from wdsloader.fields.field import Field, parse_fields
 from wdsloader.fields.recipe import Recipe
 from wdsloader.geometry.frames import ALL_FRAMES

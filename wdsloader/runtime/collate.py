@@ -6,7 +6,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 import torch
 
-from wdsloader.dataset.versions.computed import GEOMETRY, GEOMETRY_BYTES, GEOMETRY_KEYS
+from wdsloader.dataset.computed.provenance import GEOMETRY, GEOMETRY_BYTES, GEOMETRY_KEYS
 from wdsloader.fields.field import RESERVED_KEYS
 from wdsloader.fields.kind import BatchColumn
 from wdsloader.fields.picture_column import PictureColumn

@@ -27,9 +27,9 @@ from wdsloader.dataset.format.index import OWN_COLUMNS, Layout, ShardIndex
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.format.scan import scan_shard
 from wdsloader.dataset.format.shapes import leading_shapes
-from wdsloader.dataset.locate import locate
-from wdsloader.dataset.origin import open_set
-from wdsloader.dataset.where import Filter, parse_where
+from wdsloader.dataset.resolve.paths import locate
+from wdsloader.dataset.resolve.resolver import open_set
+from wdsloader.dataset.select.where import Filter, parse_where
 from wdsloader.fields.member_matching import describe_suffixes
 from wdsloader.media.members import Member, is_pickle
 from wdsloader.storage import Storage, file_name, is_remote, join, parent, redact

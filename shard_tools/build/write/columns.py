@@ -14,7 +14,7 @@ import pyarrow as pa
 from shard_tools.build.write.spool import Record
 from shard_tools.build.write.survey import Survey
 from shard_tools.tables.column_kinds import ColumnType, to_array
-from wdsloader.dataset.column_types import common_type, told_type
+from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.hashes import name_hash
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.fingerprints import identity_columns

@@ -11,10 +11,10 @@ from shard_tools.tables.listings import Listing
 from wdsloader import DataError, Shards
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.open import Dataset
-from wdsloader.dataset.origin import open_set
+from wdsloader.dataset.resolve.resolver import open_set
+from wdsloader.dataset.select.where import parse_where
 from wdsloader.dataset.shards import split_data
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.where import parse_where
 from wdsloader.legacy.computed import OLD_STAMP
 from wdsloader.storage import Storage, redact
 

@@ -7,10 +7,10 @@ from typing import Any
 from shard_tools.cli.console import warn
 from shard_tools.inspect.preview.cards import Section, Tile, Viewer
 from wdsloader import Area, DataError, Frames, Loader, Shards
-from wdsloader.dataset.home import Shard
-from wdsloader.dataset.origin import open_set
+from wdsloader.dataset.computed.provenance import Provenance
+from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.shards import split_data
-from wdsloader.dataset.versions.computed import Provenance
+from wdsloader.dataset.snapshot import Shard
 from wdsloader.storage import Storage, is_remote, redact
 
 
@@ -37,8 +37,8 @@ class OriginFinder:
 
 def _origin_of(storage: Storage, shard: Shard) -> Shards | None:
     """The pictures that a shard was computed from, if they are still on this machine."""
-    folder = shard.home.folder
-    provenance = Provenance.of(shard.home.manifest, redact(folder))
+    folder = shard.snapshot.folder
+    provenance = Provenance.of(shard.snapshot.manifest, redact(folder))
     origin = provenance and provenance.origin(folder)
     if not (provenance and origin) or is_remote(folder):
         return None

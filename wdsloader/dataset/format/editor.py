@@ -18,7 +18,7 @@ from wdsloader.dataset.format.manifest import Manifest, Segment, ShardRecord, St
 from wdsloader.dataset.format.records import MemberRecords, assemble
 from wdsloader.dataset.format.shapes import (
     EXTENT,
-    Block,
+    ShapesBlock,
     extents_of,
     pack_block,
     same_block,
@@ -46,7 +46,7 @@ class NewShard(NamedTuple):
     """What the tables take from an index."""
 
     record: ShardRecord
-    block: Block
+    block: ShapesBlock
     columns: dict[str, Values]
 
     @classmethod
@@ -195,7 +195,7 @@ class TableEditor:
             f"{redact(self._folder)}: a shapes file is missing or damaged. Run `wdsloader index`."
         )
 
-    def _set_block(self, number: int, block: Block) -> None:
+    def _set_block(self, number: int, block: ShapesBlock) -> None:
         record = self.manifest.shards[number]
         self.manifest.shards[number] = record._replace(
             layout_counts=self._numbered(block.layout_counts)

@@ -18,7 +18,7 @@ _FIELD_WORD = re.compile(
 _WORD = re.compile(r"[A-Za-z_-]+")
 
 
-class Group(NamedTuple):
+class KeyGroup(NamedTuple):
     """One sample: its members as (suffix, position in the list of names)."""
 
     key: str
@@ -32,15 +32,15 @@ def is_sample_member(name: str) -> bool:
     return "." in base and not base.startswith(".") and "__MACOSX/" not in name
 
 
-def group_members(names: Sequence[str]) -> list[Group]:
+def group_members(names: Sequence[str]) -> list[KeyGroup]:
     """Group names into samples, in order of first appearance."""
-    runs: dict[str, list[Group]] = defaultdict(list)
+    runs: dict[str, list[KeyGroup]] = defaultdict(list)
     previous_key, roles = None, set[str]()
     for position, (name, key) in enumerate(zip(names, _keys(names), strict=True)):
         suffix = name[len(key) + 1 :].lower()
         role = _role(suffix)
         if key != previous_key or role in roles:
-            runs[key].append(Group(key, []))
+            runs[key].append(KeyGroup(key, []))
             previous_key, roles = key, set()
         roles.add(role)
         runs[key][-1].members.append((suffix, position))
@@ -54,13 +54,13 @@ def _role(suffix: str) -> str:
     return f"{stem}.*" if stem and extension in PICTURE_EXTENSIONS else suffix
 
 
-def _settle(runs: list[Group]) -> list[Group]:
+def _settle(runs: list[KeyGroup]) -> list[KeyGroup]:
     """Runs of adjacent members under one key are parts of a sample, or samples of their own."""
     if len(runs) == 1:
         return runs
     members = [member for run in runs for member in run.members]
     if len({suffix for suffix, _ in members}) == len(members) and not _repeat_as_wholes(runs):
-        return [Group(runs[0].key, members)]
+        return [KeyGroup(runs[0].key, members)]
     if _repeat_as_wholes(runs):
         return runs
     # As many samples are lost as the key's most repeated member occurs, however they are spread.
@@ -70,10 +70,10 @@ def _settle(runs: list[Group]) -> list[Group]:
         seen[member[0]] += 1
         lost[seen[member[0]]].append(member)
     fault = "is a duplicate key whose members can't be told apart"
-    return [Group(runs[0].key, own, fault) for own in lost.values()]
+    return [KeyGroup(runs[0].key, own, fault) for own in lost.values()]
 
 
-def _repeat_as_wholes(runs: list[Group]) -> bool:
+def _repeat_as_wholes(runs: list[KeyGroup]) -> bool:
     """Whether the runs have the same members, which leaves no doubt where each one ends."""
     roles = [{_role(suffix) for suffix, _ in run.members} for run in runs]
     return all(other == roles[0] for other in roles)

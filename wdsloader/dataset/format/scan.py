@@ -7,7 +7,7 @@ from functools import partial
 
 from wdsloader.dataset.format.index import ShardIndex, TarFacts
 from wdsloader.dataset.format.keys import group_members, is_sample_member
-from wdsloader.dataset.format.tar import Entry, walk_tar
+from wdsloader.dataset.format.tar import TarEntry, walk_tar
 from wdsloader.errors import DataError
 from wdsloader.limits import MAX_MEMBER_BYTES
 from wdsloader.media.members import (
@@ -73,7 +73,7 @@ def _described_entries(fd: int, shard: str, checksums: bool) -> Iterator[tuple[s
             yield entry.name, []
 
 
-def _with_checksum(members: list[Member], entry: Entry, fd: int) -> list[Member]:
+def _with_checksum(members: list[Member], entry: TarEntry, fd: int) -> list[Member]:
     if entry.length > MAX_MEMBER_BYTES:  # It is never read, so it needs no true one.
         return [member._replace(checksum=1) for member in members]
     return with_checksum(members, _read_last(fd, entry, entry.length))
@@ -92,16 +92,16 @@ def _samples_of(entries: list[tuple[str, list[Member]]]) -> list[tuple[str, list
     return samples
 
 
-def _follow_link(link: Entry, files: _Files, fd: int) -> Entry:
+def _follow_link(link: TarEntry, files: _Files, fd: int) -> TarEntry:
     target = files.get(link.link or "")
     if target is None:
         return link._replace(fault="is a hard link to a file that is not in the shard")
     (offset, length, check), fault = target
     head = os.pread(fd, min(length, 4096), offset)
-    return Entry(link.name, offset, length, check, head, fault=fault)
+    return TarEntry(link.name, offset, length, check, head, fault=fault)
 
 
-def _describe(entry: Entry, fd: int) -> list[Member]:
+def _describe(entry: TarEntry, fd: int) -> list[Member]:
     extension = extension_of(entry.name)
     place = (extension, entry.offset, entry.length, entry.check)
     if entry.fault:
@@ -110,7 +110,7 @@ def _describe(entry: Entry, fd: int) -> list[Member]:
     return describe_member(*place, entry.head, partial(read_last, entry.length), read_last)
 
 
-def _read_last(fd: int, entry: Entry, count: int) -> bytes:
+def _read_last(fd: int, entry: TarEntry, count: int) -> bytes:
     step = 2**30  # one read returns at most 2 GiB
     return b"".join(
         os.pread(fd, min(step, entry.length - done), entry.offset + done)

@@ -77,7 +77,7 @@ def stored_shapes(index: ShardIndex, leading: Sequence[Field]) -> np.ndarray:
     return leading_shapes(extents_of(index), leading)
 
 
-class Block(NamedTuple):
+class ShapesBlock(NamedTuple):
     """A shard's part of a shapes file: a head, then layouts, samples and extents in zstd."""
 
     data: bytes
@@ -85,7 +85,7 @@ class Block(NamedTuple):
     uneven: set[str]  # as in a `Segment`
 
 
-def pack_block(members: MemberRecords) -> Block:
+def pack_block(members: MemberRecords) -> ShapesBlock:
     """The same rows give the same block, however they were put together."""
     which = np.empty(len(members.which), "<u4")
     own_ids, starts = members.layout_ids[members.which], members.starts[members.which]
@@ -101,7 +101,7 @@ def pack_block(members: MemberRecords) -> Block:
         uneven |= _uneven(layout, distinct)
     body = b"".join([np.array(layout_ids, "<u4").tobytes(), which.tobytes(), *extents])
     head = _HEAD.pack(len(layout_ids), len(body), zlib.crc32(body))
-    return Block(head + pa.Codec("zstd").compress(body, asbytes=True), counts, uneven)
+    return ShapesBlock(head + pa.Codec("zstd").compress(body, asbytes=True), counts, uneven)
 
 
 def _distinct_extents(

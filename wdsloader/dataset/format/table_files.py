@@ -5,7 +5,7 @@ from typing import BinaryIO, TypeAlias
 
 import pyarrow as pa
 
-from wdsloader.dataset.column_types import common_type, told_type
+from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.manifest import Manifest, Segment, StoredFile
 from wdsloader.dataset.format.parquet import DAMAGE, open_parquet, to_parquet
 from wdsloader.errors import DataError

@@ -18,7 +18,7 @@ _UNREADABLE_TYPES = {b"2": "is a symbolic link", b"S": "is a sparse file", b"M":
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
-class Entry(NamedTuple):
+class TarEntry(NamedTuple):
     """A file in a tar. `check` is the CRC-32 of the header block that lies just before `offset`."""
 
     name: str
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     fault: str | None = None
 
 
-def walk_tar(fd: int, shard: str) -> Iterator[Entry]:
+def walk_tar(fd: int, shard: str) -> Iterator[TarEntry]:
     """Yield the files of a tar, or of several joined ones. Raise if it is damaged or cut short."""
     size = os.fstat(fd).st_size
     if size == 0:
@@ -146,15 +146,15 @@ def _clean(name: bytes) -> str:
 
 def _entry(
     header: bytes, extended: dict[bytes, bytes], offset: int, length: int, head: bytes
-) -> Entry | None:
+) -> TarEntry | None:
     kind, name, check = header[156:157], _name(header, extended), zlib.crc32(header)
     if extended and any(keyword.startswith(b"GNU.sparse") for keyword in extended):
         kind = b"S"
     if kind in _FILE_TYPES and not name.endswith("/"):
-        return Entry(name, offset, length, check, head)
+        return TarEntry(name, offset, length, check, head)
     if kind == b"1":
         link = _clean(extended.get(b"linkpath") or _until_nul(header[157:257]))
-        return Entry(name, offset, 0, check, link=link)
+        return TarEntry(name, offset, 0, check, link=link)
     if kind in _UNREADABLE_TYPES:
-        return Entry(name, offset, 0, check, fault=_UNREADABLE_TYPES[kind])
+        return TarEntry(name, offset, 0, check, fault=_UNREADABLE_TYPES[kind])
     return None

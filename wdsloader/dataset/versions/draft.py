@@ -8,8 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from wdsloader.dataset.column_types import common_type, told_type
-from wdsloader.dataset.contents import content_hashes_of
+from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.columns import (
     CONTENT,
     DROPPED,
@@ -32,6 +31,7 @@ from wdsloader.dataset.format.manifest import Manifest, check_relative, digest_o
 from wdsloader.dataset.format.shapes import extents_of
 from wdsloader.dataset.format.table_files import Values, read_column
 from wdsloader.dataset.table import Table, is_taken_down, revisions_in
+from wdsloader.dataset.versions.content_hashes import content_hashes_of
 from wdsloader.errors import DataError
 from wdsloader.media.members import PICTURE_KINDS, Member
 from wdsloader.storage import Storage, redact

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsloader.dataset.format.index import ShardIndex
-from wdsloader.dataset.home import Tar
+from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Table
 from wdsloader.media.members import Member
 from wdsloader.storage import ByteRange, Storage

@@ -24,7 +24,7 @@ from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.format.scan import scan_shard
-from wdsloader.dataset.home import Home
+from wdsloader.dataset.snapshot import Snapshot
 from wdsloader.dataset.table import Table, is_taken_down
 from wdsloader.dataset.versions.commit import commit, until_undisturbed
 from wdsloader.dataset.versions.draft import Draft
@@ -124,37 +124,42 @@ def _rows_to_keep(storage: Storage, draft: Draft, number: int, marks: _Marks) ->
     if len(rows) == record.samples_in_tar:
         return None
     # It has rows that no sample uses: copies, and members that have been replaced since.
-    ((_, index),) = draft.base.homes[0].indexes(storage, [number])
+    ((_, index),) = draft.base.snapshots[0].indexes(storage, [number])
     is_copy = np.isin(name_hashes(index.keys), marks.keys)
     is_copy |= np.isin(index.content_hashes(), marks.contents)
     return kept if np.delete(is_copy, rows).any() else None
 
 
 def _stage_tar(storage: Storage, folder: str, draft: Draft, number: int, kept: np.ndarray) -> None:
-    home, record = draft.base.homes[0], draft.records[number]
-    ((_, old),) = home.indexes(storage, [number])
+    snapshot, record = draft.base.snapshots[0], draft.records[number]
+    ((_, old),) = snapshot.indexes(storage, [number])
     staged = f"{STAGED}/{draft.manifest.number + 1}-{uuid.uuid4().hex}/shard"
     with tempfile.TemporaryDirectory() as scratch, Storage() as local:
         path = os.path.join(scratch, "shard.tar")
-        _copy_samples(storage, home, number, old, kept, path)
+        _copy_samples(storage, snapshot, number, old, kept, path)
         index = scan_shard(local, path, checksums=old.has_checksums)
-        _check_copy(home.urls[number], old, kept, index)
+        _check_copy(snapshot.urls[number], old, kept, index)
         with open(path, "rb") as file:
             sha256 = record.sha256 and hashlib.file_digest(file, "sha256").hexdigest()
-        storage.put_file(path, join(folder, staged), like=home.file(number))
+        storage.put_file(path, join(folder, staged), like=snapshot.file(number))
     index = index.with_columns({name: old.table[name].take(kept) for name in old.columns})
     storage.write_file(
-        index_url(join(folder, staged)), index.to_bytes(), like=home.index_file(number)
+        index_url(join(folder, staged)), index.to_bytes(), like=snapshot.index_file(number)
     )
     draft.replace_tar(number, index, kept, sha256, staged)
 
 
 def _copy_samples(
-    storage: Storage, home: Home, number: int, index: ShardIndex, rows: np.ndarray, path: str
+    storage: Storage,
+    snapshot: Snapshot,
+    number: int,
+    index: ShardIndex,
+    rows: np.ndarray,
+    path: str,
 ) -> None:
     """Only the members of these rows are copied, so that no stray file keeps a removed sample."""
-    mode: Any = _mode(file_name(home.urls[number]).lower(), index.tar.packed)
-    with storage.unpacked(home.file(number)) as (source, _), tarfile.open(path, mode) as tar:
+    mode: Any = _mode(file_name(snapshot.urls[number]).lower(), index.tar.packed)
+    with storage.unpacked(snapshot.file(number)) as (source, _), tarfile.open(path, mode) as tar:
         for row in rows.tolist():
             for member in sorted(index.members(row), key=lambda member: member.offset):
                 if ":" not in member.suffix:  # else an array inside another member
@@ -165,7 +170,7 @@ def _copy_samples(
                         tar.addfile(info, source)
                     except OSError as error:
                         cause = error.strerror or error
-                        url = redact(home.urls[number])
+                        url = redact(snapshot.urls[number])
                         raise DataError(f"{url}: it can't be copied to {path} ({cause})") from None
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from wdsloader.dataset.format.columns import PURGED, is_erased_by_purge
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.format.table_files import column_bytes, read_column
-from wdsloader.dataset.home import Home, shard_urls
+from wdsloader.dataset.snapshot import Snapshot, shard_urls
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.history import STAGED, delete_version, kept_versions, newest_after
 from wdsloader.dataset.versions.sweep import delete_tree
@@ -26,7 +26,7 @@ def scrub_versions(storage: Storage, folder: str, newest: Manifest) -> None:
     }
     done: set[str] = set()
     for version in kept_versions(storage, folder, newest):
-        kept_rows = _kept_rows(folder, version, table.homes[0], purged)
+        kept_rows = _kept_rows(folder, version, table.snapshots[0], purged)
         if kept_rows is None:
             delete_version(storage, folder, version.number)
             continue
@@ -41,11 +41,11 @@ def scrub_versions(storage: Storage, folder: str, newest: Manifest) -> None:
 
 
 def _kept_rows(
-    folder: str, version: Manifest, newest: Home, purged: dict[int, np.ndarray]
+    folder: str, version: Manifest, newest: Snapshot, purged: dict[int, np.ndarray]
 ) -> list[np.ndarray] | None:
     """For each segment, the rows that belong to a sample that is not purged."""
     kept = [np.zeros(segment.rows, bool) for segment in version.segments]
-    for shard in Home(folder, version, shard_urls(folder, version)).shards():
+    for shard in Snapshot(folder, version, shard_urls(folder, version)).shards():
         if (now := newest.counterpart(shard)) is None:
             return None
         segment, start, _, _ = shard.record.tables

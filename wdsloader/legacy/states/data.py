@@ -11,8 +11,8 @@ import numpy as np
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.records import MemberRecords, most_members
 from wdsloader.dataset.format.shapes import SHAPE
+from wdsloader.dataset.select.where import Filter, parse_where
 from wdsloader.dataset.shards import Shards
-from wdsloader.dataset.where import Filter, parse_where
 from wdsloader.fields.field import Field
 from wdsloader.fields.member_matching import leading_fields, match_layout
 from wdsloader.geometry.draws import Draws
@@ -127,7 +127,7 @@ class OldSet:
     def _first_shapes(self) -> np.ndarray | None:
         """The shapes file of format 1, if it was taken from these leading fields."""
         table, storage = self.table, self._storage
-        folder = table.homes[0].folder
+        folder = table.snapshots[0].folder
         if table.manifest.format > 1 or table.joins or not folder:
             return None
         manifest = storage.read_file(join(folder, "manifest.json"), MAX_MANIFEST_BYTES)

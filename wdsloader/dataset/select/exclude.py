@@ -28,8 +28,10 @@ def excluded_places(
     places, hashes = _rows_with(storage, table, wanted)
     known = set(hashes.tolist())
     if any(known.isdisjoint(own) for own in spellings.values()):
-        for home in table.homes:  # The other tars of its folder, and later versions, count too.
-            known.update(_rows_with(storage, Table(home.newest.shards()), wanted)[1].tolist())
+        for (
+            snapshot
+        ) in table.snapshots:  # The other tars of its folder, and later versions, count too.
+            known.update(_rows_with(storage, Table(snapshot.newest.shards()), wanted)[1].tolist())
     meant, unknown = [], []
     for key, own in spellings.items():
         found = [own[0]] if own[0] in known else [one for one in own if one in known]

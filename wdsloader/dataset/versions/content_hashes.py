@@ -7,7 +7,7 @@ import xxhash
 
 from wdsloader.dataset.format.columns import CONTENT
 from wdsloader.dataset.format.hashes import content_hash
-from wdsloader.dataset.home import Tar
+from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Table
 from wdsloader.media.members import Member
 from wdsloader.storage import ByteRange, Storage

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsloader.dataset.field_checks import INDEXED_LONG_AGO, is_present
+from wdsloader.dataset.computed.provenance import GEOMETRY, GEOMETRY_BYTES
 from wdsloader.dataset.format.records import MemberRecords, most_members
 from wdsloader.dataset.format.shapes import SHAPE
-from wdsloader.dataset.home import Tar
-from wdsloader.dataset.members import MEMBER, MemberReader
-from wdsloader.dataset.open_shards import CHUNK_ROWS, Chunk, OpenShards
-from wdsloader.dataset.select import Selection, measure, read_drift
+from wdsloader.dataset.gather.chunk_cache import CHUNK_ROWS, Chunk, ChunkCache
+from wdsloader.dataset.gather.members import MEMBER, MemberReader
+from wdsloader.dataset.select.fields import INDEXED_LONG_AGO, is_present
+from wdsloader.dataset.select.selection import RowSelection, measure, read_drift
+from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import ABSENT, Table, joined_column
-from wdsloader.dataset.versions.computed import GEOMETRY, GEOMETRY_BYTES
 from wdsloader.errors import Skip
 from wdsloader.fields.field import Field
 from wdsloader.fields.member_matching import find_members, leading_fields
@@ -49,15 +49,15 @@ class Gatherer:
     def __init__(
         self,
         table: Table,
-        selection: Selection,
+        selection: RowSelection,
         fields: Mapping[str, Field],
         columns: Sequence[str],
         excluded: np.ndarray,
-        at_hand: OpenShards,
+        cache: ChunkCache,
         pairing: bool,
     ) -> None:
         self._table, self._selection, self._fields = table, selection, fields
-        self._excluded, self._at_hand, self._pairing = excluded, at_hand, pairing
+        self._excluded, self._cache, self._pairing = excluded, cache, pairing
         self._columns = [name for name in columns if name in ("key", *table.columns)]
         self._columns += [name for name in columns if table.has_column(name)]
         self._columns = list(dict.fromkeys(self._columns))
@@ -134,11 +134,11 @@ class Gatherer:
         firsts = places - rows  # A chunk is known by its first place.
         edges = np.flatnonzero(np.diff(firsts, prepend=-1))
         token, wanted = self._token, firsts[edges].tolist()
-        found = self._at_hand.get([(token, first) for first in wanted])
+        found = self._cache.get([(token, first) for first in wanted])
         if missing := [first for first, one in zip(wanted, found, strict=True) if one is None]:
             loaded = self._load(storage, self._with_neighbours(missing))
             kept: dict[Hashable, Chunk] = {(token, first): one for first, one in loaded.items()}
-            self._at_hand.add(kept)
+            self._cache.add(kept)
             found = [one or loaded[first] for first, one in zip(wanted, found, strict=True)]
         return found, [*edges.tolist(), len(places)], rows  # type: ignore[return-value]
 

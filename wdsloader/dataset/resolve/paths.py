@@ -19,15 +19,15 @@ from wdsloader.dataset.format.manifest import (
     read_manifest,
 )
 from wdsloader.dataset.format.tab_manifest import read_tab_manifest
-from wdsloader.dataset.home import shard_urls
 from wdsloader.dataset.shards import (
     TAR_ENDINGS,
-    Place,
+    PathOrUrl,
     absolute,
     folder_name,
     is_tar_name,
-    places_of,
+    paths_of,
 )
+from wdsloader.dataset.snapshot import shard_urls
 from wdsloader.dataset.versions.history import read_newest, unclaimed, version_url
 from wdsloader.errors import DataError
 from wdsloader.limits import MAX_SHARDS
@@ -61,12 +61,12 @@ class Located(NamedTuple):
     is_listing: bool = False  # The tars were found in a folder, and not named one by one.
 
 
-def locate(storage: Storage, data: Place | Sequence[Place]) -> Located:
+def locate(storage: Storage, data: PathOrUrl | Sequence[PathOrUrl]) -> Located:
     return together(locate_each(storage, data))
 
 
-def locate_each(storage: Storage, data: Place | Sequence[Place]) -> list[Located]:
-    return [part for place in places_of(data) for part in _expand(storage, absolute(place))]
+def locate_each(storage: Storage, data: PathOrUrl | Sequence[PathOrUrl]) -> list[Located]:
+    return [part for place in paths_of(data) for part in _expand(storage, absolute(place))]
 
 
 def together(found: Sequence[Located]) -> Located:

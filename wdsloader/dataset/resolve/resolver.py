@@ -15,9 +15,15 @@ from wdsloader.dataset.format.manifest import (
     ForeignManifest,
     Manifest,
 )
-from wdsloader.dataset.home import Home, Shard, shard_urls
-from wdsloader.dataset.locate import FILE_ENDINGS, Located, locate_each, together, unlisted_tar
-from wdsloader.dataset.shards import Place, absolute
+from wdsloader.dataset.resolve.paths import (
+    FILE_ENDINGS,
+    Located,
+    locate_each,
+    together,
+    unlisted_tar,
+)
+from wdsloader.dataset.shards import PathOrUrl, absolute
+from wdsloader.dataset.snapshot import Shard, Snapshot, shard_urls
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.history import read_later, read_newest, read_version, unclaimed
 from wdsloader.errors import DataError
@@ -36,7 +42,7 @@ class _Named(NamedTuple):
     is_listing: bool
 
 
-class Origin:
+class Resolver:
     """Tars that are named one by one still follow their folder's manifest, as removals must.
 
     Those that a pattern finds come in their manifest's order, so that an append moves no row,
@@ -46,8 +52,8 @@ class Origin:
     def __init__(
         self,
         storage: Storage,
-        data: Place | Sequence[Place],
-        index: Place | None = None,
+        data: PathOrUrl | Sequence[PathOrUrl],
+        index: PathOrUrl | None = None,
         *,
         in_named_order: bool = False,
     ) -> None:
@@ -70,7 +76,7 @@ class Origin:
         newest = (self._manifests.get(folder) for folder in self.folders)
         self.newest = tuple(manifest.number if manifest else 1 for manifest in newest)
 
-    def _locate(self, storage: Storage, data: Place | Sequence[Place]) -> list[Located]:
+    def _locate(self, storage: Storage, data: PathOrUrl | Sequence[PathOrUrl]) -> list[Located]:
         if not self._index:
             parts = locate_each(storage, data)
             for part in parts:
@@ -143,29 +149,29 @@ class Origin:
             shards += _in_stored_order(run) if is_listing and not self._in_named_order else run
         return Table(shards, self.located.manifest)
 
-    def _whole(self, storage: Storage, part: Located, numbers: dict[str, int]) -> Home:
+    def _whole(self, storage: Storage, part: Located, numbers: dict[str, int]) -> Snapshot:
         folder = self._index or part.folder
         newest = self._manifests[folder]
         assert newest and part.manifest
         if numbers[folder] == newest.number:  # It may be a second manifest of this folder.
-            return Home.open(storage, folder, part.manifest, part.folder)
-        return self._home(storage, folder, numbers[folder], part.folder)
+            return Snapshot.open(storage, folder, part.manifest, part.folder)
+        return self._snapshot(storage, folder, numbers[folder], part.folder)
 
-    def _home(
+    def _snapshot(
         self,
         storage: Storage,
         folder: str,
         number: int,
         root: str | None = None,
         named: dict[str, str] | None = None,
-    ) -> Home:
+    ) -> Snapshot:
         newest = self._manifests[folder]
         assert newest
-        home = Home.open(
+        snapshot = Snapshot.open(
             storage, folder, read_version(storage, folder, number, newest), root, named
         )
-        home.last_seen = newest
-        return home
+        snapshot.last_seen = newest
+        return snapshot
 
     def _named_shards(
         self, storage: Storage, named: list[_Named], numbers: dict[str, int]
@@ -178,14 +184,14 @@ class Origin:
         found: dict[str, list[Shard]] = {}
         loose = {tar.url for tar in named if not tar.path}
         for folder, urls in by_folder.items():
-            home = self._home(storage, folder, numbers[folder], named=urls)
-            own = _shards_by_url(storage, home, urls)
+            snapshot = self._snapshot(storage, folder, numbers[folder], named=urls)
+            own = _shards_by_url(storage, snapshot, urls)
             unlisted = [path for path in urls if path not in self._paths[folder]]
             strangers = [urls[path] for path in unclaimed(storage, folder, unlisted)]
             if len(named) <= _COMPARED_AT_OPEN and not self._index:
-                strangers += _changed_tars(storage, home, own)
+                strangers += _changed_tars(storage, snapshot, own)
             own = {url: shards for url, shards in own.items() if url not in strangers}
-            has_takedowns = any(record.removed for record in home.last_seen.shards)
+            has_takedowns = any(record.removed for record in snapshot.last_seen.shards)
             if strangers and (own or has_takedowns):
                 is_new = any(urls[path] == strangers[0] for path in unlisted)
                 if is_new:
@@ -197,26 +203,32 @@ class Origin:
 
 
 def _in_stored_order(shards: list[Shard]) -> list[Shard]:
-    homes = {home: n for n, home in enumerate(dict.fromkeys(shard.home for shard in shards))}
-    return sorted(shards, key=lambda shard: (homes[shard.home], shard.number))
+    snapshots = {
+        snapshot: n for n, snapshot in enumerate(dict.fromkeys(shard.snapshot for shard in shards))
+    }
+    return sorted(shards, key=lambda shard: (snapshots[shard.snapshot], shard.number))
 
 
-def _shards_by_url(storage: Storage, home: Home, urls: dict[str, str]) -> dict[str, list[Shard]]:
+def _shards_by_url(
+    storage: Storage, snapshot: Snapshot, urls: dict[str, str]
+) -> dict[str, list[Shard]]:
     """A tar stands for the rows that it brought, and those that it took over from a lost tar."""
     found: dict[str, list[Shard]] = {}
-    for shard in home.shards():
+    for shard in snapshot.shards():
         paths = [shard.record.path]
         if shard.record.retired and shard.record.live:
             alone = Table([shard])
             places = np.flatnonzero(alone.status(storage, alone.places()) == LIVE)
             heirs = np.unique(alone.locations(storage, places)[0]).tolist()
-            paths += [home.manifest.shards[number].path for number in heirs]
+            paths += [snapshot.manifest.shards[number].path for number in heirs]
         if url := next((urls[path] for path in paths if path in urls), None):
             found.setdefault(url, []).append(shard)
     return found
 
 
-def _changed_tars(storage: Storage, home: Home, shards: dict[str, list[Shard]]) -> list[str]:
+def _changed_tars(
+    storage: Storage, snapshot: Snapshot, shards: dict[str, list[Shard]]
+) -> list[str]:
     """Those that were replaced by hand. A purge that is under way replaces tars too."""
     listed = [one for own in shards.values() for one in own if not one.record.retired]
     listed = [one for one in listed if not (is_remote(one.url) or one.record.staged)]
@@ -224,8 +236,8 @@ def _changed_tars(storage: Storage, home: Home, shards: dict[str, list[Shard]]) 
     for position, index in find_indexes(storage, [shard.url for shard in listed]):
         record = listed[position].record
         if not index.is_of_tar(record.present_digest):
-            home.follow(storage)
-            if home.newest.has_tar(record):
+            snapshot.follow(storage)
+            if snapshot.newest.has_tar(record):
                 changed.append(listed[position].url)
     return changed
 
@@ -239,18 +251,18 @@ def _loose_shards(storage: Storage, tars: list[_Named]) -> dict[str, list[Shard]
     editor = TableEditor(storage, "", Manifest(number=1), in_memory=True)
     for position in range(len(urls)):
         editor.append(surveyed.pop(position))
-    return {shard.url: [shard] for shard in Home("", editor.finish(), urls).shards()}
+    return {shard.url: [shard] for shard in Snapshot("", editor.finish(), urls).shards()}
 
 
 def open_set(
     storage: Storage,
-    data: Place | Sequence[Place],
+    data: PathOrUrl | Sequence[PathOrUrl],
     *,
     version: int | None = None,
-    index: Place | None = None,
+    index: PathOrUrl | None = None,
 ) -> Table:
     """The newest version of any `data` that a loader takes, or the one with this number."""
-    origin = Origin(storage, data, index)
+    origin = Resolver(storage, data, index)
     if version is None:
         return origin.table(storage)
     table = origin.table(storage, [version] * len(origin.folders))

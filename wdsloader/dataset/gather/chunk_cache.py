@@ -21,7 +21,7 @@ class Chunk(NamedTuple):
     faults: dict[int, tuple[str, str]]  # by entry, the field and cause of an unusable one
 
 
-class OpenShards:
+class ChunkCache:
     """The most recently used chunks, within one budget for all data sets.
 
     Each step on the dict is atomic, so threads need no lock, and a fork can't inherit a held one.
@@ -32,7 +32,7 @@ class OpenShards:
         self._chunks: OrderedDict[Hashable, Chunk] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OpenShards, (self.datasets,)
+        return ChunkCache, (self.datasets,)
 
     def get(self, keys: list[Hashable]) -> list[Chunk | None]:
         chunks = self._chunks

@@ -6,7 +6,7 @@ import numpy as np
 
 from wdsloader.dataset.format.index import DTYPES, ShardIndex
 from wdsloader.dataset.format.records import MemberRecords, assemble, split_variant
-from wdsloader.dataset.home import Tar
+from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Indexed, Table
 from wdsloader.fields.table import form_of
 from wdsloader.geometry.draws import mix

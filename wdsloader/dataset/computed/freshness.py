@@ -6,16 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsloader.checks import Problems
-from wdsloader.dataset.format.columns import KEY_HASH, LIVE, REVISION, STATUS
-from wdsloader.dataset.home import Home
-from wdsloader.dataset.join import open_joined
-from wdsloader.dataset.locate import locate_each, together
-from wdsloader.dataset.origin import Origin
-from wdsloader.dataset.shards import Shards
-from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.computed import Provenance, describe_files, describe_tables
-from wdsloader.dataset.versions.history import read_newest
-from wdsloader.dataset.versions.stamps import (
+from wdsloader.dataset.computed.provenance import Provenance, describe_files, describe_tables
+from wdsloader.dataset.computed.stamps import (
     Comparison,
     Inputs,
     compare,
@@ -23,7 +15,15 @@ from wdsloader.dataset.versions.stamps import (
     find_samples,
     read_stamps,
 )
-from wdsloader.dataset.where import parse_where
+from wdsloader.dataset.format.columns import KEY_HASH, LIVE, REVISION, STATUS
+from wdsloader.dataset.join import open_joined
+from wdsloader.dataset.resolve.paths import locate_each, together
+from wdsloader.dataset.resolve.resolver import Resolver
+from wdsloader.dataset.select.where import parse_where
+from wdsloader.dataset.shards import Shards
+from wdsloader.dataset.snapshot import Snapshot
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.history import read_newest
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field
 from wdsloader.legacy.computed import adopt_stamps
@@ -58,20 +58,20 @@ def check_fresh(
     for own in table.sets:
         used = set(columns) if own is table else set(columns).difference(_own_columns(table))
         shows_prompt = reads_prompt and any(own is one for one in with_prompt[-1:])
-        for home in own.homes:
-            if provenance := Provenance.of(home.manifest, redact(home.folder)):
+        for snapshot in own.snapshots:
+            if provenance := Provenance.of(snapshot.manifest, redact(snapshot.folder)):
                 origin = _joined_origin(storage, table, provenance)
                 copies = Copies(used, shows_prompt, samples=origin is None)
                 if origin is None and not (is_pinned and own is table):
-                    origin = _origin_on_storage(storage, home, provenance)
+                    origin = _origin_on_storage(storage, snapshot, provenance)
                 with problems.noting():
                     if origin is not None:
-                        _check_set(storage, home, provenance, origin, copies)
+                        _check_set(storage, snapshot, provenance, origin, copies)
     problems.refuse()
 
 
 def _own_columns(table: Table) -> set[str]:
-    return {name for home in table.homes for name in home.manifest.columns}
+    return {name for snapshot in table.snapshots for name in snapshot.manifest.columns}
 
 
 def _has_prompt(table: Table) -> bool:
@@ -86,9 +86,11 @@ def _joined_origin(storage: Storage, table: Table, provenance: Provenance) -> Ta
     return None
 
 
-def _origin_on_storage(storage: Storage, home: Home, provenance: Provenance) -> Table | None:
+def _origin_on_storage(
+    storage: Storage, snapshot: Snapshot, provenance: Provenance
+) -> Table | None:
     """None if it has not changed, or is not to be had: training doesn't need it."""
-    if (shards := provenance.origin(home.folder)) is None:
+    if (shards := provenance.origin(snapshot.folder)) is None:
         return None
     if provenance.versioned:
         newest = read_newest(storage, str(shards.index or shards.data))
@@ -96,7 +98,7 @@ def _origin_on_storage(storage: Storage, home: Home, provenance: Provenance) -> 
             return None
         if newest.lineage != provenance.lineage:
             raise DataError(
-                f"{redact(home.folder)}: it was computed from another build of "
+                f"{redact(snapshot.folder)}: it was computed from another build of "
                 f"{redact(str(shards.data))}. Run `precompute` again, into a new folder. "
                 "`build --overwrite` changes a set in a way that keeps its results."
             )
@@ -114,21 +116,21 @@ def loose_tars(storage: Storage, shards: Shards) -> list[str]:
 
 
 def open_origin(storage: Storage, shards: Shards) -> Table:
-    origins = [Origin(storage, shards.data, shards.index)]
-    origins += [Origin(storage, place) for place in shards.joined]
+    origins = [Resolver(storage, shards.data, shards.index)]
+    origins += [Resolver(storage, place) for place in shards.joined]
     version = [number for origin in origins for number in origin.newest]
     version[0] = shards.version or version[0]
     return open_joined(storage, origins, version, checks=False)
 
 
 def _check_set(
-    storage: Storage, home: Home, provenance: Provenance, origin: Table, copies: Copies
+    storage: Storage, snapshot: Snapshot, provenance: Provenance, origin: Table, copies: Copies
 ) -> None:
     if any(Provenance.of(one.manifest, "") for one in origin.sets):
         check_fresh(storage, origin, _read_columns(provenance), False, provenance.pinned)
     if _has_same_tables(provenance, origin, copies):
         return
-    results = Table.of(storage, home.folder, home.manifest)
+    results = Table.of(storage, snapshot.folder, snapshot.manifest)
     inputs = Inputs(storage, origin, provenance.input_fields(), provenance.read_columns)
     _, status, found = compare_results(results, provenance, inputs)
     is_live = status == LIVE
@@ -144,7 +146,7 @@ def _check_set(
     changes = [f"{n:,} {what}" for what, own in counts.items() if (n := int((own & is_live).sum()))]
     if changes:
         raise DataError(
-            f"{redact(home.folder)}: of the samples that it was computed from, "
+            f"{redact(snapshot.folder)}: of the samples that it was computed from, "
             f"{' and '.join(changes)}. Run `precompute` again, which encodes only what has changed."
         )
 

@@ -41,7 +41,9 @@ def _has_mended_prompts(storage: Storage, table: Table) -> bool:
     if "prompt" not in table.columns:
         return False
     first = next((one for one in table.shards if one.record.live and not one.record.retired), None)
-    if not (first and first.home.folder and is_present(Field("txt", kind="text"), table.layouts)):
+    if not (
+        first and first.snapshot.folder and is_present(Field("txt", kind="text"), table.layouts)
+    ):
         return True
     places = table.places([table.shards.index(first)])
     now = table.read_columns(storage, places, ["prompt"])["prompt"]

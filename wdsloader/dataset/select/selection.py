@@ -9,8 +9,8 @@ import pyarrow as pa
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.records import MemberRecords, split_variant
 from wdsloader.dataset.format.shapes import sample_shapes
+from wdsloader.dataset.select.where import Condition, Filter
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.where import Condition, Filter
 from wdsloader.fields.field import Field, Layout
 from wdsloader.fields.member_matching import Match, find_members, match_layout
 from wdsloader.fields.pairing import Pairing, aligned_fields, needs_drift
@@ -43,7 +43,7 @@ class Bits:
         self.packed[own] = np.packbits(bits)
 
 
-class Selection:
+class RowSelection:
     """A row is *chosen* if it is live and meets the filter, and *selected* if it is usable too.
 
     It depends on nothing but the table's version and these arguments, so all ranks agree on it.
@@ -162,8 +162,11 @@ def _may_be_unfit(table: Table, fields: Mapping[str, Field]) -> np.ndarray:
     def is_uneven(uneven: Sequence[str] | None) -> bool:
         return uneven is None or any(split_variant(one)[0] in suffixes for one in uneven)
 
-    by_home = {home: [is_uneven(s.uneven) for s in home.manifest.segments] for home in table.homes}
-    return np.array([by_home[one.home][one.record.tables[0]] for one in table.shards], bool)
+    by_snapshot = {
+        snapshot: [is_uneven(s.uneven) for s in snapshot.manifest.segments]
+        for snapshot in table.snapshots
+    }
+    return np.array([by_snapshot[one.snapshot][one.record.tables[0]] for one in table.shards], bool)
 
 
 def _has_pictures(table: Table) -> bool:

@@ -25,7 +25,7 @@ class Tar(NamedTuple):
     packed: bool
 
 
-class Home:
+class Snapshot:
     """`folder` holds the manifest. Loose tars have none, and a manifest in memory.
 
     `urls` has each shard's tar under its own name. `newest` is the latest version that `follow`
@@ -47,7 +47,7 @@ class Home:
         manifest: Manifest,
         root: str | None = None,
         named: Mapping[str, str] | None = None,
-    ) -> "Home":
+    ) -> "Snapshot":
         """The tars lie under `root`, or in `folder`, but for those whose URLs are `named`."""
         urls = shard_urls(root or folder, manifest)
         if named:
@@ -70,7 +70,7 @@ class Home:
         if found.number <= self.newest.manifest.number or found.lineage != self.manifest.lineage:
             return
         named = dict(zip([record.path for record in self.manifest.shards], self.urls, strict=True))
-        newest = Home.open(storage, self.folder, found, self._root, named)
+        newest = Snapshot.open(storage, self.folder, found, self._root, named)
         for number, record in enumerate(found.shards):
             if not self.newest.has_tar(record):
                 storage.forget(newest.urls[number])
@@ -156,7 +156,7 @@ class Home:
 
 
 class Shard(NamedTuple):
-    home: Home
+    snapshot: Snapshot
     number: int  # in its manifest
     record: ShardRecord
     url: str  # of the tar under its own name

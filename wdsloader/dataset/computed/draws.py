@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
+from wdsloader.dataset.computed.provenance import Provenance
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.computed import Provenance
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field
 from wdsloader.fields.member_matching import find_members
@@ -102,7 +102,7 @@ def _setting(provenance: Provenance, option: str) -> object:
 
 
 def _computed_sets(table: Table) -> list[tuple[str, Table, Provenance]]:
-    labelled = [(redact(own.homes[0].folder), own) for own in table.sets if own.homes]
+    labelled = [(redact(own.snapshots[0].folder), own) for own in table.sets if own.snapshots]
     found = [(label, own, Provenance.of(own.manifest, label)) for label, own in labelled]
     return [(label, own, provenance) for label, own, provenance in found if provenance]
 

@@ -1,0 +1,1 @@
+"""Sets that `precompute` made: what from, and whether they still fit it."""

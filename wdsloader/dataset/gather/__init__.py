@@ -1,0 +1,1 @@
+"""From the samples that the plan names to where their members lie."""

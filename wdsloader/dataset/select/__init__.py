@@ -1,0 +1,1 @@
+"""Which samples of a table a reader takes, and which of their members."""
