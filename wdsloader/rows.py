@@ -1,7 +1,7 @@
 """`wl.rows`: a batch as one dict for each sample, for trainers that were written for those."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from PIL import Image
 
 _OF_THE_WHOLE_BATCH = {"valid", "loss_weight", "state", "stage", "scales", "cu_seqlens"}
 # Patches of all rows lie end to end: by their key, the keys of their grids and of each grid's row.
-_PATCHES = {
+PATCH_KEYS = {
     "pixel_values": ("image_grid_thw", "image_grid_row"),
     "pixel_values_videos": ("video_grid_thw", "video_grid_row"),
 }
@@ -24,7 +24,7 @@ def rows(batch: Mapping[str, Any], pil: bool = False) -> list[dict[str, Any]]:
     if not isinstance(batch, Mapping) or "field_info" not in batch:
         raise TypeError("rows takes a whole batch of a wl.Loader, with its key 'field_info'")
     fields = json.loads(batch["field_info"])
-    patches = {key: grids for key, grids in _PATCHES.items() if grids[1] in batch}
+    patches = {key: grids for key, grids in PATCH_KEYS.items() if grids[1] in batch}
     left_out = {"field_info", "mask", *_OF_THE_WHOLE_BATCH}
     left_out |= {f"{name}_mask" for name in fields}
     left_out |= {name for key, grids in patches.items() for name in (key, *grids)}
@@ -51,15 +51,15 @@ def _entry(value: Any, row: int) -> Any:
 def _field(batch: Mapping[str, Any], name: str, info: dict[str, Any], row: int, pil: bool) -> Any:
     value, is_picture = batch[name][row], "mean" in info
     masks = batch.get(f"{name}_mask")
-    if masks is None and is_picture:
-        masks = batch["mask"]
-    if value is None or masks is None:
+    if value is None or (masks is None and not is_picture):
         return value
-    if info["many"]:
-        parts = [_unpadded(one, mask) for one, mask in zip(value, masks[row], strict=True)]
+    if not info["many"]:
+        own_masks = batch["mask"] if masks is None else masks
+        present: list[Any] = contents([value], [own_masks[row]])
+    elif masks is None:  # `precompute` has cut them already.
+        present = value
     else:
-        parts = [_unpadded(value, masks[row])]
-    present: list[Any] = [part for part in parts if part is not None]
+        present = contents(value, masks[row])
     if pil and is_picture:
         # A clip that was cut to one frame is still a clip.
         is_one_frame = bool(batch["fps"][row] > 0 and batch["size"][row][0] == 1)
@@ -69,15 +69,26 @@ def _field(batch: Mapping[str, Any], name: str, info: dict[str, Any], row: int, 
     return next(iter(present), None)
 
 
-def _unpadded(value: torch.Tensor, mask: torch.Tensor) -> torch.Tensor | None:
+def contents(values: Iterable[torch.Tensor], masks: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Of those values that have any."""
+    return [content(value, mask) for value, mask in zip(values, masks, strict=True) if mask.any()]
+
+
+def content(value: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """The mask has the value's first axes. Where it has length 1, it stands for the whole axis."""
-    if not mask.any():
-        return None
-    for axis, length in enumerate(mask.shape[: value.ndim]):
-        if length > 1:
-            is_content = mask.movedim(axis, 0).reshape(length, -1).any(dim=1)
-            value = value.narrow(axis, 0, min(int(is_content.sum()), value.shape[axis]))
+    for axis, (start, stop) in enumerate(bounds(mask)[: value.ndim]):
+        if mask.shape[axis] > 1:
+            value = value.narrow(axis, start, min(stop, value.shape[axis]) - start)
     return value
+
+
+def bounds(mask: torch.Tensor) -> tuple[tuple[int, int], ...]:
+    """Where the content starts and stops on each axis."""
+    if not mask.any():
+        return ((0, 0),) * mask.ndim
+    lines = (mask.movedim(axis, 0).reshape(length, -1) for axis, length in enumerate(mask.shape))
+    places = (line.any(dim=1).nonzero() for line in lines)
+    return tuple((int(found[0]), int(found[-1]) + 1) for found in places)
 
 
 def _as_images(
