@@ -131,7 +131,7 @@ def _steady_state(
         "Warming up",
         lambda n, t: n >= _WARM_UP_BATCHES * turn and t >= warm_up and peers.all_reached("warm"),
     )
-    before, cpu, booked = loader.stats(), usage.cpu_seconds(), booked_seconds(loader)
+    before, cpu, booked = loader.stats(), usage.cpu_seconds(), booked_seconds(loader).copy()
     elapsed = drain("Timing", lambda n, t: n >= batches if batches else t >= seconds)
     cpu, booked = usage.cpu_seconds() - cpu, booked_seconds(loader) - booked
     figures = _figures(before, loader.stats(), elapsed, cpu, booked)
