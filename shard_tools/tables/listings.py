@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from shard_tools.build.presets import KEY_NAMES
+from shard_tools.build.signatures import unsigned
 from shard_tools.tables.formats import (
     TABLE_ENDINGS,
     Row,
@@ -102,9 +103,7 @@ class Listing:
                 f"{row.place}: there is no column {self._keys[0]!r}. The columns found are: "
                 f"{', '.join(row.values)}. Name the one with the keys with --key."
             )
-        values = {
-            n: v.item() if getattr(v, "ndim", None) == 0 else v for n, v in row.values.items()
-        }
+        values = {name: _as_stored(value) for name, value in row.values.items()}
         key, shard = values.pop(key_column), values.pop(spelt.get("shard", ""), None)
         if key is None or not (key := str(key).strip()):
             raise DataError(f"{row.place}: the row has no {key_column}")
@@ -112,6 +111,13 @@ class Listing:
             column = self.columns.setdefault(name, [])
             column += itertools.chain([ABSENT] * (len(self.names) - len(column)), [value])
         self.names.append(Name(key, str(shard or "").strip()))
+
+
+def _as_stored(value: Any) -> Any:
+    """A plain value. URLs lose their signatures, as they do in `build`."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    return unsigned(value) if isinstance(value, str) else value
 
 
 def _files(storage: Storage, place: str) -> list[str]:

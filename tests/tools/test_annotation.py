@@ -165,3 +165,12 @@ def test_a_set_of_the_first_format_gets_a_second_version(tmp_path):
     assert annotate(out / "data.txt", [{"key": key, "new": 1}]).version == 2
     assert remove(out, [key], purge=True).purged == 1
     assert verify(out, decode=True).faults == []
+
+
+def test_a_tables_urls_lose_their_signatures(out):
+    signed = "https://me:SECRET@example.invalid/{}.png?X-Amz-Signature=SECRET".format
+    annotate(out, [{"key": n, "url": signed(n)} for n in range(2)])
+    assert columns(out, "key", "url")["000000001"] == {"url": "https://example.invalid/1.png"}
+    assert remove(out, [signed(1)], on="url").removed == 1
+    with pytest.raises(wl.DataError, match=r"7\.png'"):
+        remove(out, [signed(7)], on="url")
