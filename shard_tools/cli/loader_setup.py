@@ -9,6 +9,7 @@ from wdsloader import Area, Field, Frames
 from wdsloader.config import parse_option, read_config
 from wdsloader.dataset.format.index import Layout
 from wdsloader.dataset.open import Dataset
+from wdsloader.dataset.select.fields import settle_fields
 from wdsloader.dataset.shards import split_data
 from wdsloader.fields.field import DEFAULT_FIELDS, parse_fields
 from wdsloader.geometry.policy import describe as describe_option
@@ -42,13 +43,13 @@ def loader_options(
     is_sized = options.get("batch_size") is not None or options.get("max_tokens") is not None
     if config and is_sized:
         return options
-    layouts = _layouts(options)
+    layouts, defaults = _look_at_data(options)
     if not is_sized:
         has_clips = any(slot.kind == "video" for layout in layouts for slot in layout)
         options["batch_size"] = _CLIP_BATCH if has_clips else _IMAGE_BATCH
     if config:
         return options
-    chosen = parse_fields(options.get("fields") or _fields_found(layouts))
+    chosen = parse_fields(options.get("fields") or _fields_found(layouts, defaults))
     has_pictures = any(f.kind == "picture" for f in present_fields(chosen, layouts).values())
     return (_BOUNDS if has_pictures else {}) | options | {"fields": chosen}
 
@@ -63,20 +64,22 @@ def parse_settings(settings: list[str] | None) -> dict[str, Any]:
     return options
 
 
-def _layouts(options: dict[str, Any]) -> list[Layout]:
-    """Which members the samples have."""
+def _look_at_data(options: dict[str, Any]) -> tuple[list[Layout], dict[str, Field]]:
+    """Which members the samples have, and the fields that a Loader would read by default."""
     anything = {"target": Field("tgt", optional=True)}
+    layouts, defaults = [], parse_fields(DEFAULT_FIELDS)
     with Storage(options.get("storage_options"), options.get("transfer")) as storage:
-        return [
-            layout
-            for shards in split_data(options["data"])
-            for layout in Dataset(storage, replace(shards, fields=anything, where=None)).layouts
-        ]
+        for shards in split_data(options["data"]):
+            table = Dataset(storage, replace(shards, fields=anything, where=None)).table
+            layouts += table.layouts
+            if (prompt := settle_fields(storage, table, None)["prompt"]).columns:
+                defaults["prompt"] = prompt  # as `annotate` has mended it
+    return layouts, defaults
 
 
-def _fields_found(layouts: list[Layout]) -> dict[str, Field] | None:
+def _fields_found(layouts: list[Layout], defaults: dict[str, Field]) -> dict[str, Field] | None:
     """Those of the usual fields that the data has. Lacking src and tgt, its commonest picture."""
-    found = present_fields(parse_fields(DEFAULT_FIELDS), layouts)
+    found = present_fields(defaults, layouts)
     if not found.keys() & {"source", "target"}:
         if not (pictures := shape_fields(layouts)):
             return None  # The Loader then says what it looked for and what is there.

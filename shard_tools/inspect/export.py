@@ -16,6 +16,7 @@ from shard_tools.inspect.reading import chosen_samples, measured_fields
 from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.shapes import stored_shapes
 from wdsloader.dataset.resolve.resolver import open_set
+from wdsloader.dataset.select.fields import settle_fields
 from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import FieldsOption, parse_fields
@@ -58,7 +59,8 @@ def export(
     given = parse_fields(fields).get("prompt") if fields else None
     stored = None if given is None or given.is_column else given
     # Where `annotate` has mended a prompt, that is the one that a loader delivers.
-    is_mended = given is None and types.get("prompt") == pa.string()
+    is_mended = given is None and bool(settle_fields(storage, source, None)["prompt"].columns)
+    is_mended &= types.get("prompt") == pa.string()
     if is_mended:
         del types["prompt"]
     names = {name: _free_name(name, types) for name in types}

@@ -9,17 +9,14 @@ from shard_tools.cli.console import track
 from shard_tools.inspect.opening import present_fields, shape_fields
 from wdsloader import DataError, Field
 from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.format.records import split_variant
 from wdsloader.dataset.format.shapes import leading_shapes
 from wdsloader.dataset.select.where import Filter, parse_where
 from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Table
-from wdsloader.fields.field import FieldsOption, parse_fields
+from wdsloader.fields.field import FieldsOption, Slot, parse_fields
 from wdsloader.fields.member_matching import describe_suffixes, find_members
 from wdsloader.storage import Storage, parent, redact
-
-
-def column_names(storage: Storage, data: Table) -> list[str]:
-    return ["key", *data.columns]
 
 
 def label_of(data: Table) -> str:
@@ -52,7 +49,19 @@ def chosen_samples(
         kept = np.flatnonzero(chooser.keeps(columns, shapes, ~shard.removed))
         for positions, tar, index, rows in data.indexed(storage, places[kept]):
             own = {name: columns[name].take(kept[positions]) for name in data.columns}
-            yield shard.number, tar, index.without_columns().take(rows).with_columns(own)
+            chosen = index.without_columns().take(rows).with_columns(own)
+            yield shard.number, tar, _as_first_variant(chosen) if data.variants > 1 else chosen
+
+
+def _as_first_variant(index: ShardIndex) -> ShardIndex:
+    """`tgt@0.npy` becomes `tgt.npy`, which is what fields look for."""
+
+    def unmarked(slot: Slot) -> Slot:
+        suffix, variant = split_variant(slot.suffix)
+        return slot._replace(suffix=suffix) if variant == 0 else slot
+
+    layouts = [tuple(map(unmarked, layout)) for layout in index.layouts]
+    return ShardIndex(index.table, layouts, index.tar, index.digest, index.format)
 
 
 def member_places(index: ShardIndex, field: Field) -> np.ndarray:

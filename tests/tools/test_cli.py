@@ -39,11 +39,11 @@ def test_help_and_the_shard_tools_never_import_torch(tmp_path):
 
 def test_results_as_text_and_as_json(tmp_path, capsys):
     table, out = write_csv(tmp_path, 3), tmp_path / "out"
-    (tmp_path / "t.csv").write_text("key,task\n0,add\n")
+    (tmp_path / "t.csv").write_text("target_path,task\nimg/0b.jpg,add\n")
     for arguments in (
         ["build", table, out],
         ["index", out],
-        ["annotate", out, tmp_path / "t.csv"],
+        ["annotate", out, tmp_path / "t.csv", "--on=target_path"],
         ["verify", out],
         ["stats", out],
     ):

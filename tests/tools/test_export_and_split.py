@@ -49,7 +49,8 @@ def test_groups_stay_on_their_side_as_the_set_grows(tmp_path):
     val = {row["scene"] for row in before.values() if row["split"] == "val"}
     assert (first.val, first.train, first.notes) == (2 * len(val), 200 - 2 * len(val), [])
     assert sorted(val)[:4] == [8, 9, 39, 46]  # for ever, or validation samples would be trained on
-    build([pair | {"scene": float(n)} for n in range(100)], out, append=True, workers=1)
+    later = [pairs(2)[1] | {"scene": float(n)} for n in range(100)]
+    build(later, out, append=True, workers=1)
     assert all((r["split"] == "val") == (r["scene"] in val) for r in rows(out, table).values())
     chosen = wl.Shards(out, where=[("split", "==", "val")])
     assert len(wl.Loader(chosen, batch_size=1)) == 3 * len(val)

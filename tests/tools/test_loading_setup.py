@@ -8,6 +8,7 @@ from tests.samples import MIXED_SHAPES, image_bytes, noise, npy_bytes, triple, w
 from tests.tools.running import call, result
 
 PICTURE = image_bytes(noise(32, 48))
+MASK = image_bytes(np.tri(32, 48, dtype=np.uint8) * 255)
 
 
 def options(data=None, config=None, settings=(), **flags):
@@ -89,8 +90,8 @@ def test_a_mistake_ends_in_one_line(command, arguments, cause, tmp_path, monkeyp
 
 def test_indexes_elsewhere_joined_sets_and_excluded_keys(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    keys = write_set(tmp_path / "tars", (3,))
-    write_tar(tmp_path / "masks/a.tar", {f"{key}.mask.png": PICTURE for key in keys})
+    keys = write_set(tmp_path / "tars", (3,), [(1, 32, 48)])
+    write_tar(tmp_path / "masks/a.tar", {f"{key}.mask.png": MASK for key in keys})
     index("tars", out="indexes", workers=1)
     index("masks", workers=1)
     data = ["--set", "data={data: tars, index: indexes, join: [masks], exclude: ['0001']}"]

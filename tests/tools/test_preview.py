@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 import wdsloader as wl
-from shard_tools import build
+from shard_tools import annotate, build
 from shard_tools.inspect.preview.cards import Viewer
 from shard_tools.inspect.preview.lettering import fit
 from tests.samples import clock_clip, image_bytes, noise, triple, write_set, write_tar
@@ -168,3 +168,13 @@ def test_a_state_shows_what_came_next(tmp_path, capsys):
         (planned,) = result(capsys, "plan", *flags)["batches"]
         assert [row["key"] for row in rows] == batches[5]["key"]
         assert [sample["key"] for sample in planned["samples"]] == batches[5]["key"]
+
+
+def test_a_mended_prompt_and_a_held_out_sample_are_shown(tmp_path, capsys):
+    build(pairs(3), out := tmp_path / "out", workers=1)
+    annotate(out, [{"key": 0, "prompt": "mended", "split": "test"}])
+    page = tmp_path / "p.html"
+    shown = result(capsys, "preview", out, "-o", page)["rows"]
+    assert sorted(int(row["key"]) for row in shown if row["valid"]) == [1, 2]
+    assert result(capsys, "preview", out, "-o", page, "--key=0")["rows"][0]["key"] == "000000000"
+    assert "mended" in Page(page).text and "edit 0" not in Page(page).text

@@ -259,5 +259,6 @@ def test_every_tool_on_s3(out, s3_server, bucket, tmp_path):  # noqa: F811
     assert stats(url, **remote).columns["n"]["samples"] == 1
     export(url, tmp_path / "all.parquet", **remote)
     prompts = pq.read_table(tmp_path / "all.parquet")["prompt"].to_pylist()
-    assert sorted(prompts) == [f"edit {n}" for n in left(url, **remote)]
+    assert sorted(prompts) == [f"edit {n}" for n in (0, 3, 4, 5)]
+    assert left(wl.Shards(url, where=[("split", "in", ["train", "val"])]), **remote) == [0, 3, 4, 5]
     assert export(url, f"{bucket}/all.parquet", **remote).samples == 4

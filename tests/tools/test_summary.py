@@ -4,8 +4,9 @@ import pytest
 from PIL import Image
 
 import wdsloader as wl
-from shard_tools import build, remove, stats
+from shard_tools import build, precompute, remove, stats
 from tests.samples import clock_clip
+from tests.tools.encoders import vae
 from tests.tools.making import picture
 from tests.tools.running import call
 
@@ -67,3 +68,8 @@ def test_doubtful_samples_quantiles_and_where(tmp_path, capsys):
     assert (some.samples, some.duplicates, some.members["txt"]["samples"]) == (4, 0, 4)
     assert "such as 000000001" in call(capsys, "stats", tmp_path, "--where=n<2")[1]
     assert "'nope'" in call(capsys, "stats", tmp_path, "--where=nope<2")[2]
+
+
+def test_a_set_with_variants_is_measured_by_its_first(data, out):
+    precompute(data, out, vae, variants=2, flip=0.5, batch_size=12)
+    assert stats(out).shapes == {"1x2x3": 12}

@@ -50,7 +50,6 @@ def command(
         examples = ", ".join(result.unknown_examples)
         warn(f"no sample matches {counted(result.unknown, 'row')} of the table, such as {examples}")
     columns = ", ".join(f"{name} ({type})" for name, type in result.columns.items())
-    say(
-        f"Wrote {columns} for {result.matched:,} of {counted(result.samples, 'sample')}."
-        + f" The newest version is {result.version}." * bool(result.version)
-    )
+    say(f"Wrote {columns} for {result.matched:,} of {counted(result.samples, 'sample')}.")
+    if result.version:
+        say(f"The newest version is {result.version}.")

@@ -65,12 +65,15 @@ def command(
         return
     if (fewest := min(rank["batches"] for rank in result["ranks"])) < _FEW_BATCHES:
         warn(f"the figures are rough: a rank timed only {fewest} of its batches. Time it longer.")
-    print_json(result) if as_json else _print_table(result)
+    if as_json:
+        return print_json(result)
+    _print_table(result)
 
 
 def _print_table(result: dict[str, Any]) -> None:
     rows = [(str(rank["rank"]), rank) for rank in result["ranks"]]
-    rows += [("total", result)] * (len(rows) > 1)
+    if len(rows) > 1:
+        rows.append(("total", result))
     workers = counted(result["workers"], "DataLoader worker")
     say(
         *(f"{name:<12}{value}" for name, value in result["options"].items()),

@@ -71,12 +71,15 @@ def command(
         if key or where:
             chosen = narrowed(chosen, key, where)
         facts = [f"{name}: {value}" for name, value in describe(chosen).items()]
-        facts += [f"where {text}" for text in where or ()] + ["steps from a state"] * bool(state)
-        title = "; ".join(facts + [f"rank {rank} of {ranks}"] * (ranks > 1))
+        facts += [f"where {text}" for text in where or ()]
+        if state:
+            facts.append("steps from a state")
+        if ranks > 1:
+            facts.append(f"rank {rank} of {ranks}")
         with Loader(**chosen | cluster) as loader:
             move_to(loader, state, step)
             finders = ColumnFinder(chosen), OriginFinder(chosen)
-            rows = preview(loader, out, title, samples, step, side, *finders)
+            rows = preview(loader, out, "; ".join(facts), samples, step, side, *finders)
     if as_json:
         return print_json({"file": str(out), "options": describe(chosen), "rows": rows})
     fillers = sum(not row["valid"] for row in rows)

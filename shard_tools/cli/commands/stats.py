@@ -43,17 +43,19 @@ def command(
     )
     if as_json:
         return print_json(result)
+    clips = counted(result.clips, "clip")
+    if result.clips:
+        clips += f" ({result.seconds:,.0f} s)"
     say(
         f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}, "
-        f"{in_bytes(result.bytes)}: {counted(result.images, 'image')} and "
-        f"{counted(result.clips, 'clip')}" + f" ({result.seconds:,.0f} s)" * bool(result.clips)
+        f"{in_bytes(result.bytes)}: {counted(result.images, 'image')} and {clips}"
     )
     if result.version:
         say(f"This is version {result.version}, with {counted(result.removed, 'sample')} removed.")
     if result.unusable:
         say(f"{result.unusable:,} have an unusable member. `wdsloader verify` lists them.")
     findings = [
-        (title, count, "such as " * bool(count) + ", ".join(result.examples.get(name, ())))
+        (title, count, f"such as {', '.join(result.examples[name])}" if count else "")
         for name, title in _FINDINGS.items()
         if (count := getattr(result, name)) is not None
     ]
@@ -97,5 +99,7 @@ def _describe(name: str, column: dict[str, Any]) -> str:
     if "min" in column:
         return f"{column['type']}: {column['min']} to {column['max']}"
     values = [f"{value[:30]} ({count:,})" for value, count in column.get("values", {}).items()]
-    shown = ", ".join(values[:_VALUES_SHOWN]) + ", ..." * (len(values) > _VALUES_SHOWN)
+    shown = ", ".join(values[:_VALUES_SHOWN])
+    if len(values) > _VALUES_SHOWN:
+        shown += ", ..."
     return f"{column['type']}: {shown}" if values and not name.endswith("_hash") else column["type"]

@@ -76,29 +76,27 @@ class Viewer:
         mask, valid = batch["mask"], batch["valid"]
         count = min(len(mask), rows or len(mask))
         if "cu_seqlens" in batch:
-            tokens = int(batch["cu_seqlens"][-1])
-            shown = f", the first {count} shown" * (count < len(mask))
-            return Section(
-                f"{title}: {len(mask)} rows, packed into {tokens:,} tokens{shown}",
-                [self._card(batch, row, not mask[row].all()) for row in range(count)],
-            )
-        content = int(mask.count_nonzero()) / max(1, mask[0].numel() * int(valid.sum()))
-        facts = [
-            f"{len(mask)} x {_times(mask.shape[2:])} (rows x frames x height x width)",
-            f"{1 - content:.1%} padding" if valid.any() else "only fillers",
-            *[f"the first {count} shown"] * (count < len(mask)),
-        ]
-        masked = not mask.all()
-        return Section(
-            f"{title}: {', '.join(facts)}", [self._card(batch, row, masked) for row in range(count)]
-        )
+            facts = [f"{len(mask)} rows, packed into {int(batch['cu_seqlens'][-1]):,} tokens"]
+            masked = [not mask[row].all() for row in range(count)]
+        else:
+            content = int(mask.count_nonzero()) / max(1, mask[0].numel() * int(valid.sum()))
+            facts = [
+                f"{len(mask)} x {_times(mask.shape[2:])} (rows x frames x height x width)",
+                f"{1 - content:.1%} padding" if valid.any() else "only fillers",
+            ]
+            masked = [not mask.all()] * count
+        if count < len(mask):
+            facts.append(f"the first {count} shown")
+        cards = [self._card(batch, row, masked[row]) for row in range(count)]
+        return Section(f"{title}: {', '.join(facts)}", cards)
 
     def _card(self, batch: Mapping[str, Any], row: int, masked: bool) -> Card:
         tiles, values, remarks = [], [], []
         for name, format in self.formats.items():
             if format:
                 tiles += (found := self._tiles(name, format, batch, row))
-                remarks += [f"no {name}"] * (not found)
+                if not found:
+                    remarks.append(f"no {name}")
             elif name != "prompt" or not isinstance(batch[name][row], str):
                 values.append(f"{name}: {_in_words(batch[name][row])}")
         if (pair := self._difference(batch, row)) and pair[0].any():
@@ -109,22 +107,15 @@ class Viewer:
             tiles.append(self._tile("mask", batch["mask"][row], None, PixelFormat("float32")))
         columns = self.columns_of(batch["shard"][row], batch["key"][row]) if self.columns_of else {}
         values += [f"{n}: {_in_words(v)}" for n, v in columns.items() if n not in self.formats]
-        fps, has_text = float(batch["fps"][row]), isinstance(batch.get("prompt"), list)
-        facts = [
-            _times(batch["size"][row].tolist()) + f" at {fps:.3g} fps" * bool(fps),
-            f"stored {_times(batch['original_size'][row].tolist()[-2:])}",
-            *([f"{int(batch['tokens'][row]):,} tokens"] if "cu_seqlens" in batch else []),
-            *["flipped"] * bool(batch["flipped"][row]),
-            *remarks,
-        ]
+        has_text = isinstance(batch.get("prompt"), list)
         return Card(
             key=batch["key"][row],
             shard=batch["shard"][row],
             valid=bool(batch["valid"][row]),
             prompt=_in_words(batch["prompt"][row]) if has_text else None,
-            facts=", ".join(facts),
+            facts=", ".join([*_geometry_in_words(batch, row), *remarks]),
             values=values,
-            fps=fps,
+            fps=float(batch["fps"][row]),
             tiles=tiles,
         )
 
@@ -176,6 +167,18 @@ class Viewer:
                 add_stripes(picture, mask[0, number])
             frames[int(number)] = picture
         return Tile(label, frames, length)
+
+
+def _geometry_in_words(batch: Mapping[str, Any], row: int) -> list[str]:
+    size = _times(batch["size"][row].tolist())
+    if fps := float(batch["fps"][row]):
+        size += f" at {fps:.3g} fps"
+    facts = [size, f"stored {_times(batch['original_size'][row].tolist()[-2:])}"]
+    if "cu_seqlens" in batch:
+        facts.append(f"{int(batch['tokens'][row]):,} tokens")
+    if batch["flipped"][row]:
+        facts.append("flipped")
+    return facts
 
 
 def _mask_of(name: str, batch: Mapping[str, Any]) -> torch.Tensor:

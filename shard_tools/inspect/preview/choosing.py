@@ -12,7 +12,8 @@ from wdsloader import DataError, Shards
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.resolve.resolver import open_set
-from wdsloader.dataset.select.where import parse_where
+from wdsloader.dataset.select.selection import SPLIT
+from wdsloader.dataset.select.where import Condition, parse_where
 from wdsloader.dataset.shards import split_data
 from wdsloader.dataset.table import Table
 from wdsloader.legacy.computed import OLD_STAMP
@@ -24,20 +25,28 @@ def narrowed(options: dict[str, Any], keys: list[str] | None, where: WhereOption
     sets, missing = [], set(keys or ())
     with Storage(options.get("storage_options"), options.get("transfer")) as storage:
         for shards in split_data(options["data"]):
+            table = _open(storage, shards)
             conditions = [*parse_where(shards.where), *(parse_conditions(where) or ())]
+            conditions += on_any_side(table)
             if keys:
-                found = _stored_keys(storage, _open(storage, shards), keys)
+                found = _stored_keys(storage, table, keys)
                 missing -= set(found.values())
                 conditions.append(("key", "in", list(found)))
             own = replace(
                 shards, where=conditions, weight=None, fields=shards.fields or options.get("fields")
             )
-            sets += [own] * bool(Dataset(storage, own).counts.any())
+            if Dataset(storage, own).counts.any():
+                sets.append(own)
     if missing:
         warn(f"no sample has the key {', '.join(sorted(missing))}, or it has been removed")
     if not sets:
         raise DataError("no usable sample is left by --key, --where and the recipe's own `where`")
     return options | {"data": sets, "resampled": False, "batches_per_epoch": None}
+
+
+def on_any_side(table: Table) -> list[Condition]:
+    """A condition that every sample meets, and that keeps a Loader from holding any out."""
+    return [Condition(SPLIT, "not in", [])] if SPLIT in table.columns else []
 
 
 def _stored_keys(storage: Storage, data: Table, keys: list[str]) -> dict[str, str]:

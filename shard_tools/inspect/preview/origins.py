@@ -6,6 +6,7 @@ from typing import Any
 
 from shard_tools.cli.console import warn
 from shard_tools.inspect.preview.cards import Section, Tile, Viewer
+from shard_tools.inspect.preview.choosing import on_any_side
 from wdsloader import Area, DataError, Frames, Loader, Shards
 from wdsloader.dataset.computed.provenance import Provenance
 from wdsloader.dataset.resolve.resolver import open_set
@@ -47,14 +48,15 @@ def _origin_of(storage: Storage, shard: Shard) -> Shards | None:
     places = [str(one) for one in (origin.data if isinstance(origin.data, list) else [origin.data])]
     if not fields or not all(os.path.exists(one) or set("*{") & set(one) for one in places):
         return None
-    lineage = open_set(storage, origin.data, index=origin.index).lineage
-    if provenance.versioned and lineage != provenance.lineage:
+    table = open_set(storage, origin.data, index=origin.index)
+    if provenance.versioned and table.lineage != provenance.lineage:
         return None  # In another build, the same keys name other samples.
-    return Shards(origin.data, fields=fields, index=origin.index)
+    return Shards(origin.data, fields=fields, where=on_any_side(table), index=origin.index)
 
 
 def _tiles(origin: Shards, keys: list[str], viewer: Viewer) -> dict[str, list[Tile]]:
-    chosen, side = replace(origin, where=[("key", "in", keys)]), 2 * viewer.side
+    chosen = replace(origin, where=[*(origin.where or ()), ("key", "in", keys)])
+    side = 2 * viewer.side
     try:
         with Loader(
             chosen, resize=Area(side, side), frames=Frames(17), batch_size=1, rank=0, world_size=1
