@@ -38,7 +38,7 @@ class Runner:
             assert self._changed.wait_for(lambda: self.is_over or self._is_waiting, 120)
 
     def kill(self):
-        if not self.is_over:
+        if self._thread.ident is not None and not self.is_over:
             self.is_killed = True
             self.advance()
 
@@ -65,7 +65,7 @@ class Runner:
 @contextmanager
 def stepping():
     """Inside, a `Runner`'s thread asks before each step, and so do the threads that it starts."""
-    start = threading.Thread.start
+    start, unlink = threading.Thread.start, os.unlink
 
     def current():
         return getattr(threading.current_thread(), "runner", None)
@@ -75,10 +75,11 @@ def stepping():
         start(thread)
 
     def asking(call):
-        def step(*arguments, **options):
-            if runner := current():
+        def step(path, *arguments, **options):
+            is_idle = call is unlink and not options and not os.path.lexists(path)
+            if (runner := current()) and not is_idle:
                 runner.before_step()
-            return call(*arguments, **options)
+            return call(path, *arguments, **options)
 
         return step
 

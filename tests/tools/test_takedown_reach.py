@@ -1,0 +1,96 @@
+"""A takedown reaches computed sets, what killed tools left, and tools that run beside it."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+import wdsloader as wl
+from shard_tools import annotate, build, precompute, remove, verify, versions
+from tests.samples import valid_keys
+from tests.tools.encoders import text_encoder, vae
+from tests.tools.making import snapshot
+from tests.tools.precomputing import rows
+from tests.tools.racing import Runner, files_holding, stepping
+
+
+def keys(data):
+    return sorted(one["key"] for one in wl.read(data, fields={"prompt": "txt"}))
+
+
+@contextmanager
+def interrupted(step, ending, other):
+    """`other` runs whole, just before the first `step` that puts a file with that ending there."""
+    call, waiting = getattr(os, step), [other]
+
+    def after_other(source, target):
+        if str(target).endswith(ending) and waiting:
+            waiting.pop()()
+        call(source, target)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, step, after_other)
+        yield
+    assert not waiting
+
+
+def test_a_purge_reaches_all_that_was_computed_and_their_running_jobs(data, out, tmp_path):
+    precompute(data, out, vae, batch_size=12)
+    precompute(out, text := tmp_path / "text", text_encoder, fields={"prompt": "txt"})
+    running = wl.Loader(out, batch_size=4)
+    assert "03" in valid_keys(running)
+    assert remove(data, ["03"], purge=True).computed == [str(out), str(text)]
+    assert len(keys(data)) == 11
+    assert sorted(valid_keys(running)) == keys(out) == keys(text) == keys(data)
+    assert files_holding(tmp_path, "edit 3") == []
+    before = snapshot(tmp_path)
+    remove(data, ["03"], purge=True)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_computed_set_that_cant_be_reached_is_named(data, out, tmp_path):
+    precompute(data, out, vae, batch_size=12)
+    away = out.rename(tmp_path / "away")
+    with pytest.raises(wl.DataError, match=f"--forget {out}"):
+        remove(data, ["03"])
+    assert "03" not in keys(data)
+    with pytest.raises(wl.DataError, match="precompute"):
+        wl.Loader(away, batch_size=4)
+    away.rename(out)
+    with pytest.raises(wl.DataError, match="still there"):
+        remove(data, forget=out)
+    remove(data, ["03"])
+    assert keys(out) == keys(data)
+    shutil.rmtree(out)
+    assert remove(data, ["04"], forget=out).computed == remove(data, ["05"]).computed == []
+
+
+def test_a_purge_erases_what_a_killed_append_left(data):
+    def append():
+        build(rows(range(12, 15)), data, append=True, workers=1)
+
+    with stepping():
+        runner = Runner(append)
+        while not list(data.glob("wds_data-*.tar")):
+            runner.advance(1)
+        runner.kill()
+    append()
+    remove(data, ["13"], purge=True)
+    assert files_holding(data, "edit 13") == []
+
+
+def test_a_slow_purge_does_not_put_back_what_a_faster_one_erased(data):
+    with interrupted("replace", "_0000.tar", lambda: remove(data, ["03"], purge=True)):
+        remove(data, ["01"], purge=True)
+    assert files_holding(data, "edit 3") == verify(data, workers=1).faults == []
+    assert len(keys(data)) == 10
+
+
+def test_a_clean_up_spares_a_column_that_is_written_as_an_old_version_had_it(data):
+    scores = [[{"key": "00", "score": score}] for score in (5, 6)]
+    for table in scores:
+        annotate(data, table)
+    with interrupted("link", "000004.json", lambda: versions(data, clean=True, keep=1)):
+        annotate(data, scores[0])
+    assert verify(data, workers=1).faults == []
