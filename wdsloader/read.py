@@ -48,7 +48,7 @@ def _read_all(
 ) -> Iterator[dict[str, Any]]:
     recipe = make_recipe(Options(sets, dtype="uint8"))  # which casts no array
     with storage:
-        datasets = [Dataset(storage, shards, pairing=False) for shards in sets]
+        datasets = [Dataset(storage, shards) for shards in sets]
         check_spelling([(dataset.table, dataset.fields) for dataset in datasets])
         for dataset in datasets:
             reading = Reading(dataset.name, dataset.fields, dataset.leading, recipe)

@@ -11,7 +11,7 @@ from shard_tools.edit.changing import change, set_folder
 from wdsloader import DataError, Field
 from wdsloader.checks import check_positive
 from wdsloader.dataset.format.columns import LIVE
-from wdsloader.dataset.select.selection import SPLIT
+from wdsloader.dataset.select.held_out import SPLIT
 from wdsloader.dataset.shards import PathOrUrl
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.draft import Draft

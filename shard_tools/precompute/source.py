@@ -42,7 +42,7 @@ class Source:
     def __init__(self, storage: Storage, shards: Shards, options: Options, variants: int | None):
         self.storage, self.options, self._asked = storage, options, (shards, variants)
         given = shards.fields or options.fields
-        self.chosen = Dataset(storage, replace(shards, fields=given), pairing=True)
+        self.chosen = Dataset(storage, replace(shards, fields=given), purpose="encoding")
         self.fields, self.label = dict(self.chosen.fields), self.chosen.label
         if given is None and "prompt" not in self.chosen.table.columns:
             # The default prompt is the one that `annotate` has mended, should it ever do so.
@@ -55,7 +55,7 @@ class Source:
         self.dataset = self.chosen
         if shards.where or (self.folder and len(self.chosen.samples) < len(snapshots[0].urls)):
             own = self.chosen.version
-            self.dataset = Dataset(storage, self.shards, agree=lambda _: own, pairing=True)
+            self.dataset = Dataset(storage, self.shards, agree=lambda _: own, purpose="encoding")
         self.table = self.dataset.table
         self.variants = self._settle_variants(variants)
         read_columns = list(DRIFT_COLUMNS) if needs_drift(self.fields) else []

@@ -123,7 +123,7 @@ def test_a_folder_that_differs_from_its_manifest_is_refused(folder):
     ],
 )
 def test_nothing_to_read_is_an_error(tmp_path, name, message, monkeypatch):
-    monkeypatch.setattr("wdsloader.dataset.resolve.paths.MAX_SHARDS", 1000)
+    monkeypatch.setattr("wdsloader.dataset.resolve.patterns.MAX_SHARDS", 1000)
     with pytest.raises(wl.DataError, match=message):
         keys_of(tmp_path / name)
 

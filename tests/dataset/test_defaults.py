@@ -37,6 +37,26 @@ def test_a_mended_prompt_is_delivered(tmp_path):
     assert edits(tmp_path, fields={"target": "tgt", "prompt": "txt"}) == [0, 1, 2]
 
 
+def test_a_column_that_build_did_not_take_for_the_prompt_is_no_mended_one(tmp_path):
+    rows = [row | {"edit": row["prompt"], "prompt": "scene 99"} for row in pairs(4)]
+    build(tmp_path, rows, prompt="edit", shard_samples=2)
+    assert edits(tmp_path) == [0, 1, 2, 3]
+    shard_tools.annotate(tmp_path, [{"key": "000000003", "prompt": "mended 13"}])
+    with pytest.raises(wl.DataError, match="column:caption;txt"):
+        edits(tmp_path)
+    shard_tools.annotate(tmp_path, [{"key": n, "prompt": f"mended {10 + n}"} for n in range(3)])
+    assert edits(tmp_path) == [10, 11, 12, 13]
+
+
+@pytest.mark.parametrize(
+    ("member", "count"), [("ref", 1), ("ref_2", 1), ("reference", 1), ("refined", 0)]
+)
+def test_references_are_known_by_their_usual_names(tmp_path, member, count):
+    write_tar(tmp_path / "a.tar", triple("a") | {f"a.{member}.png": image_bytes(noise(8, 8))})
+    (sample,) = wl.read(tmp_path)
+    assert len(sample.get("references", [])) == count
+
+
 def test_references_are_delivered_if_any_sample_has_them(tmp_path):
     references = {f"b.ref{n}.png": image_bytes(noise(8, 8 * (n + 1))) for n in range(2)}
     write_tar(tmp_path / "with/a.tar", triple("a") | triple("b") | references)
@@ -76,6 +96,15 @@ def test_an_exact_key_in_exclude_fits_no_other(tmp_path):
     assert [sample["key"] for sample in left] == ["7", "007"]
     with pytest.raises(wl.DataError, match="fits several"):
         list(wl.read(wl.Shards(tar, exclude=["7.0"]), fields={"prompt": "txt"}))
+
+
+def test_a_key_in_exclude_that_several_samples_have_is_refused(tmp_path):
+    one = write_tar(tmp_path / "a.tar", triple("0") | triple("1"))
+    write_tar(tmp_path / "b.tar", triple("0", seed=1) | triple("2"))
+    assert edits(wl.Shards(tmp_path, exclude=["1"])) == [0, 0, 2]
+    assert edits(wl.Shards([one, one], exclude=["0"])) == [1, 1]
+    with pytest.raises(wl.DataError, match="several samples have the key '0'"):
+        edits(wl.Shards(tmp_path, exclude=["0"]))
 
 
 @pytest.mark.parametrize(

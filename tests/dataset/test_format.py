@@ -176,9 +176,9 @@ def test_only_shards_with_unlike_pairs_are_read_to_find_them(tmp_path, monkeypat
     shard_tools.index(tmp_path, workers=1)
     with monkeypatch.context() as patched:
         patched.setattr(Storage, "fetch", None)
-        assert Dataset(Storage(), wl.Shards(tmp_path), training=True).counts.tolist() == [1]
+        assert Dataset(Storage(), wl.Shards(tmp_path), purpose="training").counts.tolist() == [1]
     add(tmp_path, "b.tar", triple("b") | {"b.src.jpg": image_bytes(noise(8, 64), "JPEG")})
-    dataset = Dataset(storage := Storage(), wl.Shards(tmp_path), training=True)
+    dataset = Dataset(storage := Storage(), wl.Shards(tmp_path), purpose="training")
     assert dataset.unusable_counts.tolist() == [0, 1]
     assert "another aspect ratio" in next(dataset.left_out(storage, [1])).cause
 

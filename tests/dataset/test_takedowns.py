@@ -106,8 +106,10 @@ def test_an_outage_is_not_taken_for_no_later_version(folder, server, clock):
             with pytest.raises(wl.DataError, match="503"):
                 Dataset(storage, wl.Shards(f"{server.url}/{name}"))
         clock.seconds += 59
-        with pytest.raises(wl.DataError, match="503"):
-            running.taken_down(storage, np.arange(6))
+        for status in (503, 401, 403, 400):  # The last three: credentials have expired.
+            server.versions = status
+            with pytest.raises(wl.DataError, match=str(status)):
+                running.taken_down(storage, np.arange(6))
         server.versions, server.missing = None, 403  # as from a bucket that can't be listed
         assert np.flatnonzero(running.taken_down(storage, np.arange(6))).tolist() == [3]
 

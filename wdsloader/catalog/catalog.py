@@ -115,7 +115,7 @@ def _open(storage: Storage, sets: Sequence[Shards], agree: Agree) -> list[Datase
     for number, shards in enumerate(sets):
         with problems.noting():
             version = functools.partial(agree, _name_for_ranks(number, shards))
-            opened.append(Dataset(storage, shards, cache, version, training=True))
+            opened.append(Dataset(storage, shards, cache, version, purpose="training"))
     problems.refuse()
     check_spelling([(dataset.table, dataset.fields) for dataset in opened])
     kinds = {name: d.fields[name].kind for d in opened for name in _present_fields(d)}
@@ -123,7 +123,7 @@ def _open(storage: Storage, sets: Sequence[Shards], agree: Agree) -> list[Datase
         if fields := _with_borrowed_kinds(shards, opened[number], kinds):
             same = functools.partial(_given, opened[number].version)
             borrowing = replace(shards, fields=fields)
-            opened[number] = Dataset(storage, borrowing, cache, same, training=True)
+            opened[number] = Dataset(storage, borrowing, cache, same, purpose="training")
     _name_apart(opened, sets)
     return opened
 

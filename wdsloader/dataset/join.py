@@ -7,6 +7,7 @@ import numpy as np
 
 from wdsloader.dataset.format.columns import KEY_HASH, LIVE
 from wdsloader.dataset.resolve.resolver import Resolver
+from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import ABSENT, TAKEN_DOWN, Join, Table, is_taken_down
 from wdsloader.errors import DataError
 from wdsloader.legacy.digests import release_lineage
@@ -17,21 +18,40 @@ _ROW_NUMBER = re.compile(r"\d{9}", re.ASCII)  # the key that `build` makes up
 _COMPARED_RUNS, _COMPARED_ROWS = 32, 8192  # A smaller set is compared whole.
 
 
-def open_joined(
-    storage: Storage, origins: Sequence[Resolver], version: Sequence[int], *, checks: bool = True
-) -> Table:
-    """The first set with the others joined to it. `version` has a number for each folder."""
-    numbers = iter(version)
-    tables = [one.table(storage, [next(numbers, 1) for _ in one.folders]) for one in origins]
-    base, label, joins = tables[0], origins[0].located.label, []
-    for origin, table in zip(origins[1:], tables[1:], strict=True):
-        is_kin = not checks or _is_kin(storage, base, label, table, origin.located.label)
-        joins.append(_match(storage, base, label, table, origin.located.label))
-        if not is_kin:
-            _check_same_samples(storage, base, label, joins[-1])
-    if joins:
-        base.join(storage, joins)
-    return base
+class JoinedSets:
+    """The data of one `Shards` and the sets that it joins: found, and ready to be opened.
+
+    `wanted` is the newest version of each, or for the first the one that `Shards` names.
+    """
+
+    def __init__(self, storage: Storage, shards: Shards, *, in_named_order: bool = False) -> None:
+        first = Resolver(storage, shards.data, shards.index, in_named_order=in_named_order)
+        joined = [Resolver(storage, one, in_named_order=in_named_order) for one in shards.joined]
+        self._resolvers, self.located = [first, *joined], first.located
+        of_joined = tuple(number for one in joined for number in one.newest)
+        self.newest = self.wanted = first.newest + of_joined
+        if shards.version is not None:
+            self.wanted = (shards.version,) * len(first.folders) + of_joined
+
+    def open(self, storage: Storage, version: Sequence[int], *, checks: bool = True) -> Table:
+        """A `version` that is too short goes on with 1.
+
+        With `checks`, a joined set is refused if its keys may name other samples.
+        """
+        numbers = iter(version)
+        base, *others = (
+            one.table(storage, [next(numbers, 1) for _ in one.folders]) for one in self._resolvers
+        )
+        label, joins = self.located.label, []
+        for resolver, other in zip(self._resolvers[1:], others, strict=True):
+            name = resolver.located.label
+            is_trusted = not checks or _is_kin(storage, base, label, other, name)
+            joins.append(_match(storage, base, label, other, name))
+            if not is_trusted:
+                _check_same_samples(storage, base, label, joins[-1])
+        if joins:
+            base.join(storage, joins)
+        return base
 
 
 def _is_kin(storage: Storage, base: Table, label: str, other: Table, name: str) -> bool:

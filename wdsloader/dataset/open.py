@@ -1,7 +1,7 @@
 """An opened data set: what the plan is told of its samples, and what it takes to read them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,8 +15,7 @@ from wdsloader.dataset.format.shapes import EXTENT, SHAPE
 from wdsloader.dataset.format.table_files import SEGMENT_ROWS
 from wdsloader.dataset.gather.chunk_cache import ChunkCache
 from wdsloader.dataset.gather.gatherer import GONE, Gathered, Gatherer
-from wdsloader.dataset.join import open_joined
-from wdsloader.dataset.resolve.resolver import Resolver
+from wdsloader.dataset.join import JoinedSets
 from wdsloader.dataset.select.exclude import excluded_places
 from wdsloader.dataset.select.fields import check_fields, settle_fields
 from wdsloader.dataset.select.selection import Bits, RowSelection, measure, read_drift
@@ -33,6 +32,7 @@ _CHECKED_AT_OPEN = 2_000  # with more shards than this, each is checked when it 
 
 # The number of each manifest: those of the data set's folders, then those of its joined sets.
 VersionNumbers = tuple[int, ...]
+Purpose = Literal["reading", "encoding", "training"]
 
 
 class Dataset:
@@ -43,10 +43,10 @@ class Dataset:
 
     Args:
         agree: Is given the newest version, and returns the one that all ranks open.
-        training: Leave out validation and test rows, unless `where` names `split`.
-        pairing: Whether a sample whose pictures don't pair is unusable.
-        checks: Whether to refuse stale results, and joins that may name other samples.
-        extra_columns: For `gather` to give, beside those that the fields read.
+        purpose: For `"reading"`, every sample that has the fields is usable, and an old version is
+            shown as it was, less what has been purged. For `"encoding"`, a sample's pictures must
+            pair too, and results that are out of date are refused. `"training"` also leaves out
+            validation and test rows.
     """
 
     def __init__(
@@ -56,47 +56,36 @@ class Dataset:
         cache: ChunkCache | None = None,
         agree: Callable[[VersionNumbers], VersionNumbers] = lambda newest: newest,
         *,
-        training: bool = False,
-        pairing: bool | None = None,
-        checks: bool = True,
-        extra_columns: Sequence[str] = (),
+        purpose: Purpose = "reading",
     ) -> None:
         cache = cache or ChunkCache()
-        # `wl.read` shows an old version as it was, less what has been purged.
-        self._heeds_takedowns = shards.version is None or pairing is not False
-        pairing = training if pairing is None else pairing
-        self._training, self._pairing = training, pairing
-        newest = self._find_origins(storage, shards)
-        own = len(self._origins[0].folders)
-        self.version = agree((shards.version,) * own + newest[own:] if shards.version else newest)
-        if any(agreed > seen for agreed, seen in zip(self.version, newest, strict=False)):
-            newest = self._find_origins(storage, shards)
-        located = self._origins[0].located
-        self.label, self.name = located.label, shards.name or located.name
-        self.weight = shards.weight
-        self.table = table = open_joined(storage, self._origins, self.version, checks=checks)
+        self._training, self._pairing = purpose == "training", purpose != "reading"
+        self._heeds_takedowns = shards.version is None or purpose != "reading"
+        self._sets, self.version, table = _open_agreed(storage, shards, agree)
+        self.table, self.label = table, self._sets.located.label
+        self.name, self.weight = shards.name or self._sets.located.name, shards.weight
         self.samples, self.starts, self.layouts = table.samples, table.starts, table.layouts
         self.lineage, self.variants = table.lineage, table.variants
-        if self.version != newest:
-            table.refresh(storage)
         for one in table.sets:
             _check_sizes(storage, one, cache.datasets)
-        fields = settle_fields(storage, table, shards.fields)
-        if checks and pairing:
+
+        fields = settle_fields(storage, self.label, table, shards.fields)
+        if purpose != "reading":
             self._check_results(storage, shards, fields)
         self.fields = fields = with_encoded_texts(storage, table, fields)
         self.leading = leading_fields(fields)
         check_fields(self.label, table, fields)
+
         self._selection = selection = self._select(storage, table, shards.where)
         self.counts, self.unusable_counts = selection.counts, selection.unusable_counts
         self.matches = [selection.match(layout) for layout in table.layouts]
+        self.excluded = excluded_places(storage, table, self.label, shards.exclude or ())
+
         self.columns = sorted({name for field in fields.values() for name in field.columns})
-        self.excluded = np.zeros(0, np.int64)
-        if shards.exclude:
-            self.excluded = excluded_places(storage, table, self.label, shards.exclude)
-        columns = [*self.columns, *extra_columns]
-        self._gatherer = Gatherer(table, selection, fields, columns, self.excluded, cache, pairing)
-        folders = [snapshot.folder for one in table.sets for snapshot in one.snapshots]
+        self._gatherer = Gatherer(
+            table, selection, fields, self.columns, self.excluded, cache, self._pairing
+        )
+        folders = [snapshot.folder for snapshot in table.followed]
         self._watch = Watch(self._follow, any(map(is_remote, folders)))
         self._followed = table.followed
 
@@ -106,11 +95,6 @@ class Dataset:
         reads_prompt = any("txt" in field.suffixes.split(";") for field in fields.values())
         check_fresh(storage, self.table, columns, reads_prompt, shards.version is not None)
         check_same_draws(self.table, fields)
-
-    def _find_origins(self, storage: Storage, shards: Shards) -> VersionNumbers:
-        self._origins = [Resolver(storage, shards.data, shards.index)]
-        self._origins += [Resolver(storage, place) for place in shards.joined]
-        return tuple(number for origin in self._origins for number in origin.newest)
 
     def _select(self, storage: Storage, table: Table, where: Any) -> RowSelection:
         options = {"training": self._training, "pairing": self._pairing}
@@ -141,7 +125,7 @@ class Dataset:
         """The `selected_bits` of another filter on an earlier version, in this version's places."""
         if any(then > now for then, now in zip(version, self.version, strict=False)):
             raise DataError(f"{self.label}: an older version of it was opened")
-        earlier = open_joined(storage, self._origins, version, checks=False)
+        earlier = self._sets.open(storage, version, checks=False)
         count = len(earlier.shards)
         if digest_of(shard.record for shard in earlier.shards) != self.digest(count):
             raise DataError(f"{self.label}: its earlier version has other shards")
@@ -223,7 +207,21 @@ class Dataset:
             self._followed = followed
 
 
+def _open_agreed(
+    storage: Storage, shards: Shards, agree: Callable[[VersionNumbers], VersionNumbers]
+) -> tuple[JoinedSets, VersionNumbers, Table]:
+    sets = JoinedSets(storage, shards)
+    version = agree(sets.wanted)
+    if any(agreed > seen for agreed, seen in zip(version, sets.newest, strict=False)):
+        sets = JoinedSets(storage, shards)  # Another rank looked later than this one.
+    table = sets.open(storage, version)
+    if version != sets.newest:
+        table.refresh(storage)
+    return sets, version, table
+
+
 def _check_sizes(storage: Storage, table: Table, datasets: int) -> None:
+    """Of local tars. The data sets of a mix share the number that may be looked at."""
     if len(table.shards) * (2 * datasets - 1) > _CHECKED_AT_OPEN:
         return
     for snapshot, number, record, url in table.shards:

@@ -68,8 +68,8 @@ class Shards:
         parse_where(self.where)
         if self.exclude is not None:
             object.__setattr__(self, "exclude", _keys(self.exclude))
-        for name, places in (("join", self.joined), ("index", [self.index or "none"])):
-            if not all(isinstance(place, str | os.PathLike) and place for place in places):
+        for name, paths in (("join", self.joined), ("index", [self.index or "none"])):
+            if not all(isinstance(path, str | os.PathLike) and path for path in paths):
                 raise TypeError(f"{name} takes paths or URLs, not {getattr(self, name)!r}")
         if self.version is not None:
             check_int("version", self.version)
@@ -96,10 +96,10 @@ class Shards:
         return self.join if isinstance(self.join, list | tuple) else [self.join]
 
 
-def _redacted(places: Any) -> str | list[str]:
-    if isinstance(places, list | tuple):
-        return [redact(os.fspath(place)) for place in places]
-    return redact(os.fspath(places))
+def _redacted(paths: Any) -> str | list[str]:
+    if isinstance(paths, list | tuple):
+        return [redact(os.fspath(path)) for path in paths]
+    return redact(os.fspath(paths))
 
 
 def _keys(exclude: Any) -> frozenset[str]:
@@ -150,9 +150,9 @@ def paths_of(data: Any) -> list[str]:
     return [os.fspath(item) for item in items]
 
 
-def absolute(place: PathOrUrl) -> str:
+def absolute(path: PathOrUrl) -> str:
     """A URL as it is; a path made safe against a later change of directory."""
-    text = os.fspath(place)
+    text = os.fspath(path)
     if is_remote(text) or text.startswith("pipe:"):
         return text
     return os.path.abspath(local_path(text))

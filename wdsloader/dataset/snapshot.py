@@ -11,8 +11,9 @@ from wdsloader.dataset.format.manifest import Manifest, ShardRecord
 from wdsloader.dataset.format.records import MemberRecords
 from wdsloader.dataset.format.shapes import extents_of, pack_block, unpack_blocks
 from wdsloader.dataset.format.table_files import read_ranges
-from wdsloader.dataset.versions.history import newest_after
+from wdsloader.dataset.versions.history import newest_after, version_url
 from wdsloader.errors import DataError
+from wdsloader.legacy.manifests import has_version_file
 from wdsloader.legacy.tables import with_tables
 from wdsloader.storage import ByteRange, Storage, is_remote, join, redact
 
@@ -67,6 +68,10 @@ class Snapshot:
         if not self.folder:
             return
         found = self.last_seen = newest_after(storage, self.folder, self.last_seen)
+        if is_remote(self.folder) and has_version_file(found.format):
+            # A server may refuse the next version because there is none, or because our credentials
+            # have expired. Samples could still come from the disk cache, so this one must be shown.
+            storage.stat(version_url(self.folder, found.number))
         if found.number <= self.newest.manifest.number or found.lineage != self.manifest.lineage:
             return
         named = dict(zip([record.path for record in self.manifest.shards], self.urls, strict=True))

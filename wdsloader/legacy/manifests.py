@@ -22,6 +22,18 @@ def convert_manifest(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"shards": shards, "segments": segments}
 
 
+def advice_on_old_index(format: int) -> str:
+    """To follow a complaint about a member. Format 1 knew fewer kinds of them."""
+    if format > 1:
+        return ""
+    return " An older release indexed this set, and `wdsloader index` may find more."
+
+
+def has_version_file(format: int) -> bool:
+    """Format 1 has only `manifest.json`."""
+    return format > 1
+
+
 def is_old_shapes_file(path: str) -> bool:
     """Formats 1 and 2 keep them beside the tars."""
     return bool(re.fullmatch(r"shapes-[0-9a-f]{12,}\.bin", path))

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wdsloader.dataset.join import open_joined
-from wdsloader.dataset.resolve.resolver import Resolver
+from wdsloader.dataset.join import JoinedSets
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import Table
 from wdsloader.legacy.digests import release_digests
@@ -14,9 +13,7 @@ from wdsloader.storage import Storage
 
 def open_as_released(storage: Storage, shards: Shards, version: Sequence[int]) -> Table:
     """`version` has a number for each folder and then for each joined set; 1 where it ends."""
-    origins = [Resolver(storage, shards.data, shards.index, in_named_order=True)]
-    origins += [Resolver(storage, place, in_named_order=True) for place in shards.joined]
-    return open_joined(storage, origins, version, checks=False)
+    return JoinedSets(storage, shards, in_named_order=True).open(storage, version, checks=False)
 
 
 def places_now(storage: Storage, old: Table, now: Table) -> np.ndarray:

@@ -16,9 +16,8 @@ from wdsloader.dataset.computed.stamps import (
     read_stamps,
 )
 from wdsloader.dataset.format.columns import KEY_HASH, LIVE, REVISION, STATUS
-from wdsloader.dataset.join import open_joined
+from wdsloader.dataset.join import JoinedSets
 from wdsloader.dataset.resolve.paths import locate_each, together
-from wdsloader.dataset.resolve.resolver import Resolver
 from wdsloader.dataset.select.where import parse_where
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.snapshot import Snapshot
@@ -116,11 +115,8 @@ def loose_tars(storage: Storage, shards: Shards) -> list[str]:
 
 
 def open_origin(storage: Storage, shards: Shards) -> Table:
-    origins = [Resolver(storage, shards.data, shards.index)]
-    origins += [Resolver(storage, place) for place in shards.joined]
-    version = [number for origin in origins for number in origin.newest]
-    version[0] = shards.version or version[0]
-    return open_joined(storage, origins, version, checks=False)
+    sets = JoinedSets(storage, shards)
+    return sets.open(storage, sets.wanted, checks=False)
 
 
 def _check_set(

@@ -10,7 +10,7 @@ from wdsloader.dataset.format.records import MemberRecords, most_members
 from wdsloader.dataset.format.shapes import SHAPE
 from wdsloader.dataset.gather.chunk_cache import CHUNK_ROWS, Chunk, ChunkCache
 from wdsloader.dataset.gather.members import MEMBER, MemberReader
-from wdsloader.dataset.select.fields import INDEXED_LONG_AGO, is_present
+from wdsloader.dataset.select.fields import is_present
 from wdsloader.dataset.select.selection import RowSelection, measure, read_drift
 from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import ABSENT, Table, joined_column
@@ -19,6 +19,7 @@ from wdsloader.fields.field import Field
 from wdsloader.fields.member_matching import find_members, leading_fields
 from wdsloader.fields.pairing import needs_drift
 from wdsloader.fields.table import Form
+from wdsloader.legacy.manifests import advice_on_old_index
 from wdsloader.storage import Storage, redact
 
 READY = 0
@@ -59,8 +60,6 @@ class Gatherer:
         self._table, self._selection, self._fields = table, selection, fields
         self._excluded, self._cache, self._pairing = excluded, cache, pairing
         self._columns = [name for name in columns if name in ("key", *table.columns)]
-        self._columns += [name for name in columns if table.has_column(name)]
-        self._columns = list(dict.fromkeys(self._columns))
         self._encoded = _set_with_geometry(table, fields)
         if self._encoded is not None:
             self._columns.append(GEOMETRY)
@@ -269,8 +268,8 @@ class Gatherer:
         if cause:
             return field, cause
         cause = own[positions[field][0]] or ""
-        if self._table.manifest.format == 1:
-            cause += ("." if ":" in cause else ":") + INDEXED_LONG_AGO.rstrip(".")
+        if advice := advice_on_old_index(self._table.manifest.format):
+            cause += ("." if ":" in cause else ":") + advice.rstrip(".")
         return field, cause
 
 

@@ -2,14 +2,10 @@
 
 import glob
 import importlib
-import itertools
 import os
-import re
 import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
-
-from braceexpand import braceexpand
 
 from wdsloader.dataset.format.index import INDEX_SUFFIX
 from wdsloader.dataset.format.manifest import (
@@ -19,6 +15,7 @@ from wdsloader.dataset.format.manifest import (
     read_manifest,
 )
 from wdsloader.dataset.format.tab_manifest import read_tab_manifest
+from wdsloader.dataset.resolve.patterns import expand_braces, expand_glob
 from wdsloader.dataset.shards import (
     TAR_ENDINGS,
     PathOrUrl,
@@ -30,7 +27,6 @@ from wdsloader.dataset.shards import (
 from wdsloader.dataset.snapshot import shard_urls
 from wdsloader.dataset.versions.history import read_newest, unclaimed, version_url
 from wdsloader.errors import DataError
-from wdsloader.limits import MAX_SHARDS
 from wdsloader.media.members import PICTURE_EXTENSIONS
 from wdsloader.storage import Storage, file_name, is_remote, join, parent, redact
 from wdsloader.storage.urls import scheme
@@ -66,7 +62,7 @@ def locate(storage: Storage, data: PathOrUrl | Sequence[PathOrUrl]) -> Located:
 
 
 def locate_each(storage: Storage, data: PathOrUrl | Sequence[PathOrUrl]) -> list[Located]:
-    return [part for place in paths_of(data) for part in _expand(storage, absolute(place))]
+    return [part for path in paths_of(data) for part in _expand(storage, absolute(path))]
 
 
 def together(found: Sequence[Located]) -> Located:
@@ -77,54 +73,15 @@ def together(found: Sequence[Located]) -> Located:
     return Located(label, folder_name(shards[0]) if shards else "data", shards)
 
 
-def _expand(storage: Storage, place: str) -> list[Located]:
-    if set(place) & set("{}*?[") and scheme(place) == "file" and storage.stat(place):
-        return [_locate_one(storage, place)]
-    too_many = DataError(f"{redact(place)}: the pattern names over {MAX_SHARDS:,} shards")
-    if _count_names(place) > MAX_SHARDS:  # braceexpand would hold every number of a range
-        raise too_many
-    try:
-        # A command's own backslashes are not ours to take out.
-        names = list(itertools.islice(braceexpand(place, escape=False), MAX_SHARDS + 1))
-    except ValueError:  # unbalanced braces
-        raise DataError(f"{redact(place)}: the pattern's braces are unbalanced") from None
-    if len(names) > MAX_SHARDS:
-        raise too_many
+def _expand(storage: Storage, path: str) -> list[Located]:
+    if set(path) & set("{}*?[") and scheme(path) == "file" and storage.stat(path):
+        return [_locate_one(storage, path)]
     found = []
-    for name in names:
-        for url in _glob(storage, name):
+    for name in expand_braces(path):
+        for url in expand_glob(storage, name):
             located = _locate_one(storage, url)
             found.append(located if url == name else located._replace(is_listing=True))
     return found
-
-
-def _count_names(pattern: str) -> int:
-    """How many names the lists and ranges of numbers in a pattern's braces stand for."""
-    open_braces = [[0, 1]]  # names in the finished alternatives, and in the present one
-    ranges = r"\{(-?\d{1,99})\.\.(-?\d{1,99})(?:\.\.-?(\d{1,99}))?\}"
-    for token in re.finditer(ranges + "|[{,}]", pattern):
-        if token[1]:
-            open_braces[-1][1] *= (
-                abs(int(token[2]) - int(token[1])) // (int(token[3] or 1) or 1) + 1
-            )
-        elif token[0] == "{":
-            open_braces.append([0, 1])
-        elif open_braces[1:] and token[0] == ",":
-            open_braces[-1] = [sum(open_braces[-1]), 1]
-        elif open_braces[1:]:
-            inside = sum(open_braces.pop())
-            open_braces[-1][1] *= inside
-    return max(map(sum, open_braces))
-
-
-def _glob(storage: Storage, pattern: str) -> list[str]:
-    if pattern.startswith(("pipe:", "http://", "https://")) or not set(pattern) & set("*?["):
-        return [pattern]
-    matches = storage.glob(pattern)
-    # `data/*` also matches indexes and the manifest.
-    if matches := [url for url in matches if is_tar_name(url)] or matches:
-        return matches
-    raise DataError(f"{redact(pattern)}: no file matches the pattern")
 
 
 def _locate_one(storage: Storage, url: str) -> Located:

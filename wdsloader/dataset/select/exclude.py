@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from wdsloader.dataset.format.columns import KEY_HASH
+from wdsloader.dataset.format.columns import KEY_HASH, LIVE
 from wdsloader.dataset.format.hashes import name_hash
 from wdsloader.dataset.table import Table
 from wdsloader.errors import DataError
@@ -21,16 +21,18 @@ def excluded_places(
 ) -> np.ndarray:
     """Sorted. A key is matched as it is written, or else as `remove` would read it.
 
-    One that the set never had is refused, since the list may then be about other data.
+    One that the set never had is refused, since the list may then be about other data. So is one
+    that several samples have.
     """
     spellings = {key: _spellings(key) for key in keys if key.strip()}
+    if not spellings:
+        return np.zeros(0, np.int64)
     wanted = np.array([one for own in spellings.values() for one in own], np.uint64)
     places, hashes = _rows_with(storage, table, wanted)
     known = set(hashes.tolist())
     if any(known.isdisjoint(own) for own in spellings.values()):
-        for (
-            snapshot
-        ) in table.snapshots:  # The other tars of its folder, and later versions, count too.
+        # The other tars of its folder, and later versions, count too.
+        for snapshot in table.snapshots:
             known.update(_rows_with(storage, Table(snapshot.newest.shards()), wanted)[1].tolist())
     meant, unknown = [], []
     for key, own in spellings.items():
@@ -38,7 +40,8 @@ def excluded_places(
         if len(found) > 1:
             raise DataError(f"{label}: {key!r} in exclude fits several keys: write it whole")
         meant += found
-        unknown += [] if found else [key]
+        if not found:
+            unknown.append(key)
     if unknown and table.rows:
         first = table.stored_column(storage, np.arange(min(table.rows, 100)), "key").to_pylist()
         example = next(filter(None, first), "")
@@ -46,7 +49,23 @@ def excluded_places(
             f"{label}: no sample has {len(unknown):,} of the keys in exclude, such as "
             f"{min(unknown)!r}. Its keys look like {example!r}."
         )
-    return places[np.isin(hashes, np.array(meant, np.uint64))]
+    places = places[np.isin(hashes, np.array(meant, np.uint64))]
+    _check_unique(storage, table, label, places[table.status(storage, places) == LIVE])
+    return places
+
+
+def _check_unique(storage: Storage, table: Table, label: str, places: np.ndarray) -> None:
+    """A tar that is listed twice holds the same samples twice."""
+    shards, rows = table.locate(places)
+    keys = table.stored_column(storage, places, "key").to_pylist()
+    samples: dict[str, tuple[str, int]] = {}
+    for key, shard, row in zip(keys, shards.tolist(), rows.tolist(), strict=True):
+        sample = table.shards[shard].url, row
+        if samples.setdefault(key, sample) != sample:
+            raise DataError(
+                f"{label}: several samples have the key {key!r} in exclude. Give the tar that is "
+                "meant a wl.Shards of its own, or `wdsloader remove` a table of key and shard."
+            )
 
 
 def _spellings(key: str) -> list[int]:

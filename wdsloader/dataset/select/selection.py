@@ -1,6 +1,5 @@
 """Which rows of a table are used: those that are live, meet the filter and suit the fields."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow as pa
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.records import MemberRecords, split_variant
 from wdsloader.dataset.format.shapes import sample_shapes
+from wdsloader.dataset.select.held_out import SPLIT, are_held_out, has_training_rows
 from wdsloader.dataset.select.where import Condition, Filter
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import Field, Layout
@@ -17,12 +17,6 @@ from wdsloader.fields.pairing import Pairing, aligned_fields, needs_drift
 from wdsloader.geometry.pairs import DRIFT_COLUMNS
 from wdsloader.media.members import PICTURE_KINDS
 from wdsloader.storage import Storage
-
-SPLIT = "split"
-_HELD_OUT = re.compile(
-    r"(val|valid|validation|dev|test|testing|eval|evaluation|held[-_ ]?out|hold[-_ ]?out)"
-    r"(\d*|[-_. ].*)"
-)
 
 
 class Bits:
@@ -66,7 +60,7 @@ class RowSelection:
         self._where = Filter(conditions, label)
         self._where.check(table.columns)
         names_split = SPLIT in self._where.columns
-        self.holds_out = training and not names_split and _has_training_rows(storage, table)
+        self.holds_out = training and not names_split and has_training_rows(storage, table)
         self.chosen, self.selected = Bits(table.rows), Bits(table.rows)
         self.counts, self.unusable_counts = table.samples.copy(), np.zeros_like(table.samples)
         unusable = {layout for layout in table.layouts if self.match(layout).faulty_field}
@@ -171,27 +165,3 @@ def _may_be_unfit(table: Table, fields: Mapping[str, Field]) -> np.ndarray:
 
 def _has_pictures(table: Table) -> bool:
     return any(slot.kind in PICTURE_KINDS for layout in table.own_layouts for slot in layout)
-
-
-def _has_training_rows(storage: Storage, table: Table) -> bool:
-    """Whether the set has a column `split`, and a sample that it does not hold out."""
-    for group in table.groups() if SPLIT in table.columns else ():
-        places = table.places(group)
-        is_out = are_held_out(table.read_columns(storage, places, [SPLIT])[SPLIT])
-        if (~is_out & (table.status(storage, places) == LIVE)).any():
-            return True
-    return False
-
-
-def is_held_out(split: object) -> bool:
-    """Whether a value of the column `split` marks a sample for validation or test."""
-    return isinstance(split, str) and bool(_HELD_OUT.fullmatch(split.strip().lower()))
-
-
-def are_held_out(splits: pa.ChunkedArray) -> np.ndarray:
-    import pyarrow.compute as pc  # slow to import
-
-    names = [name for name in splits.unique().to_pylist() if is_held_out(name)]
-    if not names:
-        return np.zeros(len(splits), bool)
-    return np.asarray(pc.is_in(splits, value_set=pa.array(names)))

@@ -12,7 +12,7 @@ import pyarrow as pa
 from wdsloader.dataset.format.columns import PURGED
 from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.manifest import Manifest
-from wdsloader.dataset.select.selection import SPLIT, are_held_out
+from wdsloader.dataset.select.held_out import SPLIT, are_held_out
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.errors import DataError

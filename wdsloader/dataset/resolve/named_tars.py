@@ -1,0 +1,85 @@
+"""Tars that were given one by one: those that a manifest describes, and loose ones."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsloader.dataset.format.columns import LIVE
+from wdsloader.dataset.format.find_index import find_indexes, shard_has_changed
+from wdsloader.dataset.resolve.paths import unlisted_tar
+from wdsloader.dataset.snapshot import Shard, Snapshot
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.history import unclaimed
+from wdsloader.legacy.tables import manifest_of_loose_tars
+from wdsloader.storage import Storage, file_name, is_remote
+
+
+class NamedTar(NamedTuple):
+    """A tar that was given by itself, or found by a pattern or in a folder with no manifest."""
+
+    url: str
+    folder: str  # whose manifest describes it, if it has one
+    path: str | None  # its name there
+    is_listing: bool
+
+
+def sort_out(
+    storage: Storage, snapshot: Snapshot, urls: dict[str, str], *, compare: bool
+) -> tuple[dict[str, list[Shard]], list[str]]:
+    """Of the tars with these paths and URLs: the shards of those in the set, and the strangers.
+
+    A stranger is not listed, or with `compare` has been replaced since. It is refused where it
+    could repeat the samples of another tar, or bring removed ones back.
+    """
+    newest, own = snapshot.last_seen, _shards_by_url(storage, snapshot, urls)
+    listed = {record.path for record in newest.shards if not record.retired}
+    unlisted = unclaimed(storage, snapshot.folder, [path for path in urls if path not in listed])
+    changed = _changed_tars(storage, snapshot, own) if compare else []
+    strangers = [*(urls[path] for path in unlisted), *changed]
+    own = {url: shards for url, shards in own.items() if url not in strangers}
+    if own or any(record.removed for record in newest.shards):
+        if unlisted:
+            raise unlisted_tar(snapshot.folder, file_name(unlisted[0]))
+        if changed:
+            raise shard_has_changed(changed[0])
+    return own, strangers
+
+
+def _shards_by_url(
+    storage: Storage, snapshot: Snapshot, urls: dict[str, str]
+) -> dict[str, list[Shard]]:
+    """A tar stands for the rows that it brought, and those that it took over from a lost tar."""
+    found: dict[str, list[Shard]] = {}
+    for shard in snapshot.shards():
+        paths = [shard.record.path]
+        if shard.record.retired and shard.record.live:
+            alone = Table([shard])
+            places = np.flatnonzero(alone.status(storage, alone.places()) == LIVE)
+            heirs = np.unique(alone.locations(storage, places)[0]).tolist()
+            paths += [snapshot.manifest.shards[number].path for number in heirs]
+        if url := next((urls[path] for path in paths if path in urls), None):
+            found.setdefault(url, []).append(shard)
+    return found
+
+
+def _changed_tars(
+    storage: Storage, snapshot: Snapshot, shards: dict[str, list[Shard]]
+) -> list[str]:
+    """Those that were replaced by hand. A purge that is under way replaces tars too."""
+    listed = [one for own in shards.values() for one in own if not one.record.retired]
+    listed = [one for one in listed if not (is_remote(one.url) or one.record.staged)]
+    changed = []
+    for position, index in find_indexes(storage, [shard.url for shard in listed]):
+        record = listed[position].record
+        if not index.is_of_tar(record.present_digest):
+            snapshot.follow(storage)
+            if snapshot.newest.has_tar(record):
+                changed.append(listed[position].url)
+    return changed
+
+
+def loose_shards(storage: Storage, urls: Sequence[str]) -> dict[str, list[Shard]]:
+    urls = list(dict.fromkeys(urls))
+    snapshot = Snapshot("", manifest_of_loose_tars(storage, urls), urls)
+    return {shard.url: [shard] for shard in snapshot.shards()}
