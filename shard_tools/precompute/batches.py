@@ -46,10 +46,8 @@ def encode_batches(
             outcomes: dict[int, Encoded | Skip] = dict(delivery.outcome.failed)
             valid = [row for row in range(len(table)) if row not in outcomes]
             for rows, batch in unpadded(delivery.batch or {}, fields, valid):
-                work = source.work_ids[table.rows["place"][rows]]
-                described = _describe(
-                    source, batch, np.sort(work)
-                )  # first, as `fn` may change the batch
+                work = np.sort(source.work_ids[table.rows["place"][rows]])
+                described = _describe(source, batch, work)  # first, as `fn` may change the batch
                 with torch.no_grad():
                     results = split_rows(fn(on_device(batch, device)), len(rows))
                 for row, tensors, own in zip(rows, results, described, strict=True):

@@ -63,8 +63,10 @@ def _is_rounded(old: torch.Tensor, news: Sequence[torch.Tensor]) -> bool:
 
 def _tolerance(values: torch.Tensor) -> float:
     """By the precision that the values have, which a cast to float32 doesn't raise."""
+    is_whole = torch.equal(values.round(), values)  # Small whole numbers fit any precision.
     for dtype, tolerance in _TOLERANCES.items():
-        if torch.equal(values.to(dtype).to(values.dtype), values):
+        fits = not is_whole and torch.equal(values.to(dtype).to(values.dtype), values)
+        if fits or values.dtype == dtype:
             return tolerance
     return _TOLERANCE
 

@@ -255,6 +255,7 @@ def test_a_set_of_format_2_is_brought_up_to_date(released):
 def test_a_purge_that_left_no_trace_is_not_undone(released):
     table, out = released
     shard_tools.versions(out, clean=True, keep=1)
+    assert values(out) == {key(n): f"edit {n}" for n in (0, 1, 2, 5, 6, 7)}
     with pytest.raises(wl.DataError, match="no trace of 1 purged sample"):
         build(table, out, overwrite=True)
     edit_table(table, lambda rows: rows[:3] + rows[4:])

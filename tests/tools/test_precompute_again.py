@@ -13,7 +13,7 @@ from tests.samples import triple, valid_keys, write_set, write_tar
 from tests.servers import s3_server  # noqa: F401
 from tests.tools.encoders import by_key, pooled, text_encoder, text_of, vae
 from tests.tools.precomputing import PICTURES, TEXT, encoded, rows
-from tests.tools.running import result
+from tests.tools.running import call, result
 
 pytestmark = pytest.mark.slow
 
@@ -280,8 +280,9 @@ def test_the_same_encoder_passes(data, out, first, second):
         (scaled(noise=0.1), scaled(1.3, noise=0.1), "other values"),
         (scaled(), scaled(dtype=torch.float16), "float16"),
         (scaled(), vae, "it returns src and tgt"),
+        (text_encoder, lambda b: {"t5": [t + 1 for t in text_encoder(b)["t5"]]}, "other values"),
     ],
-    ids=["weights", "sampling", "dtype", "names"],
+    ids=["weights", "sampling", "dtype", "names", "whole numbers"],
 )
 def test_another_encoder_is_refused_even_before_the_set_is_whole(
     data, out, ranks, first, second, cause
@@ -321,7 +322,9 @@ def test_preview_shows_the_pictures_that_latents_came_from(data, tmp_path, capsy
     assert pictures[0] == pictures[2] != pictures[1]
     shutil.rmtree(moved / "data")
     shard_tools.build(rows(range(3, 15)), moved / "data", workers=1)
-    assert "original target" not in page()
+    code, _, error = call(capsys, "preview", moved / "out", "--out", tmp_path / "page.html")
+    assert code == 1
+    assert "another build" in error
 
 
 def test_the_results_may_go_to_an_object_store(data, s3_server):  # noqa: F811

@@ -94,10 +94,14 @@ def read_version_file(storage: Storage, folder: str, number: int) -> bytes | Non
 def publish(storage: Storage, folder: str, manifest: Manifest) -> None:
     """Make `manifest.json` the newest version, also if another tool has just made a later one."""
     while True:
+        data = manifest.to_bytes()
+        if manifest.format < Manifest.format:  # Its tables would be misread under today's number.
+            data = read_version_file(storage, folder, manifest.number) or b""
         try:
-            storage.write_file(join(folder, MANIFEST_NAME), manifest.to_bytes())
+            if holds_version(data):
+                storage.write_file(join(folder, MANIFEST_NAME), data)
         except Absent:  # A purge has taken our work file for a killed tool's.
-            storage.write_file(join(folder, MANIFEST_NAME), manifest.to_bytes())
+            storage.write_file(join(folder, MANIFEST_NAME), data)
         if (newest := newest_after(storage, folder, manifest)) is manifest:
             return
         manifest = newest
