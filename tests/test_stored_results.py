@@ -55,7 +55,7 @@ def test_results_without_stamps_are_kept_until_their_inputs_change(rebuilt):
     captions = {name: f"caption {name}" for name in "01567"} | {"2": "second"}
     assert texts() == captions
     shard_tools.annotate(data, [{"key": "000000005", "caption": "third"}])
-    with pytest.raises(wl.DataError, match="1 have changed"):
+    with pytest.raises(wl.DataError, match="1 changed"):
         texts()
     assert shard_tools.precompute(data, text, text_encoder, fields=caption).encoded == 1
     assert texts() == captions | {"5": "third"}

@@ -13,7 +13,7 @@ import torch
 
 from shard_tools.precompute.results import Encoded, split_rows
 from shard_tools.precompute.runs import Run
-from shard_tools.precompute.source import Source
+from shard_tools.precompute.source import SourceData
 from shard_tools.precompute.unpadding import on_device, unpadded
 from wdsloader.dataset.computed.provenance import GEOMETRY_KEYS
 from wdsloader.errors import Skip
@@ -36,7 +36,7 @@ class RunRows(NamedTuple):
 
 
 def encode_batches(
-    source: Source, fn: Encoder, tables: Iterable[tuple[BatchTable, Any]]
+    source: SourceData, fn: Encoder, tables: Iterable[tuple[BatchTable, Any]]
 ) -> Generator[tuple[Any, dict[int, Encoded | Skip]], None, None]:
     """For each table, its tag and what became of each row. The next ones are decoded meanwhile."""
     fields, device = source.reader.fields, source.options.device
@@ -55,7 +55,7 @@ def encode_batches(
             yield tag, outcomes
 
 
-def _describe(source: Source, batch: Mapping[str, Any], work: np.ndarray) -> list[Encoded]:
+def _describe(source: SourceData, batch: Mapping[str, Any], work: np.ndarray) -> list[Encoded]:
     count = len(work)
     geometry = torch.cat([batch[key].reshape(count, -1).float() for key in GEOMETRY_KEYS], dim=1)
     batch_id = int(mix(*work.tolist())) >> BATCH_SIZE_BITS << BATCH_SIZE_BITS | count
@@ -66,7 +66,7 @@ def _describe(source: Source, batch: Mapping[str, Any], work: np.ndarray) -> lis
 
 
 def encode_runs(
-    source: Source, fn: Encoder, runs: Iterable[np.ndarray], keep: Callable[[Run, int], None]
+    source: SourceData, fn: Encoder, runs: Iterable[np.ndarray], keep: Callable[[Run, int], None]
 ) -> Generator[int, None, None]:
     """Calls `keep` for each sample that has all its variants. Yields the size of each batch.
 
@@ -93,7 +93,7 @@ def encode_runs(
             future.result()
 
 
-def _batches_of(source: Source, run: Run) -> Iterator[tuple[BatchTable, RunRows]]:
+def _batches_of(source: SourceData, run: Run) -> Iterator[tuple[BatchTable, RunRows]]:
     """Each batch has one variant of samples of one shape, in the order of their places."""
     tables = [source.rows(run.places, variant) for variant in range(source.variants)]
     shapes = [_shapes(source, table) for table in tables]
@@ -112,7 +112,7 @@ def _batches_of(source: Source, run: Run) -> Iterator[tuple[BatchTable, RunRows]
                     yield table[positions], RunRows(run, variant, positions)
 
 
-def _shapes(source: Source, table: BatchTable) -> list[tuple[Any, ...]]:
+def _shapes(source: SourceData, table: BatchTable) -> list[tuple[Any, ...]]:
     """For each row, all that must be the same within a batch. A pattern's matches need not."""
     parts = [table.rows["failed"].tolist(), table.rows["size"].tolist()]
     for name, field in source.fields.items():
@@ -126,7 +126,7 @@ def _shapes(source: Source, table: BatchTable) -> list[tuple[Any, ...]]:
     return list(zip(*parts, strict=True))
 
 
-def _most_rows(source: Source, size: Sequence[int]) -> int:
+def _most_rows(source: SourceData, size: Sequence[int]) -> int:
     rows, budget = source.options.batch_size, source.options.max_tokens
     if budget is None:
         return rows or 1

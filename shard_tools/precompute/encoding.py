@@ -15,7 +15,7 @@ from shard_tools.precompute.ledger import Ledger
 from shard_tools.precompute.parts import PartWriter, Receipt
 from shard_tools.precompute.publishing import publish
 from shard_tools.precompute.runs import Run, runs_of
-from shard_tools.precompute.source import Source
+from shard_tools.precompute.source import SourceData
 from shard_tools.precompute.spot_check import check_same_encoder
 from wdsloader import DataError, Shards
 from wdsloader.checks import check_int, check_keywords
@@ -87,8 +87,8 @@ def precompute(
     settings = options.storage_options, options.transfer
     # Ending a stream of batches closes its storage, so the writing has one of its own.
     with Storage(*settings) as storage, Storage(*settings) as files:
-        source = Source(storage, shards, options, variants)
-        return _Call(source, files, absolute(out), str(encoder)).run(fn)
+        source = SourceData(storage, shards, options, variants)
+        return _RankCall(source, files, absolute(out), str(encoder)).run(fn)
 
 
 def _settle(data: Any, given: dict[str, Any]) -> tuple[Shards, Options]:
@@ -104,10 +104,10 @@ def _settle(data: Any, given: dict[str, Any]) -> tuple[Shards, Options]:
     return shards, Options(shards, **options)
 
 
-class _Call:
+class _RankCall:
     """One rank's work in one call: check the folder, encode a share, and publish if it is last."""
 
-    def __init__(self, source: Source, storage: Storage, folder: str, encoder: str) -> None:
+    def __init__(self, source: SourceData, storage: Storage, folder: str, encoder: str) -> None:
         self._source, self._encoder, options = source, encoder, source.options
         ranks = find_ranks(options.rank, options.world_size, options.ranks_per_node, options.group)
         self._rank, self._world_size = ranks.rank, ranks.world_size

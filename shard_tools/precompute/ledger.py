@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from shard_tools.build.write.out_folder import REJECTS_NAME, Output
-from shard_tools.precompute.parts import RECEIPTS, Receipt, write_receipt
-from shard_tools.precompute.source import Source, check_same_recipe
+from shard_tools.precompute.parts import Receipt, write_receipt
+from shard_tools.precompute.source import SourceData, check_same_recipe
 from wdsloader import DataError, limits
 from wdsloader.dataset.computed.freshness import compare_results
 from wdsloader.dataset.computed.provenance import Provenance
@@ -16,7 +16,7 @@ from wdsloader.dataset.format.columns import LIVE, PURGED
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.shards import is_tar_name
 from wdsloader.dataset.table import Table, is_taken_down
-from wdsloader.dataset.versions.history import read_newest, unclaimed
+from wdsloader.dataset.versions.history import RECEIPTS, read_newest, unclaimed
 from wdsloader.dataset.versions.matcher import NEW
 
 _ADVICE = "Choose another folder, or delete this one."
@@ -39,7 +39,11 @@ class Ledger:
     """
 
     def __init__(
-        self, output: Output, source: Source, wanted: np.ndarray, manifest: Manifest | None = None
+        self,
+        output: Output,
+        source: SourceData,
+        wanted: np.ndarray,
+        manifest: Manifest | None = None,
     ) -> None:
         self.output, self.source, self.wanted = output, source, wanted
         receipts = self._read_receipts()

@@ -12,10 +12,9 @@ import pyarrow as pa
 from shard_tools.build.write.out_folder import Output
 from shard_tools.build.write.shard_writer import ShardWriter
 from wdsloader.dataset.format.find_index import index_url
-from wdsloader.dataset.versions.history import claim
+from wdsloader.dataset.versions.history import RECEIPTS, claim
 from wdsloader.errors import Skip
 
-RECEIPTS = "_wdsloader/precompute"
 _PART_BYTES = 2**30
 _NOTHING = {"empty.json": b"{}"}  # A sample that has no member would be missing from a join.
 
@@ -43,7 +42,7 @@ class Receipt(NamedTuple):
         return np.array([*self.work, *(one["work"] for one in self.rejects)], np.uint64)
 
 
-class Result(NamedTuple):
+class SampleResult(NamedTuple):
     """One sample with all of its variants. `columns` are hidden ones, each with its Arrow type."""
 
     work: int
@@ -65,10 +64,10 @@ class PartWriter:
     def _begin(self) -> None:
         self._name, self._files = "", ExitStack()
         self._tar: ShardWriter | None = None
-        self._results: list[Result] = []
+        self._results: list[SampleResult] = []
         self._rejects: list[dict[str, Any]] = []
 
-    def add(self, result: Result, run: np.ndarray) -> None:
+    def add(self, result: SampleResult, run: np.ndarray) -> None:
         """`run` has the work ids of the result's run. A part holds samples of only one."""
         is_full = self._tar and (result.key in self._tar.samples or self._tar.size >= _PART_BYTES)
         if is_full or run is not self._run:
@@ -80,7 +79,7 @@ class PartWriter:
         if not self._left:
             self.finish()
 
-    def _add(self, result: Result) -> None:
+    def _add(self, result: SampleResult) -> None:
         if not self._name:
             # A job on another number of ranks may be alive, and must not get this name too.
             named = self._run.tobytes() + result.work.to_bytes(8)

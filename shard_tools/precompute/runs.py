@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
-from shard_tools.precompute.parts import Result
+from shard_tools.precompute.parts import SampleResult
 from shard_tools.precompute.results import Encoded, as_safetensors
-from shard_tools.precompute.source import Source, drawn_member
+from shard_tools.precompute.source import SourceData, drawn_member
 from wdsloader.dataset.computed.provenance import GEOMETRY
 from wdsloader.dataset.computed.stamps import STAMP_COLUMNS, TEXT_KINDS
 from wdsloader.dataset.format.records import split_variant
@@ -24,14 +24,14 @@ BATCH, DRAWN_AT = "wds:batch", "wds:drawn_at"
 _LONGEST_RUN = 4096  # samples times variants
 
 
-def runs_of(source: Source, places: np.ndarray) -> Iterator[np.ndarray]:
+def runs_of(source: SourceData, places: np.ndarray) -> Iterator[np.ndarray]:
     shards, length = source.table.locate(places)[0], max(1, _LONGEST_RUN // source.variants)
     for of_shard in np.split(places, np.flatnonzero(np.diff(shards)) + 1):
         for start in range(0, len(of_shard), length):
             yield of_shard[start : start + length]
 
 
-def drawn_at(source: Source, places: np.ndarray) -> np.ndarray:
+def drawn_at(source: SourceData, places: np.ndarray) -> np.ndarray:
     shards, rows = source.table.locate(places)
     return (shards << 32 | rows).astype(np.uint64)
 
@@ -39,7 +39,7 @@ def drawn_at(source: Source, places: np.ndarray) -> np.ndarray:
 class Run:
     """Samples are named by their positions in `places`."""
 
-    def __init__(self, source: Source, places: np.ndarray) -> None:
+    def __init__(self, source: SourceData, places: np.ndarray) -> None:
         self._source, self.places, self.work = source, places, source.work_ids[places]
         storage, table, inputs = source.storage, source.table, source.inputs
         self._keys = table.read_columns(storage, places, ["key"])["key"].to_pylist()
@@ -55,13 +55,13 @@ class Run:
         self._variants[position][variant] = outcome
         return len(self._variants[position]) == self._source.variants
 
-    def result(self, position: int) -> Result:
+    def result(self, position: int) -> SampleResult:
         """A sample is stored with all of its variants, or not at all."""
         outcomes = [outcome for _, outcome in sorted(self._variants.pop(position).items())]
         variants = [outcome for outcome in outcomes if isinstance(outcome, Encoded)]
         skips = [outcome for outcome in outcomes if isinstance(outcome, Skip)]
         if skip := next(iter(skips), None) or self._fault(position, variants):
-            return Result(int(self.work[position]), self._keys[position], {}, {}, skip)
+            return SampleResult(int(self.work[position]), self._keys[position], {}, {}, skip)
         members = self._texts[position]
         if "prompt" in self._source.drawn_texts:
             members = {s: data for s, data in members.items() if split_variant(s)[0] != "txt"}
@@ -75,7 +75,7 @@ class Run:
             columns[GEOMETRY] = pa.scalar(b"".join(variant.geometry for variant in variants))
         return self._stamped(position, members, columns)
 
-    def copies(self, results: Table, places: np.ndarray) -> Iterator[Result]:
+    def copies(self, results: Table, places: np.ndarray) -> Iterator[SampleResult]:
         """The stored results at `places`, with the prompt that each sample has now."""
         storage = self._source.storage
         for position, old in enumerate(read_files(storage, members_of(storage, results, places))):
@@ -86,10 +86,12 @@ class Run:
 
     def _stamped(
         self, position: int, members: Mapping[str, bytes], columns: Mapping[str, pa.Scalar]
-    ) -> Result:
+    ) -> SampleResult:
         stamp = self._stamps[position]
         own = {column: pa.scalar(stamp[part]) for part, column in STAMP_COLUMNS.items()}
-        return Result(int(self.work[position]), self._keys[position], members, {**own, **columns})
+        return SampleResult(
+            int(self.work[position]), self._keys[position], members, {**own, **columns}
+        )
 
     def _files(self, variant: Encoded) -> dict[str, bytes]:
         files = {f"{n}.safetensors": as_safetensors(n, t) for n, t in variant.tensors.items()}

@@ -12,7 +12,7 @@ from shard_tools.precompute.comparing import Tensors, difference
 from shard_tools.precompute.ledger import Ledger
 from shard_tools.precompute.results import Encoded, from_safetensors
 from shard_tools.precompute.runs import BATCH, DRAWN_AT, drawn_at
-from shard_tools.precompute.source import Source
+from shard_tools.precompute.source import SourceData
 from wdsloader import DataError
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.index import ShardIndex
@@ -25,7 +25,7 @@ _CONSIDERED = 32  # Some samples have no result, such as those without reference
 _REPEATS = 6  # of a sample that differs, to learn how much the encoder's own results do
 
 
-class Stored(NamedTuple):
+class StoredResults(NamedTuple):
     """Results that are current. `members` gives those at some positions."""
 
     places: np.ndarray  # in the data
@@ -52,7 +52,7 @@ def check_same_encoder(ledger: Ledger, fn: Encoder) -> None:
             )
 
 
-def _of_set(ledger: Ledger) -> Stored:
+def _of_set(ledger: Ledger) -> StoredResults:
     storage, results = ledger.output.storage, ledger.results
     rows = np.flatnonzero((ledger.status == LIVE) & ledger.found.is_current)
     batches, drawn = (results.hashes(storage, rows, name) for name in (BATCH, DRAWN_AT))
@@ -60,10 +60,10 @@ def _of_set(ledger: Ledger) -> Stored:
     def members(positions: np.ndarray) -> Sequence[Members]:
         return members_of(storage, results, rows[positions])
 
-    return Stored(ledger.found.places[rows], batches, drawn, members)
+    return StoredResults(ledger.found.places[rows], batches, drawn, members)
 
 
-def _of_part(ledger: Ledger) -> Stored | None:
+def _of_part(ledger: Ledger) -> StoredResults | None:
     for part in ledger.parts:
         url = ledger.output.file(part.tar)
         places = ledger.source.places_of(np.array(part.work, np.uint64))
@@ -71,7 +71,7 @@ def _of_part(ledger: Ledger) -> Stored | None:
         if index and BATCH in index.columns:
             rows, tar = np.flatnonzero(places >= 0), Tar(url, index.tar.size, False)
             batches, drawn = (index.table[name].to_numpy()[rows] for name in (BATCH, DRAWN_AT))
-            return Stored(places[rows], batches, drawn, partial(_in_part, tar, index, rows))
+            return StoredResults(places[rows], batches, drawn, partial(_in_part, tar, index, rows))
     return None
 
 
@@ -79,7 +79,7 @@ def _in_part(tar: Tar, index: ShardIndex, rows: np.ndarray, at: np.ndarray) -> S
     return [members_in(tar, index, row) for row in rows[at].tolist()]
 
 
-def _choose(source: Source, stored: Stored) -> dict[int, Tensors]:
+def _choose(source: SourceData, stored: StoredResults) -> dict[int, Tensors]:
     """Positions from all over the set, with their first variant's tensors."""
     has_same_draws = (stored.drawn_at == drawn_at(source, stored.places)) | (stored.batches == 0)
     _, which, counts = np.unique(stored.batches, return_inverse=True, return_counts=True)
@@ -106,7 +106,7 @@ def _results(members: Members) -> Members:
 
 
 def _first_difference(
-    source: Source, fn: Encoder, stored: Stored, at: int, old: Tensors
+    source: SourceData, fn: Encoder, stored: StoredResults, at: int, old: Tensors
 ) -> str | None:
     """First the sample alone, which is cheap and nearly always enough.
 
@@ -125,7 +125,9 @@ def _first_difference(
     return difference(old, repeats or alone, may_be_longer=not is_whole)
 
 
-def _encoded(source: Source, fn: Encoder, place: int, batches: list[np.ndarray]) -> list[Tensors]:
+def _encoded(
+    source: SourceData, fn: Encoder, place: int, batches: list[np.ndarray]
+) -> list[Tensors]:
     """What the sample at `place` gives in each batch. Nothing, if it can't be decoded any more."""
     tables = [(source.rows(places, 0), places) for places in batches]
     found = [

@@ -12,7 +12,16 @@ import shard_tools
 import wdsloader as wl
 from tests.paths import ROOT
 from tests.samples import valid_keys
-from tests.tools.making import pairs, picture, snapshot, write_csv, write_files, write_parquet
+from tests.tools.encoders import vae
+from tests.tools.making import (
+    pairs,
+    picture,
+    snapshot,
+    tar_samples,
+    write_csv,
+    write_files,
+    write_parquet,
+)
 
 build = partial(shard_tools.build, workers=1)
 RELEASED = ROOT / "tests/data/formats/v2/rebuilt"
@@ -81,6 +90,25 @@ def test_with_nothing_changed_nothing_is_written(table, out, mode):
     before = {path: path.stat().st_mtime_ns for path in out.rglob("*") if path.is_file()}
     assert build(table, out, **mode).version == 2
     assert {path: path.stat().st_mtime_ns for path in out.rglob("*") if path.is_file()} == before
+
+
+def test_varedits_own_loader_finds_only_the_newest_samples(table, out):
+    build(table, out, varedit=True)
+    edit_table(table, lambda rows: [[*rows[1][:2], "mended", rows[1][3]], *rows[2:]])
+    build(table, out, varedit=True, overwrite=True)
+    series, samples, shards = (out / "data.txt").read_text().split()
+    listed = tar_samples(out / f"wds_{series}_0000.tar")
+    assert (samples, shards) == ("7", "1")
+    assert {name: one["txt"].decode() for name, one in listed.items()} == values(out)
+    assert values(out)[key(1)] == "mended"
+
+
+@pytest.mark.parametrize("mode", ["overwrite", "append"])
+def test_computed_results_are_not_built_on(table, out, tmp_path, mode):
+    build(table, tmp_path / "data")
+    shard_tools.precompute(tmp_path / "data", out, vae)
+    with pytest.raises(wl.DataError, match="results of `precompute`"):
+        build(table, out, **{mode: True})
 
 
 def test_an_edit_in_the_middle_of_a_file_is_noticed(tmp_path, out):
@@ -172,6 +200,17 @@ def test_a_removed_sample_stays_out_however_it_comes_again(table, out, mode, pur
     done = build(table, out, **{mode: True})
     assert "4 rows stayed out" in done.notes[0]
     assert values(out) == {key(n): f"edit {n}" for n in (0, 4, 5, 6, 7)} | {key(8): "new"}
+
+
+@pytest.mark.parametrize("numbers", [[2], range(8)], ids=["one", "all"])
+def test_a_new_picture_and_caption_under_its_name_do_not_undo_a_takedown(folder, out, numbers):
+    build(folder, out)
+    shard_tools.remove(out, ["p2"], purge=True)
+    for n in numbers:
+        write_files(folder, {f"p{n}.jpg": picture(n, format="PNG"), f"p{n}.txt": f"again {n}"})
+    done = build(folder, out, overwrite=True)
+    assert done.samples == 7
+    assert any("stayed out" in note and "p2" in note for note in done.notes)
 
 
 def test_of_two_prompts_for_one_pair_only_the_removed_one_stays_out(out):

@@ -61,6 +61,14 @@ def test_an_append_and_a_removal_cost_only_the_new_samples(data, out):
     assert {key: one["score"] for key, one in stored.items()} == {k: int(k) for k in by_key(data)}
 
 
+def test_the_results_of_a_deleted_tar_are_encoded_again(data, out):
+    encoded(data, out)
+    min(out.glob("*.tar")).unlink()
+    shard_tools.index(out, workers=1)
+    assert len(encoded(data, out)) == 4
+    assert len(by_key(out)) == 12
+
+
 def test_a_tar_may_be_added_to_a_plain_folder(tmp_path, out):
     write_set(data := tmp_path / "data", (3,))
     encoded(data, out)
@@ -106,20 +114,20 @@ def test_a_loader_refuses_what_is_out_of_date_and_nothing_else(data, tmp_path):
     update()
     shard_tools.annotate(data, [{"key": "02", "caption": "new"}])
     assert refusal(latents) == ""
-    assert "1 have another 'caption'" in refusal(latents, **TEXT)
-    assert "1 have changed" in refusal(latents, text)
-    assert "1 have changed" in refusal(data, text)
+    assert "1 got another 'caption'" in refusal(latents, **TEXT)
+    assert "1 changed" in refusal(latents, text)
+    assert "1 changed" in refusal(data, text)
     assert update() == ([], ["02"])
     shard_tools.split(data, fraction=0.3)
-    assert "have another 'split'" in refusal(latents)
+    assert "got another 'split'" in refusal(latents)
     assert refusal(data, text) == ""
     assert update() == ([], [])
 
     changed = list(rows(range(1, 12)))
     changed[0]["tgt"], changed[2]["prompt"] = changed[5]["src"], "mended"
     shard_tools.build(changed, data, overwrite=True, workers=1)
-    assert "1 have changed and 1 were removed" in refusal(latents)
-    assert "1 have another prompt" in refusal(latents, prompt="txt")
+    assert "1 changed and 1 left the set" in refusal(latents)
+    assert "1 got another prompt" in refusal(latents, prompt="txt")
     assert update() == (["01"], ["03"])
     assert by_key(latents)["03"]["prompt"] == "mended"
     assert by_key(latents)["01"]["target"].equal(by_key(latents)["06"]["source"])
@@ -130,6 +138,15 @@ def test_a_loader_refuses_what_is_out_of_date_and_nothing_else(data, tmp_path):
     assert refusal(latents, text, **TEXT) == ""
     shutil.rmtree(data)
     assert refusal(latents, text, **TEXT) == ""
+
+
+def test_a_takedown_needs_no_new_call_but_a_deletion_from_the_input_does(data, out):
+    encoded(data, out)
+    shard_tools.remove(data, ["03"])
+    assert len(wl.Loader(out, batch_size=1)) == 11
+    shard_tools.build(rows(range(11)), data, overwrite=True, workers=1)
+    with pytest.raises(wl.DataError, match="1 left the set"):
+        wl.Loader(out, batch_size=1)
 
 
 def test_a_caption_is_not_delivered_beside_the_embedding_of_another(data, out):
@@ -144,7 +161,7 @@ def test_a_replaced_loose_tar_is_noticed(tmp_path, out):
     write_tar(tmp_path / "data/1.tar", triple("b"))
     encoded(tar.parent, out)
     write_tar(tar, triple("a", seed=1))
-    with pytest.raises(wl.DataError, match="1 have changed"):
+    with pytest.raises(wl.DataError, match="1 changed"):
         wl.Loader(out, batch_size=1)
     assert encoded(tar.parent, out) == ["a"]
     assert len(wl.Loader(out, batch_size=1)) == 2

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 
@@ -62,6 +63,27 @@ def test_each_pass_takes_another_variant_with_the_geometry_of_its_pixels(data, o
         assert sorted(map(described, rows[:3])) == sorted(map(described, live[key]))
         assert described(rows[3]) == described(rows[0])
     assert {bool(row["flipped"]) for rows in cached.values() for row in rows} == {False, True}
+
+
+def test_a_mask_and_references_stay_with_their_variant(tmp_path, out):
+    def row(n):
+        region = (noise(16, 40, n)[..., :1] > 127).repeat(3, -1) * np.uint8(255)
+        pictures = dict.fromkeys(("src", "tgt", "mask"), image_bytes(region))
+        references = {f"ref{k}": image_bytes(noise(8, 8, k)) for k in range(n)}
+        return {"key": str(n), "prompt": "x", **pictures, **references}
+
+    def encode(batch):
+        return same(batch) | {"mask": batch["region"], "ref": batch["refs"]}
+
+    shard_tools.build(map(row, range(3)), tmp_path / "data", workers=1)
+    fields = PAIR | {"region": "mask", "refs": wl.Field("ref*", optional=True)}
+    unscaled = DRAWN | {"resize": wl.Cover(16, 16, crop="random")}
+    precompute(tmp_path / "data", out, encode, fields=fields, variants=3, **unscaled)
+    for key, rows in passes(wl.Loader(out, fields=fields, batch_size=2), 3).items():
+        assert len({tuple(row["crop"].tolist()) for row in rows}) > 1
+        for one in rows:
+            assert (one["region"] > 0.5).equal(one["target"][:1] > 0)
+            assert len(one["refs"]) == int(key)
 
 
 def test_only_one_variant_is_read(data, tmp_path):

@@ -12,9 +12,9 @@ from shard_tools.build.write.survey import Survey
 from shard_tools.cli.console import counted
 from shard_tools.tables.column_kinds import ColumnType
 from wdsloader import DataError
-from wdsloader.dataset.format.columns import DROPPED, KEY_HASH, LIVE, PURGED, REMOVED
+from wdsloader.dataset.format.columns import DROPPED, KEY_HASH, LIVE, PURGED
 from wdsloader.dataset.format.hashes import name_hash
-from wdsloader.dataset.table import Table
+from wdsloader.dataset.table import Table, is_taken_down
 from wdsloader.dataset.versions.fingerprints import (
     FINGERPRINT,
     complete_fingerprints,
@@ -28,7 +28,7 @@ _NO_NUMBER = np.uint64(2**64 - 1)
 
 
 @dataclass
-class Changes:
+class SetChanges:
     """`entries` are the rows to write, each with a key, and the place that it takes or NEW."""
 
     entries: np.ndarray
@@ -58,8 +58,13 @@ class Changes:
         return digest.hexdigest()
 
 
-def plan_changes(storage: Storage, table: Table, survey: Survey, *, is_whole: bool) -> Changes:
-    """If the input `is_whole`, the set becomes like it. Otherwise it only gains what it lacks."""
+def plan_changes(
+    storage: Storage, table: Table, survey: Survey, *, is_whole: bool, rewrites_all: bool
+) -> SetChanges:
+    """If the input `is_whole`, the set becomes like it. Otherwise it only gains what it lacks.
+
+    `rewrites_all` is for readers that take whole tars: no tar in use holds an outdated sample.
+    """
     entries, places = survey.entries, table.places()
     known = read_fingerprints(storage, table, places)
     status = table.status(storage, places)
@@ -79,9 +84,10 @@ def plan_changes(storage: Storage, table: Table, survey: Survey, *, is_whole: bo
     differs = own_known["content"] != entries["content"][paired]
     is_followed = is_back | (is_live & is_whole)
     is_replaced = is_back | (is_followed & differs)
-    has_other_name = _has_other_name(entries[paired], own_known)
-    is_renamed = is_followed & has_other_name & ~is_replaced
     dropped = np.setdiff1d(places[status[places] == LIVE], own_places) if is_whole else places[:0]
+    if rewrites_all and (is_replaced.any() or len(dropped)):
+        is_replaced = is_followed
+    is_renamed = is_followed & ~is_replaced & _has_other_name(entries[paired], own_known)
 
     new = entries[partners == NEW]
     new_keys, next_number = _new_keys(storage, table, survey, new, next_number)
@@ -90,9 +96,10 @@ def plan_changes(storage: Storage, table: Table, survey: Survey, *, is_whole: bo
     followed = entries[paired[is_followed]], own_places[is_followed]
 
     notes = []
-    taken_down = np.isin(status[own_places], (REMOVED, PURGED)).sum() + (partners == BARRED).sum()
-    if taken_down:
-        notes.append(f"{counted(int(taken_down), 'row')} stayed out, as removed from the set")
+    barred = np.union1d(paired[is_taken_down(status[own_places])], np.where(partners == BARRED))
+    if len(barred):
+        rows_out, shown = counted(len(barred), "row"), _named(survey, entries[barred])
+        notes.append(f"{rows_out} stayed out, as removed from the set ({shown})")
     if not is_whole and (count := int((is_live & differs).sum())):
         notes.append(
             f"the set has {counted(count, 'row')} in an earlier form, which --append leaves as it "
@@ -102,7 +109,7 @@ def plan_changes(storage: Storage, table: Table, survey: Survey, *, is_whole: bo
         notes.append(f"the row's number was added to {counted(count, 'repeated key')}")
     if len(new) and (lacking := [name for name in table.columns if name not in columns]):
         notes.append(f"the new samples have null in the columns {', '.join(lacking)}")
-    return Changes(
+    return SetChanges(
         entries=np.concatenate([entries[paired[is_replaced]], new]),
         keys=[*old_keys, *new_keys],
         places=np.concatenate([own_places[is_replaced], np.full(len(new), NEW)]),
@@ -113,6 +120,11 @@ def plan_changes(storage: Storage, table: Table, survey: Survey, *, is_whole: bo
         next_number=next_number,
         notes=notes,
     )
+
+
+def _named(survey: Survey, entries: np.ndarray) -> str:
+    """Where the input has the first few."""
+    return ", ".join(record.place for record in survey.records(entries[:5]))
 
 
 def _signs(fingerprints: np.ndarray, numbers: np.ndarray) -> Signs:
@@ -161,12 +173,11 @@ def _check_none_returns(survey: Survey, partners: np.ndarray, unknown: int, is_w
     """An input that repeats the set may also repeat the purged samples of which it has no trace."""
     new = survey.entries[partners == NEW]
     if unknown and len(new) and (is_whole or len(new) < len(partners)):
-        places = ", ".join(record.place for record in survey.records(new[:5]))
         raise DataError(
             f"nothing was written: the set has no trace of {counted(unknown, 'purged sample')}, "
             f"so it can't tell them from the input's {counted(len(new), 'new row')}"
-            f" ({places}). Take the purged ones out of the input, and add any that are really new "
-            "with --append and an input of their own."
+            f" ({_named(survey, new)}). Take the purged ones out of the input, and add any that "
+            "are really new with --append and an input of their own."
         )
 
 

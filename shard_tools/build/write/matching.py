@@ -44,6 +44,9 @@ def match(rows: Signs, samples: Signs, status: np.ndarray, *, is_whole: bool) ->
     changed = sum(pair_on(parts, *everyone) for parts in _CHANGED)
     if unchanged or changed or len(status) == 1:  # Else it is other data that is numbered alike.
         changed += sum(pair_on(parts, is_live) for parts in _SAME_NAME)
+    if is_whole:  # To lose a new sample under an old name is better than to undo a takedown.
+        for parts in _SAME_NAME:
+            pair_on(parts, is_taken_down)
 
     partners = matcher.partners
     if not is_whole and unchanged < changed:

@@ -23,7 +23,7 @@ from wdsloader.storage import file_name
 _COPY_BYTES = 2**20
 
 
-class Cut(NamedTuple):
+class ShardCut(NamedTuple):
     """The rows of one tar. In a change to a set, each has its key, and its place there or NEW."""
 
     url: str
@@ -54,7 +54,7 @@ def checksum(output: Output, url: str) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
-def write_shard(output: Output, columns: dict[str, ColumnType], cut: Cut) -> None:
+def write_shard(output: Output, columns: dict[str, ColumnType], cut: ShardCut) -> None:
     records = []
     with output.replacing(cut.url) as file, Spools(cut.spools) as spools:
         writer = ShardWriter(file)

@@ -5,6 +5,8 @@ from collections import defaultdict
 
 from shard_tools.build.write.out_folder import Output
 from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.clean import tars_in_use
 from wdsloader.dataset.versions.history import read_newest
 from wdsloader.storage import Storage, join
 
@@ -12,12 +14,13 @@ _SHARD_NAME = re.compile(r"wds_(.+)_\d{4,}\.tar")
 
 
 def write_tab_manifest(storage: Storage, folder: str, manifest: Manifest) -> Manifest:
-    """It gets a line for each build whose shards the set has, if `build` made all of them.
+    """It gets a line for each build whose shards are in use, if `build` made all of them.
 
     Returns the newest version, since another tool may commit meanwhile.
     """
     while record := Output(folder, storage).read_record():
-        url, text = join(folder, f"{record.options['name']}.txt"), _lines(manifest)
+        url = join(folder, f"{record.options['name']}.txt")
+        text = _lines(manifest, tars_in_use(storage, Table.of(storage, folder, manifest)))
         if text and storage.read_file(url, 2**26) != text.encode():
             storage.write_file(url, text.encode())
         newest = read_newest(storage, folder) or manifest
@@ -27,11 +30,15 @@ def write_tab_manifest(storage: Storage, folder: str, manifest: Manifest) -> Man
     return manifest
 
 
-def _lines(manifest: Manifest) -> str | None:
-    counts = defaultdict(list)
-    for shard in manifest.shards:
+def _lines(manifest: Manifest, in_use: set[int]) -> str | None:
+    """Readers find a series' tars by counting, so it is listed whole or not at all."""
+    counts, listed = defaultdict(list), set()
+    for number, shard in enumerate(manifest.shards):
         if not (name := _SHARD_NAME.fullmatch(shard.path)):
             return None
         if not shard.retired:
             counts[name[1]].append(shard.samples_in_tar)
-    return "".join(f"{series}\t{sum(own)}\t{len(own)}\n" for series, own in counts.items())
+        if number in in_use:
+            listed.add(name[1])
+    lines = {series: f"{series}\t{sum(own)}\t{len(own)}\n" for series, own in counts.items()}
+    return "".join(line for series, line in lines.items() if series in listed)

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from shard_tools.build.write.changes import Changes, plan_changes
+from shard_tools.build.write.changes import SetChanges, plan_changes
 from shard_tools.build.write.columns import input_columns
 from shard_tools.build.write.cuts import cut_bounds, shuffled
 from shard_tools.build.write.out_folder import BUILD_VERSION, BuildRecord, Output
-from shard_tools.build.write.shard import Cut, checksum, finished_index, write_shard
+from shard_tools.build.write.shard import ShardCut, checksum, finished_index, write_shard
 from shard_tools.build.write.survey import Survey
 from shard_tools.build.write.tab_manifest import write_tab_manifest
 from shard_tools.cli.console import counted, track
@@ -25,6 +25,7 @@ from shard_tools.inspect.opening import stored_indexes
 from shard_tools.tables.column_kinds import ColumnType
 from shard_tools.workers.engine import Engine, Part
 from wdsloader import DataError
+from wdsloader.dataset.computed.provenance import PRECOMPUTED
 from wdsloader.dataset.format.columns import PURGED
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.manifest import Manifest
@@ -39,7 +40,7 @@ from wdsloader.storage import file_name
 _ATTEMPTS = 50
 
 
-class _Overtaken(Exception):
+class _PlanIsOld(Exception):
     """Another tool has changed the set since the changes were worked out."""
 
 
@@ -76,6 +77,11 @@ class SetWriter:
         base = read_newest(output.storage, output.folder)
         if base is None:
             done = self._first_version(overwrite)
+        elif PRECOMPUTED in base.info:
+            raise DataError(
+                f"{output.label}: holds the results of `precompute`, which follow the set that "
+                "they were computed from. Change that one, or choose another folder."
+            )
         elif append or overwrite:
             done = self._next_version(is_whole=overwrite)
         else:
@@ -122,10 +128,13 @@ class SetWriter:
             output.check_ours(record.options, record.content)
         return done
 
-    def _plan(self, base: Manifest, *, is_whole: bool) -> Changes:
+    def _plan(self, base: Manifest, *, is_whole: bool) -> SetChanges:
         storage = self.output.storage
         table = Table.of(storage, self.output.folder, base)
-        return plan_changes(storage, table, self.survey, is_whole=is_whole)
+        for_varedit = bool(self.options.get("varedit"))  # Its own loader knows no versions.
+        return plan_changes(
+            storage, table, self.survey, is_whole=is_whole, rewrites_all=for_varedit
+        )
 
     def _next_version(self, *, is_whole: bool) -> Written:
         output, storage = self.output, self.output.storage
@@ -151,21 +160,23 @@ class SetWriter:
                 return done
             try:
                 commit(storage, output.folder, note, partial(self._apply, base, changes, cuts))
-            except _Overtaken:
+            except _PlanIsOld:
                 continue
             if is_whole:
                 self._replace_record()
             return done
         raise DataError(f"{output.label}: other tools keep changing it, so nothing was changed")
 
-    def _cuts_of_changes(self, changes: Changes, base: Manifest) -> list[Cut]:
+    def _cuts_of_changes(self, changes: SetChanges, base: Manifest) -> list[ShardCut]:
         cutting = [self.options[name] for name in ("seed", "shard_size", "shard_samples")]
         # A change that is made, undone and made again must not find its old tars.
         facts = changes.digest(), cutting, base.lineage, len(base.shards), base.purges
         series = f"{self.options['name']}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:8]}"
         return self._cuts(series, changes.entries, changes)
 
-    def _cuts(self, series: str, entries: np.ndarray, changes: Changes | None = None) -> list[Cut]:
+    def _cuts(
+        self, series: str, entries: np.ndarray, changes: SetChanges | None = None
+    ) -> list[ShardCut]:
         seed = self.options["seed"]
         order = np.arange(len(entries)) if seed is None else shuffled(len(entries), seed)
         limits = self.options["shard_size"], self.options["shard_samples"]
@@ -175,14 +186,14 @@ class SetWriter:
             chosen = order[bounds[number] : bounds[number + 1]]
             own = entries[chosen]
             spools = {piece: self.survey.spools[piece] for piece in set(own["piece"].tolist())}
-            cut = Cut(self.output.shard(series, number), own, spools)
+            cut = ShardCut(self.output.shard(series, number), own, spools)
             if changes:
                 keys = [changes.keys[position] for position in chosen.tolist()]
                 cut = cut._replace(keys=keys, places=changes.places[chosen])
             cuts.append(cut)
         return cuts
 
-    def _write_shards(self, cuts: Sequence[Cut], done: Written) -> None:
+    def _write_shards(self, cuts: Sequence[ShardCut], done: Written) -> None:
         output = self.output
         own = [cuts[number] for number in (self.part or Part()).share(len(cuts))]
         lacking = [cut for cut in own if finished_index(output, cut.url) is None]
@@ -196,9 +207,11 @@ class SetWriter:
             pass
         done.shards, done.written = len(cuts), len(lacking)
 
-    def _apply(self, base: Manifest, changes: Changes, cuts: Sequence[Cut], draft: Draft) -> None:
+    def _apply(
+        self, base: Manifest, changes: SetChanges, cuts: Sequence[ShardCut], draft: Draft
+    ) -> None:
         if draft.base.manifest.number != base.number:
-            raise _Overtaken
+            raise _PlanIsOld
         storage, table = self.output.storage, draft.base
         if any(shard.purged for shard in base.shards):
             # Old versions may hold the last trace of a purged sample, until they are cleaned up.
@@ -213,7 +226,7 @@ class SetWriter:
         if changes.added:
             draft.manifest.info["rows"] = changes.next_number
 
-    def _add_shards(self, draft: Draft, cuts: Sequence[Cut]) -> None:
+    def _add_shards(self, draft: Draft, cuts: Sequence[ShardCut]) -> None:
         indexes = stored_indexes(self.output.storage, [cut.url for cut in cuts])
         is_numbered = not self.survey.entries["key"].any()
         for cut, index in zip(cuts, indexes, strict=True):

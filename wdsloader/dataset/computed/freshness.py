@@ -124,20 +124,23 @@ def _check_set(
 ) -> None:
     if any(Provenance.of(one.manifest, "") for one in origin.sets):
         check_fresh(storage, origin, _read_columns(provenance), False, provenance.pinned)
-    if _has_same_tables(provenance, origin, copies):
+    watched = {REVISION, *_read_columns(provenance), *copies.columns}
+    if _has_same_tables(provenance, origin, {STATUS, *watched}):
         return
     results = Table.of(storage, snapshot.folder, snapshot.manifest)
+    if _has_same_tables(provenance, origin, watched) and not _outlives(storage, results, origin):
+        return  # Samples were taken down, and their results with them.
     inputs = Inputs(storage, origin, provenance.input_fields(), provenance.read_columns)
     _, status, found = compare_results(results, provenance, inputs)
     is_live = status == LIVE
     counts = {
-        "have changed": found.is_stale,
-        "have another prompt": found.has_old_prompt & copies.prompt,
-        "were removed": ~(found.is_current | found.is_stale) & copies.samples,
+        "changed": found.is_stale,
+        "got another prompt": found.has_old_prompt & copies.prompt,
+        "left the set": ~(found.is_current | found.is_stale) & copies.samples,
     }
     kept = np.flatnonzero(is_live & found.is_current)
     for name in sorted(set(copies.columns).intersection(origin.columns)):
-        differs = counts[f"have another {name!r}"] = np.zeros(len(status), bool)
+        differs = counts[f"got another {name!r}"] = np.zeros(len(status), bool)
         differs[kept] = differing(results, kept, inputs, found.places[kept], name)
     changes = [f"{n:,} {what}" for what, own in counts.items() if (n := int((own & is_live).sum()))]
     if changes:
@@ -152,11 +155,26 @@ def _read_columns(provenance: Provenance) -> set[str]:
     return {*provenance.read_columns, *(name for field in fields for name in field.columns)}
 
 
-def _has_same_tables(provenance: Provenance, origin: Table, copies: Copies) -> bool:
-    """Tells without reading any, unless one that matters has been written anew."""
+def _outlives(storage: Storage, results: Table, origin: Table) -> bool:
+    """Whether a result has the key of a sample that is gone. Takes little memory."""
+    gone = [np.zeros(0, np.uint64)]
+    for group in origin.groups():
+        places = origin.places(group)
+        if len(places := places[origin.status(storage, places) != LIVE]):
+            gone.append(origin.hashes(storage, places, KEY_HASH))
+    keys = np.concatenate(gone)
+    for group in results.groups():
+        places = results.places(group)
+        places = places[np.isin(results.hashes(storage, places, KEY_HASH), keys)]
+        if (results.status(storage, places) == LIVE).any():
+            return True
+    return False
+
+
+def _has_same_tables(provenance: Provenance, origin: Table, names: Collection[str]) -> bool:
+    """Whether these columns still lie in the same files. None of them is read."""
     if len(provenance.tables) != len(origin.sets):
         return False
-    names = {REVISION, STATUS, *_read_columns(provenance), *copies.columns}
     for then, own in zip(provenance.tables, origin.sets, strict=True):
         now = describe_tables(own.manifest, then)
         if now["identity"] != then["identity"]:

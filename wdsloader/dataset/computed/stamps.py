@@ -70,8 +70,8 @@ class Inputs:
     @functools.cached_property
     def values(self) -> np.ndarray:
         names = self.column_names
-        if not names:
-            return np.full(len(self.places), self._hash_values({}), np.uint64)
+        if {"key", *self.table.columns}.isdisjoint(names):
+            return np.full(len(self.places), self._hash_values(dict.fromkeys(names)), np.uint64)
         hashes = []
         for group in self.table.groups():
             places = self.table.places(group)

@@ -48,12 +48,12 @@ def _retire_tars(storage: Storage, folder: str, oldest_kept: OldestKept, draft: 
     newest = draft.base.manifest
     unused = {n for n, one in enumerate(newest.shards) if one.sha256 and one.samples_in_tar}
     unused -= {n for n, one in enumerate(newest.shards) if one.staged or newest.detached}
-    unused -= _tars_in_use(storage, draft.base)
+    unused -= tars_in_use(storage, draft.base)
     first = oldest_kept(versions := list_versions(storage, folder))
     for version in versions:
         if unused and first <= version.number < newest.number:
             table = Table.of(storage, folder, read_version(storage, folder, version.number, newest))
-            paths = {table.shards[number].record.path for number in _tars_in_use(storage, table)}
+            paths = {table.shards[number].record.path for number in tars_in_use(storage, table)}
             unused = {number for number in unused if newest.shards[number].path not in paths}
     # Other programs find a series of tars by counting, so it may lose only its last ones.
     series_that_stay = set()
@@ -66,7 +66,7 @@ def _retire_tars(storage: Storage, folder: str, oldest_kept: OldestKept, draft: 
             series_that_stay.add(series)
 
 
-def _tars_in_use(storage: Storage, table: Table) -> set[int]:
+def tars_in_use(storage: Storage, table: Table) -> set[int]:
     found: set[int] = set()
     for group in table.groups():
         places = table.places(group)
