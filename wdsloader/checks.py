@@ -26,7 +26,7 @@ class Problems:
         try:
             yield
         except (TypeError, ValueError) as error:
-            self._errors.append(error)
+            self._errors += getattr(error, "parts", [error])  # so that lists don't nest
 
     def refuse(self) -> None:
         """Raise, if anything is wrong."""
@@ -34,7 +34,9 @@ class Problems:
         if len(messages) == 1:
             raise self._errors[0]
         if messages:
-            raise self._type()("\n- ".join([f"{len(messages)} things are wrong:", *messages]))
+            error = self._type()("\n- ".join([f"{len(messages)} things are wrong:", *messages]))
+            vars(error)["parts"] = self._errors
+            raise error
 
     def _type(self) -> type[Exception]:
         if all(isinstance(error, TypeError) for error in self._errors):

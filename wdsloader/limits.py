@@ -27,7 +27,7 @@ MAX_UNPACKED_INDEX = 128 * 2**20, 500
 _DEFAULT_SHARE = 0.01
 _DEFAULT_SAMPLES = 5
 # A running job sees a random part of a data set, and must not die of bad luck.
-_RUNNING_SHARE = 0.05
+_RUNNING_MARGIN = 0.04
 _RUNNING_ROWS = 100
 
 
@@ -71,8 +71,8 @@ class LossLimit:
         """
         if self.number is not None:
             return math.inf
-        share = _RUNNING_SHARE if self.share is None else self.share
-        return max(_RUNNING_ROWS, _part_of(rows, share))
+        share = _DEFAULT_SHARE if self.share is None else self.share
+        return max(_RUNNING_ROWS, _part_of(rows, share + _RUNNING_MARGIN))
 
     @property
     def is_default(self) -> bool:

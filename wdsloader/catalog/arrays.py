@@ -41,7 +41,7 @@ class ArraySurvey:
         ]
         if not names:
             return
-        self._places = _some_places(dataset)
+        self._places = _spread(spread_places(dataset, _SHARDS, _SPREAD_OVER), _SAMPLES)
         reading = Reading(dataset.name, dataset.fields, dataset.leading, recipe)
         table, _ = gather_table(storage, dataset, reading, self._places)
         self._forms = {name: table.members[name]["form"][:, 0].tolist() for name in names}
@@ -87,11 +87,12 @@ def _check_sets_agree(readings: Sequence[Reading]) -> None:
                 )
 
 
-def _some_places(dataset: Dataset) -> np.ndarray:
-    shards = _spread(np.flatnonzero(dataset.counts), _SHARDS)
-    rows = [np.flatnonzero(dataset.selected(shard))[:_SPREAD_OVER] for shard in shards.tolist()]
+def spread_places(dataset: Dataset, most_shards: int, most_rows: int) -> np.ndarray:
+    """The first samples of shards from all over a data set."""
+    shards = _spread(np.flatnonzero(dataset.counts), most_shards)
+    rows = [np.flatnonzero(dataset.selected(shard))[:most_rows] for shard in shards.tolist()]
     places = [dataset.starts[shard] + own for shard, own in zip(shards, rows, strict=True)]
-    return _spread(np.concatenate(places), _SAMPLES)
+    return np.concatenate(places)
 
 
 def _spread(values: np.ndarray, most: int) -> np.ndarray:

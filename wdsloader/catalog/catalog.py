@@ -12,6 +12,7 @@ import numpy as np
 from wdsloader.catalog.arrays import ArraySurvey, check_arrays
 from wdsloader.catalog.measurer import Measurer
 from wdsloader.catalog.planned_set import PlannedSet, upgrade_state
+from wdsloader.catalog.rehearsal import rehearse
 from wdsloader.catalog.slow_paths import warn_of_slow_paths
 from wdsloader.catalog.suitability import find_unsuitable
 from wdsloader.checks import Problems
@@ -86,6 +87,7 @@ class Catalog:
                 PlannedSet(storage, dataset, kept[number], self.measurer, number, reporter)
                 for number, dataset in enumerate(self.datasets)
             ]
+            rehearse(self.planned, reporter)
         problems.refuse()
         warn_of_slow_paths(self.datasets)
 

@@ -78,14 +78,18 @@ class PlannedSet(PlanSet):
         found = self.dataset.gather(self.storage, np.array([place]))
         return f"{found.shard[0]}: sample {found.key[0] or '(since removed)'}"
 
+    def name_refusal(self, places: np.ndarray, passes: np.ndarray, stage: int) -> str:
+        """The first of these samples, and why `resize` or `frames` refuses it."""
+        reading, seed = self.measurer.readings[stage][self._number], self.measurer.options.seed
+        table = planned_table(
+            self.storage, self.dataset, reading, places[:1], passes[:1],
+            seed=seed, number=self._number,
+        )  # fmt: skip
+        return str(table.rows["skip"][0] or f"{table.describe(0)} can't be resized")
+
     def report_drawn(self, drawn: int, places: np.ndarray, passes: np.ndarray, stage: int) -> None:
         if len(places) and self._passed_over is None:
-            reading, seed = self.measurer.readings[stage][self._number], self.measurer.options.seed
-            table = planned_table(
-                self.storage, self.dataset, reading, places[:1], passes[:1],
-                seed=seed, number=self._number,
-            )  # fmt: skip
-            example = str(table.rows["skip"][0] or f"{table.describe(0)} can't be resized")
+            example = self.name_refusal(places, passes, stage)
             if self._reporter.raises:
                 raise DataError(example)
             self._passed_over = example

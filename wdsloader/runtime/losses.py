@@ -39,6 +39,11 @@ class Losses:
         self._accounts[dataset] = _Account(samples, left_out)
         self.check_foreseen(dataset, 0, example)
 
+    def spare(self, dataset: str) -> int:
+        """The further samples that a data set can afford to lose."""
+        account = self._accounts[dataset]
+        return self.limit.allowed(account.samples or 0) - account.left_out
+
     def check_foreseen(self, dataset: str, further: int, example: object) -> None:
         """Raise if the data set can't afford to lose so many more samples."""
         account = self._accounts[dataset]
