@@ -31,7 +31,6 @@ SLOW = (
     "tests/compat/test_stages.py::test_in_a_resampled_pipeline",
     "tests/compat/test_varedit.py::test_as_the_trainer_calls_it",
     "tests/compat/test_varedit.py::test_two_ranks_divide",
-    "tests/integrations/test_lightning.py::test_an_endless_stream_cut",
     "tests/integrations/test_stateful.py::test_resuming_after_every_batch",
     "tests/loader/test_bad_data.py::test_max_errors_counts",
     "tests/loader/test_budgets.py::test_the_ranks_mean_gradient",

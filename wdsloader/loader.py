@@ -18,20 +18,14 @@ from wdsloader.checks import Problems, check_int
 from wdsloader.config.recipe_file import make_loader
 from wdsloader.dataset.shards import split_data, with_default_fields
 from wdsloader.integrations import accelerate, dataloader, torchdata
+from wdsloader.integrations.accumulation import check_accumulation
 from wdsloader.integrations.agreement import cluster_shape
-from wdsloader.integrations.launchers import (
-    default_threads,
-    find_ranks,
-    is_distributed,
-    members_of,
-    refuse_unknown_rank,
-)
+from wdsloader.integrations.launchers import default_threads, members_of
 from wdsloader.integrations.lightning import LightningSupport
+from wdsloader.integrations.membership import Membership
 from wdsloader.integrations.peers import Peers
 from wdsloader.options.conflicts import find_conflicts
-from wdsloader.options.loading import (
-    make_resources,
-)
+from wdsloader.options.loading import make_resources
 from wdsloader.options.options import Options, takes_arguments_of
 from wdsloader.plan.planner import Planner
 from wdsloader.plan.position import PlannedBatch, Position
@@ -114,16 +108,14 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         sets = [with_default_fields(shards, given.fields) for shards in split_data(given.data)]
         Problems(find_conflicts(given, sets)).refuse()
         self._resources = make_resources(given)
-        ranks = find_ranks(given.rank, given.world_size, given.ranks_per_node, given.group)
-        self._detects_rank = given.rank is None and given.group is None
-        self._ranks_per_node = given.ranks_per_node
-        self._knows_group, self._has_delivered = is_distributed(), False
+        self._member = Membership(given.rank, given.world_size, given.ranks_per_node, given.group)
+        self._has_delivered = False
         self._peers = Peers(members_of(given.group), [(s.data, s.where, s.fields) for s in sets])
         self._reporter, self._wait = Reporter(given.on_error, given.max_errors), RecentWait()
         given = replace(given, group=None)  # A group can't be pickled for workers.
         with Storage(given.storage_options, given.transfer) as storage:
             self._catalog = Catalog(storage, given, sets, self._reporter, self._peers.first_version)
-        planner = self._catalog.planner(Cluster(*ranks, given.accumulate))
+        planner = self._catalog.planner(Cluster(*self._member.ranks, given.accumulate))
         self._peers.publish(planner)
         self._place = Cursor(planner, given.new_mix)
         self._place.link.listen(self._receive)
@@ -138,31 +130,32 @@ class Loader(LightningSupport, IterableDataset[Batch]):
     @property
     def _cursor(self) -> Cursor:
         """The process group may start, and other ranks restart, after the loader is made."""
-        if not self._has_delivered or (is_distributed() and not self._knows_group):
+        if not self._has_delivered or self._member.has_new_group:
             self._meet_ranks()
         return self._place
 
     def _meet_ranks(self) -> None:
-        catalog, cluster = self._catalog, self._place.planner.cluster
-        if is_distributed() and not self._knows_group:
-            self._knows_group = True
-            if self._detects_rank:
-                ranks = find_ranks(None, None, self._ranks_per_node, None)
-                cluster = Cluster(*ranks, cluster.accumulate)
+        catalog, planner = self._catalog, self._place.planner
+        cluster = Cluster(*self._member.update(), planner.cluster.accumulate)
         if has_new_peers := self._peers.join():
             catalog = catalog.agreed(self._peers.first_version, self._reporter)
-        if cluster != self._place.planner.cluster or catalog is not self._catalog:
+        if cluster != planner.cluster or catalog is not self._catalog:
             self.close()
             self._catalog = catalog
             self._place.change_planner(catalog.planner(cluster))
-        if has_new_peers:
+        if has_new_peers or self._place.planner is not planner:
             self._peers.publish(self._place.planner)
+
+    def _take_rank(self, rank: int, world_size: int) -> None:
+        self._member.follow_trainer(rank, world_size)
+        self._meet_ranks()
 
     def __iter__(self) -> Iterator[Batch]:
         cursor, worker = self._cursor, get_worker_info()
-        if self._detects_rank and not self._knows_group:
-            refuse_unknown_rank()
+        self._member.refuse_wrong_guess()
         dataloader.refuse_batching_twice()
+        if (accumulated := accelerate.accumulation()) > 1:  # At 1, the loop may do it by itself.
+            check_accumulation(cursor.planner, "Accelerate", accumulated)
         if worker is None:
             return torchdata.ResumablePass(self._iterate(cursor, cursor.begin_pass()), cursor)
         if self._resources.device is not None:
@@ -261,8 +254,8 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         return batch | stamp(self._catalog, planned, self._place.planner.encode)
 
     def _settled_resources(self) -> Resources:
-        on_node = self._ranks_per_node and self._place.planner.cluster.ranks_per_node
-        return self._resources._replace(threads=self._resources.threads or default_threads(on_node))
+        threads = self._resources.threads or default_threads(self._member.given_per_node)
+        return self._resources._replace(threads=threads)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch: exact, and the same on every rank."""

@@ -1,9 +1,12 @@
 """Hugging Face Accelerate."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.data_loader import prepare_data_loader
+from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
@@ -48,3 +51,27 @@ def test_so_is_one_that_is_split_a_second_time(data):
     split = prepare_data_loader(wrapped, num_processes=2, process_index=1, dispatch_batches=False)
     with pytest.raises(RuntimeError, match="already split"):
         next(iter(split))
+
+
+@pytest.fixture(autouse=True)
+def no_accelerator_is_left():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def test_a_loader_that_counts_steps_must_accumulate_as_accelerate_does(data):
+    Accelerator(cpu=True, gradient_accumulation_steps=4)
+    stages = [wl.Stage(4, batch_size=1)]
+    assert next(iter(wl.Loader(data[0], batch_size=2)))
+    assert next(iter(wl.Loader(data[0], batch_size=2, stages=stages, accumulate=4)))
+    with pytest.raises(ValueError, match="pass accumulate=4 to the loader"):
+        iter(wl.Loader(data[0], batch_size=2, stages=stages))
+
+
+def test_processes_that_share_a_model_must_be_told_their_rank(data):
+    # Accelerate takes tensor parallelism only on GPUs.
+    Accelerator(cpu=True).state.parallelism_config = SimpleNamespace(tp_size=2, cp_size=1)
+    assert next(iter(wl.Loader(data[0], batch_size=2, rank=0, world_size=1)))
+    with pytest.raises(ValueError, match=r"rank=accelerator.process_index // 2"):
+        iter(wl.Loader(data[0], batch_size=2))

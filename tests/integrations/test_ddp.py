@@ -1,7 +1,7 @@
 """Plain torch: torchrun, DDP, torch.distributed.checkpoint and a DeviceMesh."""
 
 import collections
-import copy
+import multiprocessing
 import re
 import runpy
 import sys
@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader
 
 import wdsloader as wl
 from tests.integrations.launch import EXAMPLES, after, keys_of, run_command, run_ranks, steps
-from tests.samples import assert_same_batches
 
 
 def final_state(checkpoints):
@@ -112,15 +111,21 @@ def test_loss_weight_gives_the_gradient_of_a_single_process(damaged, ranks, accu
     assert float(re.search(r"largest difference (\S+)", output)[1]) < 1e-5
 
 
-def test_a_loader_handed_to_spawned_ranks_becomes_each_ones_own(data):
-    loader = wl.Loader(data[0], batch_size=2)
-    twin = copy.copy(loader)  # It has the same shared memory, as a spawned rank's copy has.
-    expected = wl.Loader(data[0], batch_size=2, rank=1, world_size=2)
-    start = expected.state_dict()
-    dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
-    try:
-        assert len(loader) == len(twin) == len(expected)
-        assert_same_batches(DataLoader(twin, batch_size=None, num_workers=1), expected)
-        assert loader.state_dict() == start
-    finally:
-        dist.destroy_process_group()
+def _two_epochs_of_workers(rank, loader, results):
+    dist.init_process_group("fake", rank=rank, world_size=2, store=FakeStore())
+    wrapped = DataLoader(loader, batch_size=None, num_workers=1, multiprocessing_context="fork")
+    results.put((rank, [batch["key"] for _ in range(2) for batch in wrapped]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_loader_handed_to_spawned_ranks_becomes_each_ones_own(data, method):
+    loader, context = wl.Loader(data[0], batch_size=2), multiprocessing.get_context(method)
+    start, results = loader.state_dict(), context.SimpleQueue()
+    torch.multiprocessing.start_processes(
+        _two_epochs_of_workers, (loader, results), nprocs=2, start_method=method
+    )
+    for rank, keys in (results.get() for _ in range(2)):
+        expected = wl.Loader(data[0], batch_size=2, rank=rank, world_size=2)
+        assert keys == [batch["key"] for _ in range(2) for batch in expected]
+    assert loader.state_dict() == start

@@ -14,8 +14,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import wdsloader as wl
 from tests.integrations.launch import after, keys_of, run_command, run_ranks, steps
-from tests.samples import image_bytes, noise, write_tar
+from tests.samples import image_bytes, noise, valid_keys, write_tar
 
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 MODES = {
     "finite": {},
     "resampled": {"resampled": True, "batches_per_epoch": 5},
@@ -88,9 +89,8 @@ def planned(loader, count):
 
 
 def fit(model, *loaders, resume=None, saver=None, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
-        accelerator="cpu", callbacks=saver, enable_checkpointing=bool(saver), **quiet, **options
+        accelerator="cpu", callbacks=saver, enable_checkpointing=bool(saver), **QUIET, **options
     )
     trainer.fit(model, *loaders, ckpt_path=resume)
     return trainer
@@ -162,10 +162,12 @@ def test_an_epoch_resumed_on_other_ranks_is_finished_as_one_of_lightnings(
     assert model.seen == [batch["key"] for _ in range(2) for batch in direct]
 
 
-def test_an_endless_stream_cut_by_limit_train_batches_resumes_exactly(data, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+def test_epochs_cut_by_limit_train_batches_resume_exactly(data, tmp_path, mode):
     def run(**options):
         model = Recorder()
-        fit(model, make(data[0], resampled=True), limit_train_batches=3, max_epochs=3, **options)
+        fit(model, make(data[0], **MODES[mode]), limit_train_batches=3, max_epochs=3, **options)
         return model.seen
 
     whole = run(saver=keep_all(tmp_path, every_n_train_steps=1))
@@ -253,3 +255,70 @@ def test_the_deepspeed_strategy_finds_a_batch_size(data):
         trainer = SimpleNamespace(fit_loop=SimpleNamespace(_data_source=source))
         strategy = SimpleNamespace(lightning_module=SimpleNamespace(trainer=trainer))
         assert DeepSpeedStrategy._auto_select_batch_size(strategy) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [None, 1])
+def test_a_checkpoint_of_an_epochs_end_is_resumed_from_its_state(data, tmp_path, workers):
+    def loader(world_size):
+        return make(data[0], batch_size=1, rank=0, world_size=world_size, **MODES["resampled"])
+
+    fit(Recorder(), wrap(loader(2), workers), saver=keep_all(tmp_path), max_epochs=1)
+    model, direct = Recorder(), loader(1)
+    fit(model, wrap(loader(1), workers), resume=tmp_path / "step=5.ckpt", max_epochs=2)
+    direct.load_state_dict({"state": list(loader(2).plan())[-1]["state"]})
+    assert model.seen == planned(direct, 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+def test_so_is_one_of_an_epoch_that_was_cut_short(data, tmp_path, mode):
+    def run(**options):
+        model = Recorder()
+        fit(model, make(data[0], **MODES[mode]), **options)
+        return model.seen
+
+    whole = run(saver=keep_all(tmp_path / "a"), limit_train_batches=3, max_epochs=3)
+    assert run(resume=tmp_path / "a/step=3.ckpt", limit_train_batches=3, max_epochs=3) == whole[3:]
+    if mode != "endless":
+        seen = run(saver=keep_all(tmp_path / "b"), max_steps=3)
+        seen += run(resume=tmp_path / "b/step=3.ckpt", max_epochs=3)
+        assert seen == planned(make(data[0], **MODES[mode]), len(seen))
+        assert len(seen) >= 10
+
+
+@pytest.mark.slow
+def test_every_kind_of_loop_is_whole_after_training(uneven):
+    model, loader = Recorder(), uneven()
+    model.predict_step = lambda batch: valid_keys([batch])
+    for epochs in range(1, 4):
+        trainer = fit(model, loader, max_epochs=epochs)
+        trainer.validate(model, loader, verbose=False)
+        trainer.validate(model, loader, verbose=False)
+        for other in (loader, uneven()):
+            assert sum(map(len, trainer.predict(model, other))) == 12
+    assert [len(keys) for keys in model.validations] == [12] * 6
+
+
+@pytest.mark.slow
+def test_a_loader_beside_a_longer_one_never_repeats_an_epoch(data):
+    model = Recorder()
+    model.on_before_batch_transfer = lambda batch, _: batch["short"]
+    fit(model, {"short": make(data[0], batch_size=14), "long": make(data[0])}, max_epochs=3)
+    assert len({tuple(keys) for keys in model.seen}) == len(model.seen) == 15
+
+
+def test_one_loader_for_training_and_validation_is_refused(data):
+    loader = make(data[0])
+    with pytest.raises(ValueError, match=r"make a second wl\.Loader"):
+        fit(Recorder(), loader, loader, max_epochs=1, num_sanity_val_steps=0)
+
+
+def test_a_trainer_of_one_device_gets_all_the_data_in_a_job_of_several(data, monkeypatch):
+    """As when rank 0 tests the model by itself after training."""
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    model, loader = Recorder(), make(data[0])
+    assert len(loader) == 3
+    lightning.Trainer(accelerator="cpu", devices=1, **QUIET).validate(model, loader, verbose=False)
+    assert sorted(model.validations[0]) == data[1]

@@ -113,6 +113,21 @@ def test_the_usual_loop_trains_no_epoch_twice_after_a_resume(
     assert_same_batches(rest, batches[saved_at + 1 :])
 
 
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("saved_at", [1, 2])
+def test_so_does_one_that_loads_the_state_after_set_epoch(images, workers, saved_at):
+    options = {"batch_size": -(-len(images[1]) // 3)}
+    whole = wl.Loader(images[0], **options)
+    batches = [*whole, *whole]
+    loader, rest = wl.Loader(images[0], **options), []
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        if epoch == 0:
+            loader.load_state_dict({"state": batches[saved_at]["state"]})
+        rest += torch.utils.data.DataLoader(loader, batch_size=None, num_workers=workers)
+    assert_same_batches(rest, batches[saved_at + 1 :])
+
+
 def test_reset_runs_a_finished_epoch_again_after_a_resume(images):
     loader = wl.Loader(images[0], batch_size=4)
     first = list(loader)
@@ -184,8 +199,16 @@ def test_ranks_come_from_the_launcher(images, monkeypatch, variables):
     assert_same_batches(wl.Loader(images[0], batch_size=2), expected)
 
 
-def test_an_sbatch_script_without_srun_gets_all_the_data(images, monkeypatch):
-    for name, value in {"ENVIRONMENT": "BATCH", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}.items():
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"ENVIRONMENT": "BATCH", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"},  # sbatch with no srun
+        {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "4000"},
+        {"RANK": "-1", "LOCAL_RANK": "-1"},
+    ],
+)
+def test_a_script_that_runs_alone_gets_all_the_data(images, monkeypatch, variables):
+    for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert sorted(valid_keys(wl.Loader(images[0], batch_size=2))) == images[1]
 

@@ -10,7 +10,7 @@ from tests.samples import npy_bytes, write_tar
 from wdsloader.catalog import slow_paths
 
 LATENTS = {"target": "tgt", "prompt": "txt", "emb": "emb", "pooled": "pooled"}
-TEXTS = {"prompt": "txt", "emb": "emb"}
+CAPTIONED = {"target": "tgt", "caption": "txt", "emb": "emb"}
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +31,7 @@ def cached(tmp_path_factory):
         (LATENTS, {"loss_unit": "token"}, r"token_size=\(1, 2, 2\)"),
         (LATENTS, {"prompt_dropout": 0.1}, r"wl.Dropout\(0.1, \['prompt', 'emb', 'pooled'\]\)"),
         (LATENTS, {"dropout": [wl.Dropout(0.2, "prompt")]}, r"wl.Dropout\(0.2, \['prompt', 'emb'"),
+        (CAPTIONED, {"dropout": [wl.Dropout(0.2, "caption")]}, r"\(0.2, \['caption', 'emb'"),
         (LATENTS, {"normalize": (0.5, 0.2)}, "normalize would do nothing"),
         (LATENTS, {"dtype": torch.uint8}, "dtype would do nothing"),
         (LATENTS, {"on_error": "raise", "max_errors": 5}, "drop max_errors"),

@@ -71,17 +71,19 @@ def _of_dropout(options: Options, fields: Fields) -> Iterator[str]:
     named = {name for case in cases for name in case.fields}
     arrays = [name for name in _of_kind(fields, "array") if name != "prompt"]
     kept = [name for name in arrays if name not in named]
+    texts = [name for name in ("prompt", *_of_kind(fields, "text")) if name in named]
     if options.prompt_dropout:
-        option, share = "prompt_dropout", options.prompt_dropout
-    elif kept == arrays:
-        option, share = "dropout", sum(case.p for case in cases if "prompt" in case.fields)
+        option, text, share = "prompt_dropout", "prompt", options.prompt_dropout
+    elif texts and kept == arrays:
+        option, text = "dropout", texts[0]
+        share = sum(case.p for case in cases if text in case.fields)
     else:
         return
-    if kept and share and "prompt" in fields:
+    if kept and share and text in fields:
         yield (
-            f"{option} blanks `prompt` but not {' and '.join(kept)}. If that is the prompt's "
+            f"{option} blanks `{text}` but not {' and '.join(kept)}. If that is the prompt's "
             "embedding, guidance would never be trained: write "
-            f"dropout=[wl.Dropout({share:g}, {['prompt', *kept]!r})] instead. If it is to stay, "
+            f"dropout=[wl.Dropout({share:g}, {[text, *kept]!r})] instead. If it is to stay, "
             f"say so: add wl.Dropout(0, {kept!r}) to the list `dropout`"
         )
 

@@ -196,7 +196,8 @@ def _slurm_cores() -> float:
 def _variable(*names: str) -> int:
     """The first of these environment variables that is set, or 0."""
     for name in names:
-        if value := os.environ.get(name, "").strip():
+        value = os.environ.get(name, "").strip()
+        if value not in ("", "-1"):  # Scripts write -1 for "not distributed".
             if not value.isdecimal():
                 raise ValueError(f"the environment variable {name} must be a number, not {value!r}")
             return int(value)

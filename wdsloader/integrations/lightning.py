@@ -11,10 +11,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from wdsloader.checks import check_int
+from wdsloader.integrations.accumulation import check_accumulation
 from wdsloader.integrations.callers import callers, module_of
 from wdsloader.runtime.cursor import Cursor
 
-_LOOPS = ("fit_loop", "evaluation_loop")
+_LOOPS = ("fit_loop", "evaluation_loop", "prediction_loop")
 
 
 class LightningSupport:
@@ -29,6 +30,9 @@ class LightningSupport:
 
     @property
     def _cursor(self) -> Cursor:
+        raise NotImplementedError
+
+    def _take_rank(self, rank: int, world_size: int) -> None:
         raise NotImplementedError
 
     @property
@@ -46,10 +50,16 @@ class LightningSupport:
         """Called by `__len__`. None if Lightning isn't asking, or the usual length is right."""
         if (loop := _running_loop()) is None:
             return None
+        share = loop.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        self._take_rank(share["rank"], share["num_replicas"])
         wrapper = callers()[0].f_locals.get("self")
         if isinstance(wrapper, DataLoader) and not hasattr(wrapper.sampler, "set_epoch"):
             _Wrapper(self, wrapper, loop.trainer)
-        return self._trainers_length
+        if loop is loop.trainer.fit_loop:
+            return self._trainers_length
+        if self._validation_epoch is None:
+            return None
+        return self._cursor.planner.epoch_length(self._validation_epoch, self._cursor.position)
 
     def _begin_epoch(self, announced: int, wrapper: Any = None) -> None:
         """Unlike `set_epoch`, this also rewinds: a sanity check has taken validation batches."""
@@ -61,28 +71,42 @@ class LightningSupport:
             cursor.start_epoch(self._validation_epoch)
             return
         if loop is not None:
-            _check_accumulation(cursor, loop.trainer)
-        self._follow(cursor, check_int("epoch", announced, 0))
+            self._check_trainer(loop.trainer)
+            _load_skipped_states(loop)
+        is_limited = loop is not None and _limits_epochs(loop.trainer)
+        self._follow(cursor, check_int("epoch", announced, 0), is_limited)
         if loop is not None and not _is_endless(cursor):
             self._correct_length(loop, self if wrapper is None else wrapper)
 
-    def _follow(self, cursor: Cursor, announced: int) -> None:
+    def _check_trainer(self, trainer: Any) -> None:
+        if trainer.lightning_module.automatic_optimization:
+            check_accumulation(self._cursor.planner, "Lightning", trainer.accumulate_grad_batches)
+        if self in _loaders_of(trainer.fit_loop.epoch_loop.val_loop):
+            raise ValueError(
+                "one loader is given for both training and validation, so each validation would "
+                "move the training's position: make a second wl.Loader for validation"
+            )
+
+    def _follow(self, cursor: Cursor, announced: int, is_limited: bool) -> None:
         current = cursor.position.epoch
         follows = self._last_announced == announced - 1
         resumes = cursor.resumed_in == current
         self._last_announced = announced
+        if announced > current and (is_limited or _is_endless(cursor)):
+            resumes = False  # `limit_train_batches` has ended the saved epoch.
         if _is_endless(cursor):
             cursor.resumed_in = None  # An endless epoch can't be finished.
             if cursor.handed == 1 and not follows:
                 # Given no length, Lightning takes a batch before the epoch, and stays one ahead.
                 cursor.holds_one = resumes = True
-            elif announced > current:  # `limit_train_batches` had ended the saved epoch.
-                resumes = False
         if resumes:
             self._epoch_offset = current - announced
             return
         if announced == 0:  # another run
             self._epoch_offset = 0
+        elif follows:  # Beside a longer loader, Lightning has gone through several of its epochs.
+            upcoming = current if cursor.position.at_epoch_start else current + 1
+            self._epoch_offset = max(self._epoch_offset, upcoming - announced)
         cursor.resumed_in = None
         cursor.start_epoch(max(0, announced + self._epoch_offset))
 
@@ -168,15 +192,22 @@ def _is_endless(cursor: Cursor) -> bool:
     return options.resampled and not options.batches_per_epoch
 
 
-def _check_accumulation(cursor: Cursor, trainer: Any) -> None:
-    options, own = cursor.planner.options, cursor.planner.cluster.accumulate
-    theirs = trainer.accumulate_grad_batches
-    counts_steps = own > 1 or options.stages or options.mix == "step"
-    if counts_steps and own != theirs and trainer.lightning_module.automatic_optimization:
-        raise ValueError(
-            f"an optimiser step takes {theirs} batches in Lightning and {own} in the loader, so "
-            f"stages, mix and loss_weight would be wrong: pass accumulate={theirs} to the loader"
-        )
+def _loaders_of(loop: Any) -> list[LightningSupport]:
+    given = loop._combined_loader.flattened if loop._combined_loader is not None else []
+    unwrapped = (one.dataset if isinstance(one, DataLoader) else one for one in given)
+    return [one for one in unwrapped if isinstance(one, LightningSupport)]
+
+
+def _load_skipped_states(loop: Any) -> None:
+    """Lightning loads no loader's state from a checkpoint that was made at an epoch's end."""
+    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    if states:
+        loop._combined_loader._load_state_dicts(states)
+
+
+def _limits_epochs(trainer: Any) -> bool:
+    limit = trainer.limit_train_batches
+    return isinstance(limit, int) or limit < 1
 
 
 def _set_length(loop: Any, iterable: Any, length: int) -> None:

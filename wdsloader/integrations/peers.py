@@ -84,6 +84,7 @@ class Peers:
 
     def publish(self, planner: Planner) -> None:
         """Leave this rank's plan. Raises if a peer has another for the very same data."""
+        self._plan = None
         if self._board is None or not has_store() or planner.cluster.world_size == 1:
             return
         start = planner.encode(planner.start(0))

@@ -33,6 +33,7 @@ class ResumablePass(Iterator[Any]):
         self._ended = state_dict["ended"]
         if self._ended:
             self.close()
+            self._cursor.book(None)  # This pass stands for the finished epoch.
 
 
 def worker_state(cursor: Cursor, turn: WorkerTurn) -> dict[str, Any]:

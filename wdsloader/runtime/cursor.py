@@ -36,6 +36,7 @@ class Cursor:
         self._moves = 0
         self._loaded: Position | None = None  # while the loader stands where a state put it
         self._loaded_state = ""
+        self._announced: int | None = None  # by `set_epoch`, until the next pass or state
         self.move_to(planner.start(0))
 
     def move_to(self, position: Position, booked: int | None = None) -> None:
@@ -72,13 +73,17 @@ class Cursor:
     def resume(self, state: str, new_mix: bool) -> None:
         position = self.planner.decode(state, new_mix=new_mix)
         self._loaded, self._loaded_state, self.resumed_in = position, state, position.epoch
-        self.move_to(position)
+        announced, self._announced = self._announced, None
+        # A loop may load its state after `set_epoch`, and the state may have finished that epoch.
+        has_finished_it = position.at_epoch_start and announced == position.epoch - 1
+        self.move_to(position, announced if has_finished_it and not self.workers_have_run else None)
 
     def start_epoch(self, epoch: int) -> None:
         self.move_to(self.planner.start(epoch, self.known_position()))
 
     def set_epoch(self, epoch: int) -> None:
         """As `start_epoch`, but what a loaded state or the current epoch has delivered stays so."""
+        self._announced = epoch
         if found := self._workers_pass():
             latest, upcoming = found
             self._go_to(latest.start if epoch == latest.start.epoch else upcoming)
@@ -114,7 +119,7 @@ class Cursor:
             self._go_to(found[1])
         if self.holds_one:
             self.move_to(self._previous)
-        self.handed = 0
+        self.handed, self._announced = 0, None
         if self._booked is not None and self._booked < self.position.epoch:
             return self._booked
         if self._booked is not None and self._booked > self.position.epoch:
