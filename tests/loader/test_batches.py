@@ -124,13 +124,14 @@ def test_pad_to_fixes_the_shape(mixed):
 @pytest.mark.parametrize("limit", [{"max_tokens": 10}, {"pad_to": (5, 48, 48), "batch_size": 2}])
 def test_a_sample_that_no_batch_can_hold_is_named(mixed, limit):
     with pytest.raises(wl.DataError, match=r"shard-\d+\.tar: sample \d{4} "):
-        list(wl.Loader(mixed[0], **limit))
+        wl.Loader(mixed[0], **limit)
 
 
 @pytest.mark.parametrize(
     "ask", [wl.Loader.shapes, lambda loader: loader.set_epoch(3), lambda loader: [*loader.plan()]]
 )
-def test_it_is_named_whichever_call_first_plans_its_round(mixed, ask):
+def test_one_that_the_start_missed_is_named_when_its_round_is_planned(mixed, ask, monkeypatch):
+    monkeypatch.setattr("wdsloader.catalog.catalog.rehearse", lambda *_: None)
     loader = wl.Loader(mixed[0], max_tokens=10, resampled=True, batches_per_epoch=5)
     with pytest.raises(wl.DataError, match=r"shard-\d+\.tar: sample \d{4} "):
         ask(loader)

@@ -210,7 +210,7 @@ def test_unusable_samples_do_not_fill_a_stream(tmp_path, sets, epochs, caplog):
 
 
 def test_a_stream_with_nothing_usable_is_an_error(sets):
-    with pytest.raises(wl.DataError, match=r"'images': resize or frames refuses \d+ samples"):
+    with pytest.raises(wl.DataError, match=r"no sample of 'images' can be used.*shortest"):
         next(wl.Loader(sets[0], frames=wl.Frames([5]), batch_size=2, resampled=True).plan())
 
 

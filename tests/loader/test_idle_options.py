@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from torchvision.transforms import v2
 
 import wdsloader as wl
 from tests.samples import npy_bytes, write_tar
@@ -32,6 +33,9 @@ def cached(tmp_path_factory):
         (LATENTS, {"prompt_dropout": 0.1}, r"wl.Dropout\(0.1, \['prompt', 'emb', 'pooled'\]\)"),
         (LATENTS, {"dropout": [wl.Dropout(0.2, "prompt")]}, r"wl.Dropout\(0.2, \['prompt', 'emb'"),
         (CAPTIONED, {"dropout": [wl.Dropout(0.2, "caption")]}, r"\(0.2, \['caption', 'emb'"),
+        (LATENTS, {"dropout": [wl.Dropout(0.1, "target")]}, "blanks `target`"),
+        (LATENTS, {"transform": v2.RandomHorizontalFlip()}, "transform would do nothing"),
+        (LATENTS, {"normalize": (0, 255)}, "divide by 255"),
         (LATENTS, {"normalize": (0.5, 0.2)}, "normalize would do nothing"),
         (LATENTS, {"dtype": torch.uint8}, "dtype would do nothing"),
         (LATENTS, {"on_error": "raise", "max_errors": 5}, "drop max_errors"),
@@ -56,6 +60,16 @@ def test_a_refusal_gives_the_line_to_write(cached, fields, options, advice):
 def test_what_is_meant_needs_no_further_option(cached, options, caplog):
     assert list(wl.Loader(cached, fields=LATENTS, batch_size=2, **options))
     assert not caplog.text
+
+
+def test_a_second_view_of_a_dropped_picture_must_be_named(images):
+    fields = {"source": "src", "target": "tgt", "view": wl.Field("src", resize=wl.Cover(8, 8))}
+    with pytest.raises(ValueError, match=r"wl.Dropout\(1, \['source', 'view'\]\)"):
+        wl.Loader(images[0], fields=fields, batch_size=2, dropout=[wl.Dropout(1, "source")])
+    both = [wl.Dropout(1, ["source", "view"])]
+    assert (
+        not wl.Loader(images[0], fields=fields, batch_size=2, dropout=both).take(1)[0]["view"].any()
+    )
 
 
 def test_all_that_is_wrong_is_listed_at_once(cached):

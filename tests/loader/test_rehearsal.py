@@ -53,7 +53,7 @@ def test_a_large_set_is_refused_only_by_a_full_count(tmp_path, monkeypatch):
         ({"max_tokens": 16}, {"max_tokens": 2}, "over max_tokens=2"),
         ({"pad_to": (1, 32, 64)}, {"resize": wl.Cover(64, 64)}, "does not fit pad_to"),
         ({}, {"resize": AREA}, "6 of the 16"),
-        ({}, {"frames": wl.Frames([17])}, "16 of the 16"),
+        ({}, {"frames": wl.Frames([17])}, "no sample of"),
     ],
 )
 def test_a_stage_that_will_fail_is_refused(tmp_path, options, stage, cause):

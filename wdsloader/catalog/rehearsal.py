@@ -67,6 +67,8 @@ def _try_stage(
     if len(places) < samples and count * samples // len(places) > reporter.losses.spare(data.name):
         # A few shards may be unlike the rest, so only a full count can refuse the data set.
         count = sum(len(_refused(data, part, stage, options)) for part in _all_places(data))
+    if count == samples:
+        raise DataError(f"no sample of {data.name!r} can be used. The first: {example}")
     reporter.losses.check_foreseen(data.name, count, example)
 
 

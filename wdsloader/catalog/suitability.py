@@ -12,6 +12,7 @@ from wdsloader.fields.dropout import as_dropouts
 from wdsloader.fields.field import dtype_name
 from wdsloader.fields.kind import BatchField
 from wdsloader.options.options import Options
+from wdsloader.runtime.transform import acts_on_pictures_alone
 
 Fields = Mapping[str, BatchField]
 
@@ -23,7 +24,8 @@ def find_unsuitable(options: Options, sets: Mapping[str, Shards], fields: Fields
     """Each such option, in words. `sets` are the data sets by name."""
     yield from _of_pixels(options, list(sets.values()), fields)
     yield from _of_tokens(options, fields)
-    yield from _of_dropout(options, fields)
+    yield from _of_embeddings(options, fields)
+    yield from _of_dropped_pictures(options, fields)
     yield from _of_stages(options, sets)
 
 
@@ -37,6 +39,8 @@ def _of_pixels(options: Options, sets: Sequence[Shards], fields: Fields) -> Iter
     idle = ["normalize"] if options.is_set("normalize") else []
     if dtype_name(options.dtype) == "uint8":
         idle.append("dtype")
+    if acts_on_pictures_alone(options.transform):
+        idle.append("transform")
     if not _of_kind(fields, *_LATENTS):  # Latents refuse these themselves.
         owners = [options, *sets, *(options.stages or ())]
         idle += [name for name in ("flip", "pad_to") if options.is_set(name)]
@@ -65,7 +69,7 @@ def _of_tokens(options: Options, fields: Fields) -> Iterator[str]:
         yield f"max_tokens has nothing to count, as no field is a picture or a latent. {fix}"
 
 
-def _of_dropout(options: Options, fields: Fields) -> Iterator[str]:
+def _of_embeddings(options: Options, fields: Fields) -> Iterator[str]:
     """Guidance is trained only if what the model reads is dropped, which may be an embedding."""
     cases = as_dropouts(options.dropout)
     named = {name for case in cases for name in case.fields}
@@ -86,6 +90,26 @@ def _of_dropout(options: Options, fields: Fields) -> Iterator[str]:
             f"dropout=[wl.Dropout({share:g}, {[text, *kept]!r})] instead. If it is to stay, "
             f"say so: add wl.Dropout(0, {kept!r}) to the list `dropout`"
         )
+
+
+def _of_dropped_pictures(options: Options, fields: Fields) -> Iterator[str]:
+    cases = as_dropouts(options.dropout)
+    named = {name for case in cases for name in case.fields}
+    if any(case.p and "target" in case.fields for case in cases):
+        yield (
+            "dropout blanks `target`, so the model would learn to give a blank. Name only "
+            "conditions, such as `source` and `prompt`"
+        )
+    pictures = [name for name in _of_kind(fields, "picture", "reference") if name != "target"]
+    for case in cases:
+        members = {fields[name].spec.member for name in pictures if name in case.fields}
+        views = [n for n in pictures if n not in named and fields[n].spec.member in members]
+        if case.p and views:
+            yield (
+                f"dropout leaves {' and '.join(views)}, where the model would still see what is "
+                f"dropped: write wl.Dropout({case.p:g}, {[*case.fields, *views]!r}). If it is to "
+                f"stay, say so: add wl.Dropout(0, {views!r}) to the list `dropout`"
+            )
 
 
 def _of_stages(options: Options, sets: Mapping[str, Shards]) -> Iterator[str]:

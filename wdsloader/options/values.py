@@ -29,6 +29,8 @@ from wdsloader.runtime.transform import as_sample_function
 
 Normalize = tuple[float | Sequence[float], float | Sequence[float]]
 
+_LARGEST_STD = 10  # One above this was meant for levels from 0 to 255.
+
 # Takes an option's name and value. Raises, or gives the value in its usual form.
 Check = Callable[[str, Any], Any]
 
@@ -70,7 +72,10 @@ def _mean_and_std(name: str, value: Any) -> Normalize:
     mean = _per_channel(f"{name}'s mean", value[0], check_number)
     if not all(0 <= number <= 1 for number in mean):
         raise ValueError(f"{name} is on the 0..1 scale, but its mean is {value[0]!r}")
-    return mean, _per_channel(f"{name}'s std", value[1], check_positive)
+    std = _per_channel(f"{name}'s std", value[1], check_positive)
+    if max(std) > _LARGEST_STD:
+        raise ValueError(f"{name} is on the 0..1 scale, but its std is {value[1]!r}: divide by 255")
+    return mean, std
 
 
 def _per_channel(name: str, value: Any, check: Check) -> tuple[float, ...]:

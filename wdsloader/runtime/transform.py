@@ -87,6 +87,10 @@ def as_sample_function(transform: Any) -> Any:
     return transform
 
 
+def acts_on_pictures_alone(transform: Any) -> bool:
+    return isinstance(as_sample_function(transform), _Torchvision)
+
+
 def transform_row(rows: BatchRows, columns: Mapping[str, BatchColumn], row: int) -> None:
     """Show the transform a row's values and uint8 pictures, and take back what it returns."""
     reading, own = rows.readings[row], rows.table.rows[row]
