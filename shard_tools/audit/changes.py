@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shard_tools.audit.filters import blurred, grown
-from shard_tools.audit.pictures import Picture
-from shard_tools.audit.transform import Transform
+from shard_tools.audit.pictures import SIDE_UNIT, colours_of, grey_of
 
-_CELL = 4  # The edit is marked on a grid of this many grey pixels, or half as many of colour.
+_CELL = SIDE_UNIT  # The edit is marked in squares of this side.
 _SAMPLES = 4000  # pixels, which are enough to fit a few numbers
 # A generator's tint stays within these. What goes beyond them is an edit, such as "brighter".
 _LARGEST_GAIN, _LARGEST_OFFSET = 0.07, 8
@@ -24,34 +23,22 @@ class Changes(NamedTuple):
     tint: float | None  # the largest mean change of R, G or B outside the edit, in levels
 
 
-def compare(source: Picture, target: Picture, transform: Transform) -> Changes:
-    """Of the part that both show."""
-    colours = _lined_up(source.colour, target.colour, transform, _CELL // 2)
-    greys = _lined_up(source.grey[None], target.grey[None], transform, _CELL)
+def compare(source: np.ndarray, target: np.ndarray) -> Changes:
+    """Both are uint8 (3, H, W), and lined up."""
+    colours = blurred(colours_of(source)), blurred(colours_of(target))
     in_colour = _count(_changed(*colours, _COLOUR_LEVELS), _CELL // 2) >= 2
-    in_detail = _count(_changed(*greys, _GREY_LEVELS), _CELL) >= 3
-    edited = _closed(in_colour | in_detail)
+    edited = _closed(in_colour | _edited_in_detail(source, target, _GREY_LEVELS))
     return Changes(float(edited.mean()), _tint(*colours, ~grown(edited)))
 
 
-def share_of_fine_edits(source: np.ndarray, target: np.ndarray, transform: Transform) -> float:
-    """For large grey planes, on which only a clear change, such as of a letter, is not noise."""
-    greys = _lined_up(source[None], target[None], transform, _CELL)
-    return float((_count(_changed(*greys, _FINE_LEVELS), _CELL) >= 3).mean())
+def share_of_fine_edits(source: np.ndarray, target: np.ndarray) -> float:
+    """For large pictures, on which only a clear change, such as of a letter, is not noise."""
+    return float(_edited_in_detail(source, target, _FINE_LEVELS).mean())
 
 
-def _lined_up(
-    source: np.ndarray, target: np.ndarray, transform: Transform, cell: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The whole cells that both show, blurred a little."""
-    size = source.shape[1:]
-    rows, columns = transform.overlap((size[0] // cell, size[1] // cell))
-    shared = np.s_[:, _times(rows, cell), _times(columns, cell)]
-    return blurred(source[shared]), blurred(transform.warp(target, size)[shared])
-
-
-def _times(cells: slice, side: int) -> slice:
-    return slice(cells.start * side, cells.stop * side)
+def _edited_in_detail(source: np.ndarray, target: np.ndarray, levels: float) -> np.ndarray:
+    greys = blurred(grey_of(source)[None]), blurred(grey_of(target)[None])
+    return _count(_changed(*greys, levels), _CELL) >= 3
 
 
 def _count(pixels: np.ndarray, side: int) -> np.ndarray:
@@ -66,7 +53,9 @@ def _changed(source: np.ndarray, target: np.ndarray, levels: float) -> np.ndarra
     # Codecs smear one channel's edge into the others.
     allowed = contrast.max(axis=0) * _OF_CONTRAST + (levels + _OF_NOISE * noise)
     expected -= target
-    return np.abs(expected, out=expected).max(axis=0) > allowed
+    changed = np.abs(expected, out=expected).max(axis=0) > allowed
+    changed[[0, -1]] = changed[:, [0, -1]] = False  # Each resizer treats the rim in its own way.
+    return changed
 
 
 def _as_the_target_renders(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, float]:

@@ -1,11 +1,13 @@
 """Measures how a target is shifted and scaled against its source, or finds that it can't tell."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from shard_tools.audit.filters import halved
 from shard_tools.audit.refine import Cells, Fit, detail
+from shard_tools.audit.rivals import Rivals
 from shard_tools.audit.search import BLOCK, Blocks, Candidate, recentred
 from shard_tools.audit.transform import Transform
 
@@ -20,6 +22,8 @@ _ZOOMS = (1, 0.85, 1.18, 0.72, 1.39)
 _LEAST_AGREEMENT = 0.3
 _LEAST_EXTENT = 0.35
 _LARGEST_ERROR = 0.7
+
+_BACKGROUND_EXTENT = 0.9  # What is spread this far is no single object.
 
 
 class Alignment(NamedTuple):
@@ -61,6 +65,12 @@ def _is_trusted(fit: Fit) -> bool:
     )
 
 
+def _lies_around(rival: Fit, fit: Fit) -> bool:
+    """Whether `fit` is of an object that moved, and `rival` of the background."""
+    is_elsewhere = (rival.agreeing & fit.agreeing).sum() < 0.25 * rival.agreeing.sum()
+    return bool(is_elsewhere) and rival.extent > fit.extent and rival.error <= _LARGEST_ERROR
+
+
 def _other_starts(aspect: float) -> list[Transform]:
     """Besides stretching, generators crop the centre, fit the whole, or zoom."""
     starts = []
@@ -99,19 +109,28 @@ class _Matcher:
             is_new = all(start.distance(one, self._levels[0].shape) > _SAME_START for one in tried)
             if is_new and len(tried) < _MOST_REFINED:
                 tried.append(start)
-                if _is_trusted(fit := self._refine(target, start)):
-                    return fit
+                middle, target_detail = len(target) // 2, detail(target[-1])
+                closer = self._middle.improve(target[middle], start).transform
+                fit = self._cells.fit(target_detail, closer)
+                if fit and _is_trusted(fit):
+                    return self._against_rivals(target_detail, fit)
         return None
 
-    def _refine(self, target: list[np.ndarray], transform: Transform) -> Fit:
-        middle = len(target) // 2
-        blocks = Blocks(self._levels[middle], 2 * _BLOCKS)
-        transform = blocks.improve(target[middle], transform).transform
-        own, target_detail = Cells(self._levels[-1]), detail(target[-1])
-        for _ in range(3):
-            fit = own.refine(target_detail, transform)
-            moved = fit.transform.distance(transform, self._levels[-1].shape)
-            transform = fit.transform
-            if moved < 0.25:
-                break
-        return fit
+    def _against_rivals(self, target_detail: np.ndarray, fit: Fit) -> Fit | None:
+        rivals = Rivals(self._cells.detail, target_detail, fit)
+        if rivals.is_ambiguous():
+            return None
+        if fit.extent >= _BACKGROUND_EXTENT:
+            return fit
+        rival = self._cells.fit(target_detail, rivals.start_for_the_rest())
+        if rival is None or not _lies_around(rival, fit):
+            return fit
+        return rival if _is_trusted(rival) else None
+
+    @cached_property
+    def _middle(self) -> Blocks:
+        return Blocks(self._levels[len(self._levels) // 2], 2 * _BLOCKS)
+
+    @cached_property
+    def _cells(self) -> Cells:
+        return Cells(self._levels[-1])

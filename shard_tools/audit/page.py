@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from shard_tools.audit.pictures import decode, grey_of, working_size
+from shard_tools.audit.pictures import decode, grey_of, lined_up, working_size
 from shard_tools.audit.report import VISIBLE_DRIFT, audited_columns
 from shard_tools.audit.tasks import PairFields, StoredPair, read_pair, stored_pairs
 from shard_tools.audit.transform import Transform
@@ -77,9 +77,8 @@ def _card(storage: Storage, table: Table, pair: StoredPair) -> str:
     facts = f"{row['edited_share']:.1%} edited"
     if (row["drift"] or 0) > VISIBLE_DRIFT:
         transform = Transform(*(row[name] for name in DRIFT_COLUMNS))
-        shared, grey = transform.overlap(size), grey_of(before)
-        pictures["before"] = _overlay(grey, grey_of(after))
-        pictures["after"] = _overlay(grey[shared], transform.warp(grey_of(after), size)[shared])
+        pictures["before"] = _overlay(before, after)
+        pictures["after"] = _overlay(*next(lined_up([before], target, instant, transform)))
         facts = f"{row['drift']:.1f} pixels off, {facts}"
     images = {name: Image.fromarray(one.transpose(1, 2, 0)) for name, one in pictures.items()}
     caption = f'<p class="faint">{escaped(row["key"])}: {facts}</p>'
@@ -87,4 +86,5 @@ def _card(storage: Storage, table: Table, pair: StoredPair) -> str:
 
 
 def _overlay(source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    return np.stack([source, target, target]).clip(0, 255).astype(np.uint8)
+    red, cyan = grey_of(source), grey_of(target)
+    return np.stack([red, cyan, cyan]).clip(0, 255).astype(np.uint8)

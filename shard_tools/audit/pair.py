@@ -1,6 +1,7 @@
 """All that is measured of one pair."""
 
 import statistics
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,15 @@ import numpy as np
 from shard_tools.audit.changes import Changes, compare, share_of_fine_edits
 from shard_tools.audit.drift import Alignment, align
 from shard_tools.audit.fingerprints import fingerprint
-from shard_tools.audit.pictures import WORKING_SIDE, Picture, Stored, decode, grey_of, working_size
+from shard_tools.audit.pictures import (
+    WORKING_SIDE,
+    Stored,
+    colours_of,
+    decode,
+    grey_of,
+    lined_up,
+    working_size,
+)
 from shard_tools.audit.transform import Transform
 
 INSTANTS = (0.1, 0.5, 0.9)  # of a clip, as shares of its length
@@ -40,26 +49,26 @@ def measure_pair(source: Stored | None, target: Stored | None) -> Findings:
     # A still beside a clip is its first frame, as in image-to-video.
     instants = INSTANTS if source.is_clip and target.is_clip else (0.0,)
     size = working_size(source.size)
-    sources = [Picture.of(pixels) for pixels in decode(source, size, instants)]
-    targets = [Picture.of(pixels) for pixels in decode(target, size, instants)]
+    sources, targets = decode(source, size, instants), decode(target, size, instants)
     aspect = target.size[1] * source.size[0] / (target.size[0] * source.size[1])
-    answers = [align(a.grey, b.grey, aspect) for a, b in zip(sources, targets, strict=False)]
-    alignment = _agreed(answers, source)
-    transform = alignment.transform if alignment else Transform()
-    changes = _changes(sources, targets, transform)
-    if not changes.edited_share and min(max(source.size), max(target.size)) > WORKING_SIDE:
-        changes = changes._replace(edited_share=_look_closer(source, target, instants, transform))
-    findings = Findings(
+    frames = zip(sources, targets, strict=False)
+    alignment = _agreed([align(grey_of(a), grey_of(b), aspect) for a, b in frames], source)
+    is_mirrored = bool(alignment and alignment.is_mirrored)
+    transform = alignment.transform if alignment and not is_mirrored else None
+
+    changes = _changes(lined_up(sources, target, instants, transform or Transform()))
+    share = changes.edited_share
+    if not share and min(max(source.size), max(target.size)) > WORKING_SIDE:
+        share = _look_closer(source, target, instants, transform or Transform())
+    return Findings(
         _fingerprint_among(source, sources),
         _fingerprint_among(target, targets),
-        edited_share=changes.edited_share,
+        transform=transform,
+        drift=transform.distance(Transform(), source.size) if transform else None,
+        edited_share=share,
         tint=changes.tint,
-        mirrored=bool(alignment and alignment.is_mirrored),
+        mirrored=is_mirrored,
     )
-    if alignment is None or alignment.is_mirrored:
-        return findings
-    drift = transform.distance(Transform(), source.size)
-    return findings._replace(transform=transform, drift=drift)
 
 
 def _look_closer(
@@ -67,9 +76,8 @@ def _look_closer(
 ) -> float:
     """A changed word may be too small to see at the working size."""
     size = working_size(source.size, min(_CLOSER_SIDE, max(target.size)))
-    frames = zip(decode(source, size, instants), decode(target, size, instants), strict=False)
-    shares = [share_of_fine_edits(grey_of(a), grey_of(b), transform) for a, b in frames]
-    return statistics.fmean(shares)
+    frames = lined_up(decode(source, size, instants), target, instants, transform)
+    return statistics.fmean(share_of_fine_edits(*pair) for pair in frames)
 
 
 def _agreed(answers: list[Alignment | None], source: Stored) -> Alignment | None:
@@ -85,21 +93,21 @@ def _agreed(answers: list[Alignment | None], source: Stored) -> Alignment | None
     return Alignment(middle, found[0].is_mirrored)
 
 
-def _changes(sources: list[Picture], targets: list[Picture], transform: Transform) -> Changes:
-    found = [compare(a, b, transform) for a, b in zip(sources, targets, strict=False)]
+def _changes(frames: Iterable[tuple[np.ndarray, np.ndarray]]) -> Changes:
+    found = [compare(*pair) for pair in frames]
     tints = [one.tint for one in found if one.tint is not None]
     share = statistics.fmean(one.edited_share for one in found)
     return Changes(share, statistics.median(tints) if tints else None)
 
 
-def _fingerprint_among(stored: Stored, frames: list[Picture]) -> bytes | None:
+def _fingerprint_among(stored: Stored, frames: list[np.ndarray]) -> bytes | None:
     """A clip is known by its middle frame, whatever it is paired with."""
     if stored.is_clip and len(frames) != len(INSTANTS):
         return _fingerprint_alone(stored)
-    return fingerprint(frames[len(frames) // 2].colour)
+    return fingerprint(colours_of(frames[len(frames) // 2]))
 
 
 def _fingerprint_alone(stored: Stored | None) -> bytes | None:
     if stored is None:
         return None
-    return fingerprint(Picture.of(decode(stored, working_size(stored.size))[0]).colour)
+    return fingerprint(colours_of(decode(stored, working_size(stored.size))[0]))

@@ -11,13 +11,14 @@ import numpy as np
 from shard_tools.audit.filters import blurred, cells
 from shard_tools.audit.transform import NOMINAL_SIDE, Transform
 
-_CELL = 16
+CELL = 16
 _LEAST_DETAIL = 0.25  # root mean square, in levels: below it, a cell has nothing to match
 _CLEAR_DETAIL = 0.8  # below it, noise may be why a cell doesn't match
 _LEAST_MATCH = 0.6  # the correlation of a cell's detail
 _LEAST_CELLS = 6
 _CELL_ERROR = 0.04  # pixels. Even the sharpest cell is off by this, so a few can't rule the fit.
 _OUTLIER = 0.35  # pixels
+_STEPS, _SETTLED = 3, 0.25  # at most, and until one moves a corner by fewer pixels than this
 
 
 class Fit(NamedTuple):
@@ -25,6 +26,7 @@ class Fit(NamedTuple):
     agreement: float  # the share of the cells with detail that lie where the transform says
     extent: float  # the area over which those cells are spread, where 1 is the whole picture
     error: float  # the standard error at a corner, in pixels at `NOMINAL_SIDE`
+    agreeing: np.ndarray  # bool, on the grid of the cells
 
 
 def detail(plane: np.ndarray) -> np.ndarray:
@@ -38,10 +40,11 @@ class Cells:
 
     def __init__(self, source: np.ndarray) -> None:
         self._size = height, width = source.shape
-        own = detail(source)
-        down, across = np.gradient(own)
-        planes = [cells(plane, _CELL) for plane in (across, down, own)]
-        rows, columns = np.indices(planes[0].shape[:2]).reshape(2, -1) * _CELL
+        self.detail = detail(source)
+        down, across = np.gradient(self.detail)
+        planes = [cells(plane, CELL) for plane in (across, down, self.detail)]
+        self._grid = planes[0].shape[:2]
+        rows, columns = np.indices(self._grid).reshape(2, -1) * CELL
         self._corners = rows, columns
         self._planes = np.stack(planes, axis=2).reshape(len(rows), 3, -1)
         products = (self._planes @ self._planes.swapaxes(1, 2)).astype(np.float64)
@@ -49,39 +52,50 @@ class Cells:
         # A cell's contrast is free, so take from the gradients what a gain would explain too.
         self._along = products[:, :2, 2] / self._energy[:, None]
         self._tensor = products[:, :2, :2] - self._along[:, :, None] * products[:, None, 2, :2]
-        u, v = (columns + _CELL / 2) / width - 0.5, (rows + _CELL / 2) / height - 0.5
+        u, v = (columns + CELL / 2) / width - 0.5, (rows + CELL / 2) / height - 0.5
         self._places = np.column_stack([u, v])
         self._jacobian = np.zeros((len(u), 2, 4))  # from a motion to each cell's shift in pixels
         self._jacobian[:, 0, 0], self._jacobian[:, 0, 2] = u * width, width
         self._jacobian[:, 1, 1], self._jacobian[:, 1, 3] = v * height, height
 
-    def refine(self, target_detail: np.ndarray, start: Transform) -> Fit:
-        """One step of Gauss-Newton. `start` must be right to about a pixel."""
-        warped = cells(start.warp(target_detail, self._size), _CELL).reshape(-1, _CELL**2)
+    def fit(self, target_detail: np.ndarray, start: Transform) -> Fit | None:
+        """`start` must be right to about a pixel. None if too few cells match."""
+        for _ in range(_STEPS):
+            fit = self._step(target_detail, start)
+            if fit is None or fit.transform.distance(start, self._size) < _SETTLED:
+                break
+            start = fit.transform
+        return fit
+
+    def _step(self, target_detail: np.ndarray, start: Transform) -> Fit | None:
+        """Of Gauss-Newton."""
+        warped = cells(start.warp(target_detail, self._size), CELL).reshape(-1, CELL**2)
         products = (self._planes @ warped[:, :, None])[:, :, 0].astype(np.float64)
         energy = np.einsum("np,np->n", warped, warped) + 1e-6
         match = products[:, 2] / np.sqrt(self._energy * energy)
-        has_detail = self._inside(start) & (self._energy > _LEAST_DETAIL**2 * _CELL**2)
+        has_detail = self._inside(start) & (self._energy > _LEAST_DETAIL**2 * CELL**2)
         used = has_detail & (match > _LEAST_MATCH)
         if used.sum() < _LEAST_CELLS:
-            return Fit(start, 0, 0, np.inf)
+            return None
         shifts, certainty = self._shifts(products[used], match[used], used)
         motion, weights, covariance = _robust_fit(self._jacobian[used], shifts, certainty)
-        agreeing = self._places[used][weights > 0.25]
-        if len(agreeing) < _LEAST_CELLS:
-            return Fit(start, 0, 0, np.inf)
-        should_match = used | (has_detail & (self._energy > _CLEAR_DETAIL**2 * _CELL**2))
+        agreeing = used.copy()
+        agreeing[used] = weights > 0.25
+        if agreeing.sum() < _LEAST_CELLS:
+            return None
+        should_match = used | (has_detail & (self._energy > _CLEAR_DETAIL**2 * CELL**2))
         return Fit(
             start.corrected(motion),
-            agreement=len(agreeing) / should_match.sum(),
-            extent=float(12 * np.sqrt(abs(np.linalg.det(np.cov(agreeing.T))))),
+            agreement=agreeing.sum() / should_match.sum(),
+            extent=float(12 * np.sqrt(abs(np.linalg.det(np.cov(self._places[agreeing].T))))),
             error=self._corner_error(covariance),
+            agreeing=agreeing.reshape(self._grid),
         )
 
     def _inside(self, transform: Transform) -> np.ndarray:
         inside = np.ones(len(self._energy), bool)
         for corner, covered in zip(self._corners, transform.overlap(self._size), strict=True):
-            inside &= (corner >= covered.start - 1) & (corner + _CELL <= covered.stop + 1)
+            inside &= (corner >= covered.start - 1) & (corner + CELL <= covered.stop + 1)
         return inside
 
     def _shifts(
@@ -92,7 +106,7 @@ class Cells:
         gain = products[:, 2] / energy
         pull = products[:, :2] / gain[:, None] - self._along[used] * energy[:, None]
         # Neighbouring pixels of the detail are alike, so a cell holds few independent values.
-        noise = (energy * (1 / match**2 - 1 + 0.01) / (_CELL**2 / 16))[:, None, None]
+        noise = (energy * (1 / match**2 - 1 + 0.01) / (CELL**2 / 16))[:, None, None]
         inverse = np.linalg.inv(tensor + 0.1 * noise * np.eye(2))
         shifts = (inverse @ pull[:, :, None])[:, :, 0]
         return shifts, np.linalg.inv(noise * inverse + _CELL_ERROR**2 * np.eye(2))

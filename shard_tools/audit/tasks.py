@@ -89,6 +89,9 @@ def _read(storage: Storage, tar: Tar, member: Member | None) -> Stored | None:
 
 def run(task: Task) -> pa.Table:
     """A table of `RESULTS`."""
+    # Once it has freed a large block, glibc keeps smaller ones for reuse. Mapping the planes anew
+    # for each pair would take a fifth of the time.
+    np.empty(30 * 2**20, np.uint8)
     with Storage(task.storage_options) as storage:
         rows = [_result(storage, pair, whole=task.folder is not None) for pair in task.pairs]
         results = pa.Table.from_pylist(rows, RESULTS)

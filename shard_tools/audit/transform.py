@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsloader.geometry.geometry import Box
+
 NOMINAL_SIDE = 1024  # Drift is given in pixels of the source, scaled to this longer side.
 _SLACK = 0.1  # of a pixel, which the target may leave uncovered
 
@@ -44,6 +46,12 @@ class Transform(NamedTuple):
     def overlap(self, size: tuple[int, ...]) -> tuple[slice, slice]:
         """The rows and columns of a source of this size that the target shows too."""
         return _covered(size[0], self.sy, self.dy), _covered(size[1], self.sx, self.dx)
+
+    def box_showing(self, rows: slice, columns: slice, size: tuple[int, ...]) -> Box:
+        """The part of the target that shows these pixels of a source of this size."""
+        corners = np.array([[columns.start, rows.start], [columns.stop, rows.stop]]) / size[::-1]
+        own = (corners - 0.5 - (self.dx, self.dy)) / (self.sx, self.sy) + 0.5
+        return Box(*own[:, ::-1].ravel().tolist())
 
     def warp(self, target: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
         """The target, (..., H, W), on the grid of a source of this size. Its edges repeat."""
