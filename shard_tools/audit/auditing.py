@@ -22,13 +22,12 @@ from shard_tools.inspect.opening import present_fields
 from shard_tools.workers.engine import Engine, Part
 from wdsloader import DataError
 from wdsloader.dataset.resolve.resolver import open_set
+from wdsloader.dataset.select.drift import AUDIT
 from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.fields.field import FieldsOption
 from wdsloader.storage import Storage, file_name, redact
-
-_RECORD = "audit"  # in the manifest's `info`: the members measured, and the sets compared with
 
 
 @dataclass
@@ -87,7 +86,7 @@ def audit(
         for url in tasks.result_files(storage, work):
             storage.delete_file(url)
         table = open_set(storage, folder, version=version)
-        compared_with = table.manifest.info[_RECORD]["against"]
+        compared_with = table.manifest.info[AUDIT]["against"]
         result = summarise(storage, table, results, pair.target.member, compared_with)
         result.measured, result.version = len(places), version
         if page is not None:
@@ -98,9 +97,9 @@ def audit(
 
 def _fields_of(table: Table, label: str, fields: FieldsOption | None) -> PairFields:
     """Later audits keep the members of the first, since one set of columns describes one pair."""
-    if _RECORD not in table.manifest.info:
+    if AUDIT not in table.manifest.info:
         return pair_fields(table, label, fields)
-    recorded = table.manifest.info[_RECORD]["members"]
+    recorded = table.manifest.info[AUDIT]["members"]
     if fields and (given := _members(pair_fields(table, label, fields))) != recorded:
         raise ValueError(f"{label} was audited with the fields {recorded}, not {given}")
     return PairFields.of(**recorded)
@@ -134,8 +133,8 @@ def _write(
     measured = np.asarray(results["place"])
     if len(measured):
         draft.set_columns(measured, {name: results[name] for name in MEASURES.names})
-    compared = table.manifest.info.get(_RECORD, {}).get("against", {})
-    draft.manifest.info[_RECORD] = {"members": _members(pair), "against": compared | others.names}
+    compared = table.manifest.info.get(AUDIT, {}).get("against", {})
+    draft.manifest.info[AUDIT] = {"members": _members(pair), "against": compared | others.names}
     if not (len(measured) or others.names):
         return
     prints = _stored_fingerprints(storage, table)

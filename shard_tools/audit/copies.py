@@ -8,7 +8,7 @@ from wdsloader.geometry.draws import mix
 
 
 def are_present(prints: np.ndarray) -> np.ndarray:
-    return prints["bits"].any(axis=-1)
+    return np.asarray(prints["bits"].any(axis=-1))
 
 
 def source_groups(prints: np.ndarray) -> pa.Array:
@@ -35,4 +35,4 @@ def overlaps(prints: np.ndarray, others: np.ndarray) -> np.ndarray:
     groups = group_copies(np.concatenate([others, prints[present]]))
     found = np.zeros(prints.shape, bool)
     found[present] = groups[len(others) :] < len(others)
-    return found.any(axis=1)
+    return found[:, 0] | found[:, 1]

@@ -118,11 +118,16 @@ class _Matcher:
 
     def _against_rivals(self, target_detail: np.ndarray, fit: Fit) -> Fit | None:
         rivals = Rivals(self._cells.detail, target_detail, fit)
-        if rivals.is_ambiguous():
-            return None
-        if fit.extent >= _BACKGROUND_EXTENT:
+        is_ambiguous = rivals.is_ambiguous()
+        if fit.extent >= _BACKGROUND_EXTENT and not is_ambiguous:
             return fit
         rival = self._cells.fit(target_detail, rivals.start_for_the_rest())
+        if is_ambiguous:  # What lies on a pattern may tell which of its shifts is right.
+            if not (rival and _is_trusted(rival) and rival.agreement > fit.agreement):
+                return None
+            return (
+                None if Rivals(self._cells.detail, target_detail, rival).is_ambiguous() else rival
+            )
         if rival is None or not _lies_around(rival, fit):
             return fit
         return rival if _is_trusted(rival) else None

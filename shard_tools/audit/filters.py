@@ -31,10 +31,10 @@ def grown(planes: np.ndarray, reach: int = 1) -> np.ndarray:
 
 def _neighbours(planes: np.ndarray, reach: int, axis: int) -> tuple[np.ndarray, ...]:
     """The planes moved each way along an axis, and as they are. Their edges repeat."""
-    length, later_axes = planes.shape[axis], (slice(None),) * (-1 - axis)
-    first, last = planes[..., :1, *later_axes], planes[..., -1:, *later_axes]
-    padded = np.concatenate([*[first] * reach, planes, *[last] * reach], axis)
-    return padded[..., :length, *later_axes], planes, padded[..., -length:, *later_axes]
+    first, last = planes.take([0] * reach, axis), planes.take([-1] * reach, axis)
+    padded = np.concatenate([first, planes, last], axis).swapaxes(0, axis)
+    length = planes.shape[axis]
+    return padded[:length].swapaxes(0, axis), planes, padded[-length:].swapaxes(0, axis)
 
 
 def cells(plane: np.ndarray, side: int) -> np.ndarray:

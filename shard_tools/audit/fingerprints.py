@@ -11,6 +11,7 @@ _COARSE_BITS, _ALL_BITS, _COLOUR_LEVELS = 10, 36, 8  # by which a copy may diffe
 _ROUNDS = 40
 _NEIGHBOURS = 4
 _FINE_BITS_SORTED = 24
+_AT_ONCE = 2**15  # fingerprints, so that the arrays in between stay in the CPU's cache
 
 _BY_FREQUENCY = np.argsort(np.hypot(*np.indices((16, 16))).ravel(), kind="stable")
 # A frequency that a picture hardly has would take its sign from the codec's noise.
@@ -41,42 +42,56 @@ def group_copies(prints: np.ndarray) -> np.ndarray:
     """For each fingerprint, the position of the first that it is a copy of, perhaps by steps."""
     groups = np.arange(len(prints))
     for first, second in _candidates(prints["bits"]):
-        apart = groups[first] != groups[second]
-        first, second = first[apart], second[apart]
-        alike = _are_copies(prints[first], prints[second])
+        alike = groups[first] != groups[second]
+        for some in np.array_split(np.flatnonzero(alike), len(alike) // _AT_ONCE + 1):
+            alike[some] = _are_copies(prints[first[some]], prints[second[some]])
         groups = _joined(groups, first[alike], second[alike])
     return groups
 
 
-def _candidates(bits: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Pairs with nearly the same coarse bits.
+def _candidates(bits: np.ndarray) -> Iterator[np.ndarray]:
+    """(2, pairs) of positions with nearly the same coarse bits.
 
     Each round sorts by the bits in another order. Copies differ in few of them, so in most rounds
     they share a long prefix, and in some they are neighbours.
     """
     coarse, rng = np.ascontiguousarray(bits[:, 0]), np.random.default_rng(0)
-    for number in range(_ROUNDS):
-        leading = _shuffled(coarse, rng) >> np.uint64(_FINE_BITS_SORTED)
-        trailing = _shuffled(bits[:, 1 + number % 3], rng) >> np.uint64(64 - _FINE_BITS_SORTED)
-        order = np.argsort(leading << np.uint64(_FINE_BITS_SORTED) | trailing)
-        in_order = coarse[order]
-        distances = range(1, _NEIGHBOURS + 1)
+    keys, starts = np.empty_like(coarse), range(0, len(bits), _AT_ONCE)
+    for number in range(_ROUNDS if len(bits) else 0):
+        leading = _shuffling(rng) >> np.uint64(_FINE_BITS_SORTED) << np.uint64(_FINE_BITS_SORTED)
+        trailing = _shuffling(rng) >> np.uint64(64 - _FINE_BITS_SORTED)
+        for start in starts:
+            some = slice(start, start + _AT_ONCE)
+            fine = bits[some, 1 + number % 3]
+            keys[some] = _shuffled(coarse[some], leading) | _shuffled(fine, trailing)
+        order = np.argsort(keys)
         near = [
-            np.flatnonzero(_count_bits(in_order[d:] ^ in_order[:-d]) <= _COARSE_BITS)
-            for d in distances
+            _near_neighbours(coarse, order[start : start + _AT_ONCE + _NEIGHBOURS])
+            for start in starts
         ]
-        later = [places + distance for places, distance in zip(near, distances, strict=True)]
-        yield order[np.concatenate(near)], order[np.concatenate(later)]
+        yield np.concatenate(near, axis=1)
 
 
-def _shuffled(words: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Each word with its 64 bits in one random order."""
+def _near_neighbours(coarse: np.ndarray, order: np.ndarray) -> np.ndarray:
+    in_order, pairs = coarse[order], []
+    for distance in range(1, _NEIGHBOURS + 1):
+        differing = _count_bits(in_order[distance:] ^ in_order[:-distance])
+        places = np.flatnonzero(differing <= _COARSE_BITS)
+        pairs.append(order[np.stack([places, places + distance])])
+    return np.concatenate(pairs, axis=1)
+
+
+def _shuffling(rng: np.random.Generator) -> np.ndarray:
+    """A random order of 64 bits, as (8, 256): what each value of each byte becomes."""
     places = np.uint64(1) << rng.permutation(64).astype(np.uint64).reshape(8, 8)
-    bits_of_bytes = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
+    return places @ np.unpackbits(np.arange(256, dtype=np.uint8)[None], axis=0)
+
+
+def _shuffled(words: np.ndarray, shuffling: np.ndarray) -> np.ndarray:
     octets = np.ascontiguousarray(words).view(np.uint8).reshape(-1, 8)
     shuffled = np.zeros(len(words), np.uint64)
-    for number in range(8):
-        shuffled |= (bits_of_bytes @ places[number])[octets[:, number]]
+    for number, values in enumerate(shuffling):
+        shuffled |= values.take(octets[:, number])
     return shuffled
 
 

@@ -76,8 +76,9 @@ def still_valid(storage: Storage, table: Table, results: pa.Table) -> pa.Table:
 def as_fingerprints(column: pa.ChunkedArray) -> np.ndarray:
     """(samples, 2) of `FINGERPRINT`, with zeros for a null."""
     size = 2 * FINGERPRINT.itemsize
-    filled = column.cast(pa.binary()).fill_null(bytes(size)).to_pylist()
-    return np.frombuffer(b"".join(filled), FINGERPRINT).reshape(-1, 2)
+    filled = column.cast(pa.binary(size)).fill_null(bytes(size)).combine_chunks()
+    values = filled.buffers()[1] or b""
+    return np.frombuffer(values, FINGERPRINT, 2 * len(filled), filled.offset * size).reshape(-1, 2)
 
 
 @dataclass

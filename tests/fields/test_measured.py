@@ -7,7 +7,8 @@ from PIL import Image
 
 import shard_tools
 import wdsloader as wl
-from tests.samples import clip_bytes, image_bytes, valid_keys
+from tests.samples import clip_bytes, image_bytes, valid_keys, write_tar
+from tests.tools import scenes
 from wdsloader.geometry.pairs import DRIFT_COLUMNS
 
 SOURCE = (96, 128)
@@ -161,6 +162,24 @@ def test_only_the_target_was_measured(stills):
             fields=FIELDS | {"more": wl.Field("mask", kind="picture", fit="measured")},
             batch_size=1,
         )
+
+
+def test_the_drift_holds_only_for_the_members_that_were_audited(tmp_path):
+    whole = scenes.scene(0, (160, 128))
+    before, after = scenes.view(whole), scenes.view(whole, (0.96, 0.96, 0.02, 0))
+    pictures = {"before": before, "after": after, "other": before}
+    write_tar(tmp_path / "a.tar", {f"0.{name}.jpg": scenes.jpeg(p) for name, p in pictures.items()})
+    shard_tools.index(tmp_path, workers=1)
+    shard_tools.audit(tmp_path, fields={"source": "before", "target": "after"}, workers=1)
+
+    def shift(source, target):
+        fields = {"source": source, "target": wl.Field(target, fit="measured")}
+        (batch,) = wl.Loader(tmp_path, fields=fields, batch_size=1, dtype=torch.uint8)
+        return shift_between(batch["source"][0, 1, 0], batch["target"][0, 1, 0])
+
+    assert shift("before", "after.jpg") < 0.2 and shift("after", "before") < 0.2
+    with pytest.raises(wl.DataError, match="measured 'after' against 'before'"):
+        shift("before", "other")
 
 
 def test_precompute_encodes_the_pair_as_the_loader_gives_it(stills, tmp_path):

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageFont, ImageOps
 
 from shard_tools.audit.fingerprints import FINGERPRINT, group_copies
 from shard_tools.audit.pair import measure_pair
@@ -53,6 +53,36 @@ def test_the_background_counts_and_not_an_object_that_moved():
     before.paste(thing, (40, 40))
     after.paste(thing, (49, 45))
     assert measure(before, after).drift < 0.5
+
+
+def test_a_large_object_that_moved_before_a_soft_background_is_not_drift():
+    size = (480, 360)
+    before, thing = view(scene(2, size)).filter(ImageFilter.GaussianBlur(5)), view(scene(3))
+    after = before.copy()
+    before.paste(thing, (70, 55))
+    after.paste(thing, (82, 61))
+    assert (measure(before, after).drift or 0) < 1
+
+
+def test_tiles_give_no_answer_unless_something_lies_on_them():
+    tiles = Image.fromarray(np.tile(np.asarray(scene(0))[:20, :20], (16, 20, 1)))
+    shifted = (1, 1, 0.045, 0)  # by over half a tile
+    assert measure(view(tiles), view(tiles, shifted)).drift is None
+    tiles.paste(scene(1).crop((0, 0, 200, 150)), (100, 80))
+    found = measure(view(tiles), view(tiles, shifted)).transform
+    assert found.distance(Transform(*shifted), SIZE[::-1]) < 0.5
+
+
+def test_a_page_of_text_that_only_drifted_has_no_edit():
+    page, rng = Image.new("RGB", (780, 680), "white"), np.random.default_rng(0)
+    lines = ["".join(rng.choice(list("abcdefghinorstu  "), 110)) for _ in range(26)]
+    ImageDraw.Draw(page).text(
+        (0, 0), "\n".join(lines), "black", ImageFont.load_default(16), spacing=11
+    )
+    drifted = (0.97, 0.98, 0.011, -0.007)
+    found = measure(view(page), view(page, drifted))
+    assert found.transform.distance(Transform(*drifted), (600, 700)) < 0.5
+    assert found.edited_share == 0
 
 
 def test_no_answer_is_invented():

@@ -16,9 +16,10 @@ from wdsloader.dataset.format.table_files import SEGMENT_ROWS
 from wdsloader.dataset.gather.chunk_cache import ChunkCache
 from wdsloader.dataset.gather.gatherer import GONE, Gathered, Gatherer
 from wdsloader.dataset.join import JoinedSets
+from wdsloader.dataset.select.drift import read_drift
 from wdsloader.dataset.select.exclude import excluded_places
 from wdsloader.dataset.select.fields import check_fields, settle_fields
-from wdsloader.dataset.select.selection import Bits, RowSelection, measure, read_drift
+from wdsloader.dataset.select.selection import Bits, RowSelection, measure
 from wdsloader.dataset.select.where import parse_where
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import Table

@@ -83,6 +83,15 @@ def needs_drift(fields: Mapping[str, Field]) -> bool:
     return any(field.fit == "measured" for field in fields.values())
 
 
+def measured_pair(fields: Mapping[str, Field]) -> tuple[Field, Field] | None:
+    """The source, and the picture that `fit="measured"` lines up with it."""
+    columns = list(_settings(fields).values())
+    for column in columns[1:]:
+        if column.fit == "measured" and not column.is_mask:
+            return fields[columns[0].name], fields[column.name]
+    return None
+
+
 def pair_samples(
     fields: Mapping[str, Field], members: Mapping[str, Any], drift: np.ndarray | None = None
 ) -> Pairing:
@@ -153,10 +162,7 @@ def _pair_in_space(
             footprints[:, place] = pairs.centred_footprint(sizes[:, place], source)
         elif column.fit == "measured" and drift is not None and not column.is_mask:
             is_placed &= np.isfinite(drift).all(axis=1)
-            own = drift[is_placed]
-            if (_stem(columns[0]), _stem(column)) == ("tgt", "src"):  # to learn to undo the edits
-                own = pairs.inverse_drift(own)
-            footprints[is_placed, place] = pairs.measured_footprint(own)
+            footprints[is_placed, place] = pairs.measured_footprint(drift[is_placed])
         elif column.fit != "stretch":
             is_placed[:] = False
         mismatches[is_placed, place] = Mismatch.NONE
@@ -169,10 +175,6 @@ def _pair_in_space(
     is_moved = (footprints != WHOLE).any(axis=2)
     mismatches[is_moved & (size[:, :1] == 0)] = Mismatch.NO_OVERLAP
     return size, pairs.boxes_showing(box, footprints), mismatches
-
-
-def _stem(column: _Column) -> str:
-    return column.member.lower().strip(". ").partition(".")[0]
 
 
 def _lies_on_target(mask: _Column, size: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -10,8 +10,9 @@ from wdsloader.dataset.format.records import MemberRecords, most_members
 from wdsloader.dataset.format.shapes import SHAPE
 from wdsloader.dataset.gather.chunk_cache import CHUNK_ROWS, Chunk, ChunkCache
 from wdsloader.dataset.gather.members import MEMBER, MemberReader
+from wdsloader.dataset.select.drift import read_drift
 from wdsloader.dataset.select.fields import is_present
-from wdsloader.dataset.select.selection import RowSelection, measure, read_drift
+from wdsloader.dataset.select.selection import RowSelection, measure
 from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import ABSENT, Table, joined_column
 from wdsloader.errors import Skip

@@ -8,12 +8,11 @@ import numpy as np
 
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.index import Layout
+from wdsloader.dataset.select.drift import check_drift
 from wdsloader.dataset.table import Table
 from wdsloader.errors import DataError
 from wdsloader.fields.field import DEFAULT_FIELDS, Field, FieldsOption, parse_fields
 from wdsloader.fields.member_matching import describe_suffixes, find_members, settle_kind
-from wdsloader.fields.pairing import needs_drift
-from wdsloader.geometry.pairs import DRIFT_COLUMNS
 from wdsloader.legacy.manifests import advice_on_old_index
 from wdsloader.storage import Storage
 
@@ -107,10 +106,7 @@ def check_fields(label: str, table: Table, fields: Mapping[str, Field]) -> None:
                 f"{label}: the field {name} reads the column {field.columns[0]!r}, but the data "
                 f"has {', '.join(table.columns) or 'none'}. `wdsloader annotate` adds columns."
             )
-    if needs_drift(fields) and DRIFT_COLUMNS[0] not in known:
-        raise DataError(
-            f'{label}: fit="measured" needs the drift of each pair. Run `wdsloader audit` on it.'
-        )
+    check_drift(label, table, fields)
 
 
 def check_spelling(sets: Sequence[tuple[Table, Mapping[str, Field]]]) -> None:

@@ -3,18 +3,17 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.records import MemberRecords, split_variant
 from wdsloader.dataset.format.shapes import sample_shapes
+from wdsloader.dataset.select.drift import read_drift
 from wdsloader.dataset.select.held_out import SPLIT, are_held_out, has_training_rows
 from wdsloader.dataset.select.where import Condition, Filter
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import Field, Layout
 from wdsloader.fields.member_matching import Match, find_members, match_layout
 from wdsloader.fields.pairing import Pairing, aligned_fields, needs_drift
-from wdsloader.geometry.pairs import DRIFT_COLUMNS
 from wdsloader.media.members import PICTURE_KINDS
 from wdsloader.storage import Storage
 
@@ -115,18 +114,6 @@ class RowSelection:
         for start, stop in zip([0, *gaps], [*gaps, len(places)], strict=True):
             self.chosen.set(places.item(start), chosen[start:stop])
             self.selected.set(places.item(start), selected[start:stop])
-
-
-def read_drift(
-    storage: Storage, table: Table, fields: Mapping[str, Field], places: np.ndarray
-) -> np.ndarray | None:
-    """(places, 4) with NaN for null, if any field is lined up by it."""
-    if not needs_drift(fields):
-        return None
-    drift = np.full((len(places), len(DRIFT_COLUMNS)), np.nan)
-    for name, values in table.read_columns(storage, places, DRIFT_COLUMNS).items():
-        drift[:, DRIFT_COLUMNS.index(name)] = values.cast(pa.float64()).to_numpy()
-    return drift
 
 
 def measure(
