@@ -11,10 +11,22 @@ import math
 import torch
 import torch.distributed as dist
 from diffusers import FluxKontextPipeline, FluxTransformer2DModel
-from flow import command_line, flow_loss, join_ranks, train
+from flow import (
+    as_latents,
+    as_tokens,
+    built_shards,
+    command_line,
+    flow_loss,
+    join_ranks,
+    ready_recipe,
+    references,
+    train,
+)
 
 import wdsloader as wl
-from shard_tools import build, precompute
+from shard_tools import precompute
+
+ATTENTION = r"^transformer_blocks.*attn\.to_"  # DDP has no room to train all 12 billion.
 
 
 class Encoders:
@@ -40,14 +52,11 @@ class Encoders:
 
 
 def make_loader(args, encode: Encoders, device: torch.device) -> wl.Loader:
-    shards, latents = args.work / "shards", args.work / "latents"
-    if dist.get_rank() == 0 and not (shards / "manifest.json").exists():
-        build(args.table, shards)
-    dist.barrier()
+    recipe, latents = ready_recipe("flux_kontext", args), args.work / "latents"
     refs = wl.Field("ref*", kind="reference", optional=True)  # The table may have none at all.
-    fields, size = {"source": "src", "target": "tgt", "refs": refs}, wl.Area(*args.size)
-    recipe = {"fields": fields | {"prompt": "txt"}, "resize": size, "batch_size": 4}
-    precompute(shards, latents, encode, encoder=args.model, **recipe)
+    fields = {"source": "src", "target": "tgt", "refs": refs}
+    recipe["fields"] = fields | {"prompt": "txt"}
+    precompute(built_shards(args), latents, encode, encoder=args.model, **recipe)
     dist.barrier()  # The rank that ends last has now written the manifest.
     text = {name: wl.Field(name, null=empty) for name, empty in encode.prompts([""]).items()}
     options = {"batch_size": args.batch_size, "token_size": (1, 2, 2), "device": device}
@@ -56,47 +65,48 @@ def make_loader(args, encode: Encoders, device: torch.device) -> wl.Loader:
     return wl.Loader(latents, fields=fields | text, tokens=[*fields], leftovers="short", **options)
 
 
-def as_tokens(latents: torch.Tensor, number: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """(B, C, 1, H, W) as tokens of 2x2 cells, and each token's id: picture, row and column."""
-    tokens = torch.pixel_unshuffle(latents[:, :, 0], 2)
-    axes = [torch.tensor([number]), *map(torch.arange, tokens.shape[2:])]
-    return tokens.flatten(2).transpose(1, 2), torch.cartesian_prod(*axes).to(latents.device).float()
+def position_ids(latents: torch.Tensor, number: int) -> torch.Tensor:
+    """Each token's picture, row and column."""
+    axes = [torch.tensor([number]), *(torch.arange(side // 2) for side in latents.shape[-2:])]
+    return torch.cartesian_prod(*axes).to(latents.device).float()
+
+
+def velocity(model, batch: dict, pictures: list[torch.Tensor], level: torch.Tensor) -> torch.Tensor:
+    """Of the first of `pictures`, which is the noisy one. The others are conditions."""
+    config = getattr(model, "module", model).config
+    tokens = model(
+        hidden_states=torch.cat([as_tokens(one) for one in pictures], 1),
+        img_ids=torch.cat([position_ids(one, number) for number, one in enumerate(pictures)]),
+        encoder_hidden_states=batch["t5"],
+        txt_ids=level.new_zeros(batch["t5"].shape[1], 3),
+        pooled_projections=batch["clip"],
+        timestep=level,
+        guidance=torch.ones_like(level) if config.guidance_embeds else None,
+    ).sample
+    return as_latents(tokens, pictures[0])
 
 
 def predict(model, batch: dict, noisy: torch.Tensor, level: torch.Tensor) -> torch.Tensor:
-    """The target is picture 0 and the source picture 1. The references follow."""
-    refs = [  # A sample's references are padded to one size, and their masks say what is real.
-        ref[..., : mask.any(1).sum(), : mask.any(0).sum()]
-        for ref, mask in zip(
-            batch["refs"].unbind(1), batch["refs_mask"].any(0)[:, 0, 0], strict=True
-        )
-        if mask.any()
-    ]
-    pictures = [as_tokens(one, n) for n, one in enumerate([noisy, batch["source"], *refs])]
-    tokens, ids = zip(*pictures, strict=True)
-    velocity = model(
-        hidden_states=torch.cat(tokens, 1),
-        img_ids=torch.cat(ids),
-        encoder_hidden_states=batch["t5"],
-        txt_ids=noisy.new_zeros(batch["t5"].shape[1], 3),
-        pooled_projections=batch["clip"],
-        timestep=level,
-        guidance=torch.ones_like(level) if model.module.config.guidance_embeds else None,
-    ).sample[:, : tokens[0].shape[1]]
-    grid = velocity.transpose(1, 2).unflatten(2, (noisy.shape[-2] // 2, -1))
-    return torch.pixel_shuffle(grid, 2)[:, :, None]
+    return velocity(model, batch, [noisy, batch["source"], *references(batch)], level)
+
+
+def shift_of(latents: torch.Tensor) -> float:
+    """Flux's scheduler shifts more for larger pictures: by e^0.5 at 256 tokens, e^1.15 at 4,096."""
+    tokens = math.prod(latents.shape[-2:]) / 4
+    return math.exp(0.5 + 0.65 * (tokens - 256) / (4096 - 256))
 
 
 def loss_of(model, batch: dict) -> torch.Tensor:
-    # Flux's scheduler shifts more for larger pictures: by e^0.5 at 256 tokens, e^1.15 at 4,096.
-    tokens = math.prod(batch["target"].shape[-2:]) / 4
-    return flow_loss(model, batch, predict, math.exp(0.5 + 0.65 * (tokens - 256) / (4096 - 256)))
+    return flow_loss(model, batch, predict, shift_of(batch["target"]))
+
+
+def load_model(name: str, device: torch.device, dtype: torch.dtype) -> FluxTransformer2DModel:
+    model = FluxTransformer2DModel.from_pretrained(name, subfolder="transformer", dtype=dtype)
+    return model.to(device)
 
 
 if __name__ == "__main__":
-    attention = r"^transformer_blocks.*attn\.to_"  # DDP has no room to train all 12 billion.
-    args = command_line(__doc__, (1024, 1024), attention).parse_args()
+    args = command_line(__doc__, None, ATTENTION).parse_args()
     device, dtype = join_ranks()
     loader = make_loader(args, Encoders(args.model, device, dtype), device)
-    model = FluxTransformer2DModel.from_pretrained(args.model, subfolder="transformer", dtype=dtype)
-    train(model.to(device), loader, loss_of, args)
+    train(load_model(args.model, device, dtype), loader, loss_of, args)

@@ -12,11 +12,11 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
-from flow import command_line, flow_loss, join_ranks, train
+from flow import built_shards, command_line, flow_loss, join_ranks, train
 from torch.nn import functional
 
 import wdsloader as wl
-from shard_tools import build, precompute
+from shard_tools import precompute
 
 TEXT_LENGTH = 512
 
@@ -52,10 +52,7 @@ class Encoders:
 
 
 def make_loader(args, encode: Encoders, device: torch.device) -> wl.Loader:
-    shards, latents = args.work / "shards", args.work / "latents"
-    if dist.get_rank() == 0 and not (shards / "manifest.json").exists():
-        build(args.table, shards)
-    dist.barrier()
+    shards, latents = built_shards(args), args.work / "latents"
     resize, frames = wl.Area(*args.size, unit=encode.token_side), wl.Frames(args.frames, fps=16)
     precompute(shards, latents, encode, resize=resize, frames=frames, encoder=args.model)
     dist.barrier()  # The rank that ends last has now written the manifest.

@@ -61,3 +61,37 @@ def save_wan(folder):
         transformer=transformer,
     ).save_pretrained(folder)
     return folder
+
+
+def save_qwen(folder):
+    torch.manual_seed(0)
+    marks = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
+    marks += ["<|image_pad|>", "<|video_pad|>"]
+    words = tokenizer(1024)
+    words.add_tokens(marks, special_tokens=True)
+    ids = dict(zip(marks, words.convert_tokens_to_ids(marks), strict=True))
+    text = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 2}
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [1, 1, 2]}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    encoder = transformers.Qwen2_5_VLConfig(
+        text_config=text | {"rope_parameters": rope, "eos_token_id": 1},
+        vision_config=vision | {"out_hidden_size": 16},
+        image_token_id=ids["<|image_pad|>"], video_token_id=ids["<|video_pad|>"],
+        vision_start_token_id=ids["<|vision_start|>"], vision_end_token_id=ids["<|vision_end|>"],
+    )  # fmt: skip
+    transformer = diffusers.QwenImageTransformer2DModel(
+        num_layers=1, attention_head_dim=12, num_attention_heads=1, joint_attention_dim=16,
+        axes_dims_rope=(4, 4, 4),
+    )  # fmt: skip
+    diffusers.QwenImageEditPlusPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        vae=diffusers.AutoencoderKLQwenImage(base_dim=2, dim_mult=[1] * 4, num_res_blocks=1),
+        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(encoder),
+        tokenizer=words,
+        processor=transformers.Qwen2VLProcessor(
+            transformers.Qwen2VLImageProcessor(), words, transformers.Qwen2VLVideoProcessor()
+        ),
+        transformer=transformer,
+    ).save_pretrained(folder)
+    return folder
