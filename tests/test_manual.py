@@ -60,6 +60,10 @@ def names_of_the_reader(page, request):
         server.client().create_bucket(Bucket="my-bucket")
         server.upload("data", "s3://my-bucket/edits")
         return {"endpoint": server.endpoint}
+    if page == "post-training.md":
+        pairs = Path("pairs.csv").read_text().splitlines()[1:]
+        lines = ["{0},{1},{0},{2}".format(*line.split(",")) for line in pairs]
+        Path("preferences.csv").write_text("\n".join(["src,chosen,rejected,prompt", *lines]))
     if page == "webdataset.md":
         rows = ({"src": a, "tgt": b, "prompt": text} for a, b, text, _ in edits())
         shard_tools.build(rows, "shards", name="ImgEdit", varedit=True, workers=1)
