@@ -127,10 +127,7 @@ class TarFollower:
             if not index.is_of_tar(record.present_digest):
                 if self._force:
                     return False
-                raise DataError(
-                    f"{redact(self._tars[record.path].url)}: its checksums are not those that it "
-                    "was added with. Restore it, or accept it as it is with --force."
-                )
+                raise checksums_differ(self._tars[record.path].url)
             index.digest = record.present_digest
             self._write(record.path, index)
         draft.replace_tar(number, index, sha256=record.sha256)
@@ -157,14 +154,15 @@ class TarFollower:
 
     def _add(self, path: str, index: ShardIndex) -> None:
         draft, places = self._draft, self._places(path, index)
+        namesakes = self._namesakes(path, index, np.flatnonzero(places == NEW))
         if (places == NEW).all():
-            draft.add(path, index)
+            draft.add(path, index, namesakes=namesakes)
             return
         if (places == UNUSED).all():
             self.notes.append(f"{path} only repeats samples that the set has, so it is not read")
         is_new = places == NEW
         # The index's columns may be older than the set's.
-        places = draft.add(path, index.without_columns(), places=places)
+        places = draft.add(path, index.without_columns(), places=places, namesakes=namesakes)
         for name in index.columns:
             rows = np.flatnonzero(is_new if draft.base.has_column(name) else places >= 0)
             draft.set_columns(places[rows], {name: index.table[name].take(rows)})
@@ -188,6 +186,28 @@ class TarFollower:
         if earlier is not None:
             places[places == NEW] = UNUSED
         return places
+
+    def _namesakes(self, path: str, index: ShardIndex, rows: np.ndarray) -> np.ndarray:
+        """Those of these new rows that share no more than a key with a sample that was taken down.
+
+        They are new only since a live sample has that key too, as when every tar counts from 0.
+        """
+        storage, base = self._storage, self._draft.base
+        places = base.places([n for n, shard in enumerate(base.shards) if shard.record.removed])
+        places = places[is_taken_down(base.status(storage, places))]
+        old_keys, new_keys = base.hashes(storage, places, KEY_HASH), name_hashes(index.keys)
+        rows = rows[np.isin(new_keys[rows], old_keys)]
+        if not len(rows):
+            return rows
+        try:
+            contents = content_hashes_of(storage, base, places[np.isin(old_keys, new_keys[rows])])
+        except DataError:  # Their tars have been replaced, so nothing tells them apart.
+            return rows[:0]
+        if not contents.all():
+            return rows[:0]
+        tar = Tar(self._tars[path].url, index.tar.size, index.tar.packed)
+        own = [read_content_hash(storage, tar, index.members(row)) for row in rows.tolist()]
+        return rows[~np.isin(np.array(own, np.uint64), contents)]
 
     def _listed_before(self, path: str, index: ShardIndex) -> int | None:
         """The shard whose tar this is a copy of, as that is now or was before a purge."""
@@ -247,3 +267,10 @@ class TarFollower:
         if not compare(np.unique([0, len(rows) // 2, len(rows) - 1])).any():
             return np.zeros(len(rows), bool)
         return compare(np.arange(len(rows)))
+
+
+def checksums_differ(url: str) -> DataError:
+    return DataError(
+        f"{redact(url)}: its checksums are not those that it was added with. Restore it, or accept "
+        "it as it is with --force."
+    )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from shard_tools.cli.console import track
-from shard_tools.edit.follow_tars import FoundTar, TarFollower
+from shard_tools.edit.follow_tars import FoundTar, TarFollower, checksums_differ
 from shard_tools.inspect.opening import member_faults, present_fields
 from shard_tools.workers.engine import Engine, Part
 from wdsloader import DataError, limits
@@ -196,7 +196,10 @@ def _index_shard(settings: _Settings, task: tuple[str, str, bool]) -> _Indexed |
         if scan and settings.merge:
             return f"{redact(url)} is not indexed yet: has every --part finished?"
         if scan or found is None:
-            found = _succeed(found, scan_shard(storage, url, checksums=wants_checksums))
+            scanned = scan_shard(storage, url, checksums=wants_checksums)
+            if found is not None and not settings.force and scanned.shows_damage(found):
+                raise checksums_differ(url)
+            found = _succeed(found, scanned)
             storage.write_file(file, found.to_bytes())
     except DataError as error:
         return str(error)

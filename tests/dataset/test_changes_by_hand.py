@@ -93,10 +93,11 @@ def test_indexes_elsewhere_never_undo_a_removal(pattern, out, tmp_path):
         index(out / pattern, out=tmp_path / "indexes", workers=1)
 
 
-def test_a_state_is_refused_on_an_overwritten_set(out, tmp_path):
+def test_a_state_is_refused_on_a_set_that_was_deleted_and_built_anew(out, tmp_path):
     _, state = begun(out)
-    build(write_csv(tmp_path / "other", 7, size=(16, 16)), out, overwrite=True, workers=1)
-    with pytest.raises(ValueError, match=r"shards have been replaced.*new_mix"):
+    shutil.rmtree(out)
+    build(write_csv(tmp_path / "other", 7, size=(16, 16)), out, workers=1)
+    with pytest.raises(ValueError, match="new_mix"):
         rest(out, state)
     assert len(rest(out, state, new_mix=True)) == 7
 

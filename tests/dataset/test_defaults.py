@@ -10,9 +10,9 @@ import pytest
 
 import shard_tools
 import wdsloader as wl
-from shard_tools.cli.main import main
 from tests.samples import image_bytes, noise, triple, write_set, write_tar
 from tests.tools.making import pairs, picture, write_csv, write_files
+from tests.tools.running import call
 
 
 def build(folder, rows, **options):
@@ -168,7 +168,7 @@ def test_a_cached_index_is_private(tmp_path, private_cache):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("given", ["my files", "my files/*.jpg", "in/pairs.csv", "in/rows.jsonl"])
-def test_loose_files_and_tables_get_a_command_that_builds_them(tmp_path, given):
+def test_loose_files_and_tables_get_a_command_that_builds_them(tmp_path, given, capsys):
     write_csv(tmp_path / "in", 2)
     row = '{{"src": "img/{0}a.jpg", "tgt": "img/{0}b.jpg", "prompt": "edit {0}"}}\n'
     (tmp_path / "in/rows.jsonl").write_text(row.format(0) + row.format(1))
@@ -177,6 +177,6 @@ def test_loose_files_and_tables_get_a_command_that_builds_them(tmp_path, given):
     with pytest.raises(wl.DataError, match="wdsloader build") as refusal:
         wl.Loader(tmp_path / given, batch_size=1)
     command = shlex.split(str(refusal.value).split("`")[-2])
-    assert not main([*command[1:], "--workers=1"])
+    assert call(capsys, *command[1:], "--workers=1")[0] == 0
     assert edits(command[-1], fields={"target": "tgt", "prompt": "txt"}) == [0, 1]
     shutil.rmtree(command[-1])

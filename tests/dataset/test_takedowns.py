@@ -148,6 +148,9 @@ def test_tars_that_all_use_the_same_keys_lose_nothing(tmp_path):
     shutil.copy(tmp_path / "b.tar", tmp_path / "d.tar")
     shard_tools.index(tmp_path, workers=1)
     assert left(tmp_path) == [0, 0, 1, 1, 1]
+    write_tar(tmp_path / "e.tar", triple("0") | triple("2"))  # with the removed sample
+    shard_tools.index(tmp_path, workers=1)
+    assert left(tmp_path) == [0, 0, 1, 1, 1, 2]
 
 
 @pytest.mark.parametrize("folder", ["indexed"], indirect=True)

@@ -74,7 +74,8 @@ def test_released_states_resume_on_an_upgraded_and_changed_set(tmp_path):
     run = json.loads((FORMAT_1.parent / "runs.json").read_text())[0]
     with wl.Loader.from_config(tmp_path / "recipe.yaml") as loader:
         loader.load_state_dict({"state": run["state"]})
-        assert valid_keys(loader) == [k for k in valid_keys(run["batches"][:5]) if k != "000000007"]
+        rest = [key for key in valid_keys(run["batches"][:5]) if key != "000000007"]
+        assert sorted(valid_keys(loader)) == sorted(rest)
         assert sorted(valid_keys(loader)) == sorted(old.scores)
 
 
@@ -114,7 +115,7 @@ def test_a_job_reads_on_through_a_purge(data):
 def test_old_versions_open_until_they_are_cleaned_up(data, tmp_path):
     second = sorted(data.scores)
     running = loader_of(data.folder)
-    next(iter(running))
+    seen = valid_keys([next(iter(running))])
     data.remove(second[:3])
     data.rescore({second[5]: 0.0})
     data.rescore({second[6]: 0.0})
@@ -126,8 +127,9 @@ def test_old_versions_open_until_they_are_cleaned_up(data, tmp_path):
     for version, message in [(2, "version 2 has been cleaned up"), (9, "9 does not exist")]:
         with pytest.raises(wl.DataError, match=message):
             keys_of(wl.Shards(data.folder, version=version))
-    with pytest.raises(ValueError, match=r"version 2 has been cleaned up.*new_mix"):
-        loader_of(data.folder).load_state_dict(running.state_dict())
+    resumed = loader_of(data.folder)  # A state says what was delivered, and needs no old version.
+    resumed.load_state_dict(running.state_dict())
+    assert sorted(valid_keys(resumed)) == sorted(set(second[3:]) - set(seen))
 
 
 def test_removals_and_columns_hold_however_the_tars_are_named(data):
@@ -201,14 +203,13 @@ def test_exclude_makes_fillers_and_changes_neither_plan_nor_state(data, tmp_path
 
 
 @pytest.mark.parametrize("limit", [{"batch_size": 2}, {"batch_size": None, "max_tokens": 5}])
-def test_a_new_mix_says_how_many_samples_will_repeat(data, caplog, limit):
+def test_other_options_on_a_grown_set_repeat_no_sample(data, limit):
     first = loader_of(data.folder, **limit)
-    seen = valid_keys(islice(first, 3))
+    old, seen = sorted(data.scores), valid_keys(islice(first, 3))
     data.append(2)
     resumed = loader_of(data.folder, resize=wl.Cover(16, 16), **limit)
     resumed.load_state_dict(first.state_dict(), new_mix=True)
-    assert f": {len(seen)} samples will repeat" in caplog.text
-    assert set(seen) <= set(valid_keys(resumed))
+    assert sorted(seen + valid_keys(resumed)) == old
 
 
 @pytest.mark.parametrize("name", ["", "shard-{000..002}.tar", "shard-001.tar"])

@@ -23,17 +23,24 @@ class Watch:
     def __init__(self, refresh: Callable[[Storage], object], is_remote: bool) -> None:
         self._refresh, self._is_remote = refresh, is_remote
         self._asked = self._answered = -float("inf")
+        self._epoch = self._answered_in = 0
+
+    def begin_epoch(self) -> None:
+        """No answer from before counts any longer, not even one that is still on its way."""
+        self._epoch += 1
 
     def look(self, storage: Storage) -> None:
         self._asked = began = time.monotonic()
+        epoch = self._epoch
         self._refresh(storage)
-        self._answered = began
+        self._answered, self._answered_in = began, epoch
 
     def look_if_due(self, storage: Storage) -> None:
         now = time.monotonic()
-        if now - self._answered < LOOK_SECONDS:
+        age = now - self._answered if self._answered_in == self._epoch else float("inf")
+        if age < LOOK_SECONDS:
             return
-        if not self._is_remote or now - self._answered >= _STALE_SECONDS:
+        if not self._is_remote or age >= _STALE_SECONDS:
             self.look(storage)
         elif now - self._asked >= LOOK_SECONDS / 2:
             self._asked = now

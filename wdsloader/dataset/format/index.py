@@ -263,6 +263,13 @@ class ShardIndex:
             return self._checksum_digest() == other._checksum_digest()
         return True
 
+    def shows_damage(self, earlier: "ShardIndex") -> bool:
+        """Whether members have other bytes than they had, under the very same headers."""
+        if not (self.has_checksums and earlier.has_checksums):
+            return False
+        same_headers = all(self._of_files(n) == earlier._of_files(n) for n in ("offset", "check"))
+        return same_headers and self._checksum_digest() != earlier._checksum_digest()
+
     def key(self, row: int) -> str:
         return self.keys[row].as_py()
 

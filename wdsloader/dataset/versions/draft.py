@@ -70,12 +70,13 @@ class Draft:
         *,
         places: np.ndarray | None = None,
         numbered: bool = False,
+        namesakes: np.ndarray | None = None,
     ) -> np.ndarray:
         """List a tar, which must be in place with its index. Gives the places of its samples.
 
         `places` has for each of them `NEW`, `UNUSED`, or the place whose members it replaces. The
         columns of the index are set, and others stay. A new sample that is a copy of one that was
-        taken down comes in removed.
+        taken down comes in removed. `namesakes` are rows that are known to be no such copies.
         """
         check_relative(path)
         number = len(self.records)
@@ -93,8 +94,11 @@ class Draft:
         if len(new) < len(index):
             self._locate(places[new], number, new)
             self._set_hashes(places[new], REVISION, revisions_in(index.digest, new))
-        if len(banned := np.flatnonzero(self._are_tombstones(key_hashes, contents[new]))):
-            self._set_status(places[new[banned]], REMOVED)
+        banned = new[self._are_tombstones(key_hashes, contents[new])]
+        if namesakes is not None:
+            banned = np.setdiff1d(banned, namesakes)
+        if len(banned):
+            self._set_status(places[banned], REMOVED)
         if len(replacing):
             self._replace(places[replacing], number, index, replacing)
         return places
