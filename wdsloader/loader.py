@@ -156,6 +156,8 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         dataloader.refuse_batching_twice()
         if (accumulated := accelerate.accumulation()) > 1:  # At 1, the loop may do it by itself.
             check_accumulation(cursor.planner, "Accelerate", accumulated)
+        for dataset in self._catalog.datasets:
+            dataset.begin_epoch()
         if worker is None:
             return torchdata.ResumablePass(self._iterate(cursor, cursor.begin_pass()), cursor)
         if self._resources.device is not None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsloader.catalog.tables import follow_changes, forget_tars, gather_table
 from wdsloader.dataset.open import Dataset
-from wdsloader.dataset.select.fields import check_spelling
+from wdsloader.dataset.select.spelling import check_spelling
 from wdsloader.dataset.shards import Data, Shards, split_data, with_default_fields
 from wdsloader.errors import SampleFault, Skip
 from wdsloader.fields.field import FieldsOption
@@ -49,7 +49,7 @@ def _read_all(
     recipe = make_recipe(Options(sets, dtype="uint8"))  # which casts no array
     with storage:
         datasets = [Dataset(storage, shards) for shards in sets]
-        check_spelling([(dataset.table, dataset.fields) for dataset in datasets])
+        check_spelling(datasets)
         for dataset in datasets:
             reading = Reading(dataset.name, dataset.fields, dataset.leading, recipe)
             for shard in range(len(dataset.samples)):

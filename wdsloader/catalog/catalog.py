@@ -18,7 +18,7 @@ from wdsloader.catalog.suitability import find_unsuitable
 from wdsloader.checks import Problems
 from wdsloader.dataset.gather.chunk_cache import ChunkCache
 from wdsloader.dataset.open import Dataset, VersionNumbers
-from wdsloader.dataset.select.fields import check_spelling
+from wdsloader.dataset.select.spelling import check_spelling
 from wdsloader.dataset.shards import Shards
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field, KindName, parse_fields
@@ -119,7 +119,7 @@ def _open(storage: Storage, sets: Sequence[Shards], agree: Agree) -> list[Datase
             version = functools.partial(agree, _name_for_ranks(number, shards))
             opened.append(Dataset(storage, shards, cache, version, purpose="training"))
     problems.refuse()
-    check_spelling([(dataset.table, dataset.fields) for dataset in opened])
+    check_spelling(opened)
     kinds = {name: d.fields[name].kind for d in opened for name in _present_fields(d)}
     for number, shards in enumerate(sets):
         if fields := _with_borrowed_kinds(shards, opened[number], kinds):
@@ -190,5 +190,7 @@ def _with_samples(datasets: Sequence[Dataset]) -> list[Dataset]:
     for dataset in datasets:
         if not dataset.counts.any() and (dataset.weight or not kept or dataset.table.live):
             cause = "no sample meets `where`" if dataset.table.live else "it holds no sample"
+            if dataset.holds_out:
+                cause += ". Validation and test rows are left out unless it names `split`."
             raise DataError(f"{dataset.label}: {cause}")
     return kept

@@ -25,7 +25,7 @@ from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.watch import Watch
 from wdsloader.errors import DataError, Skip
-from wdsloader.fields.field import Field
+from wdsloader.fields.field import Field, parse_fields
 from wdsloader.fields.member_matching import leading_fields
 from wdsloader.storage import Storage, is_remote, redact
 
@@ -63,6 +63,7 @@ class Dataset:
         self._training, self._pairing = purpose == "training", purpose != "reading"
         self._heeds_takedowns = shards.version is None or purpose != "reading"
         self._sets, self.version, table = _open_agreed(storage, shards, agree)
+        self.given_fields = parse_fields(shards.fields)
         self.table, self.label = table, self._sets.located.label
         self.name, self.weight = shards.name or self._sets.located.name, shards.weight
         self.samples, self.starts, self.layouts = table.samples, table.starts, table.layouts
@@ -195,6 +196,10 @@ class Dataset:
         """
         self._watch.look_if_due(storage)
         return self.table.taken_down(places) if self._heeds_takedowns else None
+
+    def begin_epoch(self) -> None:
+        """Its first batch waits to learn of every takedown up to now."""
+        self._watch.begin_epoch()
 
     def refresh(self, storage: Storage) -> bool:
         """Look for a later version now. Says whether there is any, so members may have moved."""

@@ -1,8 +1,7 @@
 """Settles which fields a data set is read with, and refuses those that it can't fill."""
 
-import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -17,8 +16,7 @@ from wdsloader.legacy.manifests import advice_on_old_index
 from wdsloader.storage import Storage
 
 _REFERENCE = re.compile(r"ref(erence)?s?([_-]?(image|img|video))?[_-]?\d*\..+")
-_NEARLY_THE_SAME = 0.75
-_MENDED_PROMPT = "column:prompt;txt"  # Ready recipes read it from sets that lack the column too.
+MENDED_PROMPT = "column:prompt;txt"  # Ready recipes read it from sets that lack the column too.
 _COMPARED_SHARDS = 8  # whose indexes tell where a column `prompt` comes from
 
 
@@ -33,7 +31,7 @@ def _default_fields(storage: Storage, label: str, table: Table) -> dict[str, str
     """Source, target and prompt, and the references if there are any."""
     fields = dict(DEFAULT_FIELDS)
     if _has_mended_prompts(storage, label, table):
-        fields["prompt"] = _MENDED_PROMPT
+        fields["prompt"] = MENDED_PROMPT
     slots = {slot for layout in table.layouts for slot in layout}
     suffixes = [slot.suffix for slot in slots if slot.kind in ("image", "video", "array")]
     if any(map(_REFERENCE.fullmatch, suffixes)):
@@ -107,48 +105,3 @@ def check_fields(label: str, table: Table, fields: Mapping[str, Field]) -> None:
                 f"has {', '.join(table.columns) or 'none'}. `wdsloader annotate` adds columns."
             )
     check_drift(label, table, fields)
-
-
-def check_spelling(sets: Sequence[tuple[Table, Mapping[str, Field]]]) -> None:
-    """Refuse an optional field that would be empty in every row of all these sets.
-
-    With a `kind`, or as a pattern or a column, it may be meant, unless its name is nearly another.
-    """
-    layouts = [layout for table, _ in sets for layout in table.layouts]
-    columns = [name for table, _ in sets for name in table.columns]
-    every = [(name, field) for _, fields in sets for name, field in fields.items()]
-    read = {n for _, f in every for one in layouts for n in _stems(one, find_members(f, one))}
-    unread = {stem for one in layouts for stem in _stems(one, range(len(one)))} - read
-    present = {name for name, field in every if is_present(field, layouts)}
-    for name, field in every if layouts else ():
-        if field.columns and not set(field.columns) & set(columns):
-            if field.member != _MENDED_PROMPT and (near := _nearest(field.columns[0], columns)):
-                raise DataError(
-                    f"the field {name} reads the column {field.columns[0]!r}, which no data set "
-                    f"has. Did you mean {near!r}?"
-                )
-        elif field.optional and not (field.columns or name in present):
-            stem = field.suffixes.partition(";")[0].partition(".")[0].replace("*", "").lower()
-            near = _nearest(stem, unread)
-            if near or not (
-                field.kind or field.is_pattern or field.resize or field.null is not None
-            ):
-                advice = f"Did you mean {near!r}?" if near else "If that is meant, give its `kind`."
-                raise DataError(
-                    f"the optional field {name} would always be empty, since no sample has "
-                    f"{field.member!r}. The members found are {describe_suffixes(layouts)}. "
-                    f"{advice}"
-                )
-
-
-def _stems(layout: Layout, positions: Iterable[int]) -> list[str]:
-    return [layout[position].suffix.partition(".")[0] for position in positions]
-
-
-def _nearest(name: str, others: Iterable[str]) -> str | None:
-    """Names that differ only in a number, as `ref1` and `ref2` do, are not misspellings."""
-    bare = name.rstrip("0123456789")
-    rivals = {other.rstrip("0123456789"): other for other in sorted(others, reverse=True)}
-    rivals.pop(bare, None)
-    found = difflib.get_close_matches(bare, rivals, 1, _NEARLY_THE_SAME)
-    return rivals[found[0]] if found else None
