@@ -70,9 +70,10 @@ def _look_at_data(options: dict[str, Any]) -> tuple[list[Layout], dict[str, Fiel
     layouts, defaults = [], parse_fields(DEFAULT_FIELDS)
     with Storage(options.get("storage_options"), options.get("transfer")) as storage:
         for shards in split_data(options["data"]):
-            table = Dataset(storage, replace(shards, fields=anything, where=None)).table
-            layouts += table.layouts
-            if (prompt := settle_fields(storage, table, None)["prompt"]).columns:
+            dataset = Dataset(storage, replace(shards, fields=anything, where=None))
+            layouts += dataset.layouts
+            prompt = settle_fields(storage, dataset.label, dataset.table, None)["prompt"]
+            if prompt.columns:
                 defaults["prompt"] = prompt  # as `annotate` has mended it
     return layouts, defaults
 

@@ -128,6 +128,13 @@ def test_an_optional_field_that_no_sample_has_must_be_meant(tmp_path, field, mes
             edits(tmp_path, fields=fields)
 
 
+def test_a_set_may_lack_an_optional_source_or_prompt(tmp_path):
+    write_tar(tmp_path / "a.tar", {"a.tgt.png": image_bytes(noise(16, 16))})
+    optional = {"source": wl.Field("src", optional=True), "prompt": wl.Field("txt", optional=True)}
+    (batch,) = wl.Loader(tmp_path, fields=optional | {"target": "tgt"}, batch_size=1)
+    assert batch["prompt"] == [""] and not batch["source_mask"].any()
+
+
 def test_sets_that_were_built_apart_are_not_joined_by_their_row_numbers(tmp_path):
     rows = pairs(4)
     extra = [row | {"emb": np.full((2, 4), n, np.float32)} for n, row in enumerate(rows)]

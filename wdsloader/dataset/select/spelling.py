@@ -32,7 +32,8 @@ def check_spelling(sets: Sequence[_SetWithFields]) -> None:
             if field.columns:
                 _check_column(name, field, columns)
             elif field.optional and name not in present:
-                _check_absent(name, one.given_fields.get(name, field), layouts, unread)
+                is_guessed = _is_taken_for_text(name, one.given_fields.get(name, field), field)
+                _check_absent(name, field, is_guessed, layouts, unread)
 
 
 def _check_column(name: str, field: Field, columns: Sequence[str]) -> None:
@@ -46,16 +47,24 @@ def _check_column(name: str, field: Field, columns: Sequence[str]) -> None:
         )
 
 
-def _check_absent(name: str, given: Field, layouts: Sequence[Layout], unread: set[str]) -> None:
-    """It is meant if it says what it would be, and its name is not nearly another member's."""
-    stem = given.suffixes.partition(";")[0].partition(".")[0].replace("*", "").lower()
+def _is_taken_for_text(name: str, given: Field, settled: Field) -> bool:
+    """For want of a member, though nothing says that it is one."""
+    is_described = given.kind or given.is_pattern or given.null is not None
+    is_text = name == "prompt" or given.suffixes.endswith("txt")
+    return settled.kind == "text" and not (is_described or is_text)
+
+
+def _check_absent(
+    name: str, field: Field, is_guessed: bool, layouts: Sequence[Layout], unread: set[str]
+) -> None:
+    """It may be meant, unless its kind is a guess or its name is nearly another member's."""
+    stem = field.suffixes.partition(";")[0].partition(".")[0].replace("*", "").lower()
     near = _nearest(stem, unread)
-    is_described = given.kind or given.is_pattern or given.resize or given.null is not None
-    if is_described and not near:
+    if not (near or is_guessed):
         return
     advice = f"Did you mean {near!r}?" if near else "If that is meant, give its `kind`."
     raise DataError(
-        f"the optional field {name} would always be empty, since no sample has {given.member!r}. "
+        f"the optional field {name} would always be empty, since no sample has {field.member!r}. "
         f"The members found are {describe_suffixes(layouts)}. {advice}"
     )
 
