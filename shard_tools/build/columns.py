@@ -2,19 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shard_tools.build import cells
-from shard_tools.build.names import PICTURES, Meaning, file_kind, meaning
-from shard_tools.build.selectors import is_blank, unpack
+from shard_tools.build import cells, presets
+from shard_tools.build.names import PICTURES, Meaning, file_kind, meaning, sides, words
+from shard_tools.build.selectors import columns_in, is_blank, unpack
 from shard_tools.build.signatures import unsigned
 from shard_tools.tables.column_kinds import is_scalar, kind_of
+from shard_tools.tables.formats import plain_name
 from wdsloader.media.formats import looks_like_picture
 
 _EXAMPLES = 16
 _SHOWN_CHARACTERS = 60
+_TEXT_WORDS = {"edit", "instruction", "instruct", "prompt", "caption", "text", "content", "value"}
 _TIME = re.compile(r"(0 days )?[\d:.,]+")
 
 
@@ -147,3 +149,60 @@ def _looks_of_text(text: str) -> tuple[str, int]:
     if " " in text or not text.isascii():
         return "prose", 1
     return "path" if "/" in text or "\\" in text else "word", 1
+
+
+def resolve_among(columns: Sequence[InputColumn], selector: str) -> tuple[str, list[Any]] | None:
+    """A column's name may be spelt in any case, and a selector may read several columns."""
+    by_name = {plain_name(column.name): column for column in columns if not column.is_inner}
+    by_name |= {column.selector: column for column in columns if not column.is_inner}
+    for name in (selector, plain_name(selector), plain_name(selector).rpartition(".txt")[0]):
+        if name in by_name:
+            return by_name[name].selector, [by_name[name]]
+    read = [by_name.get(name) or by_name.get(plain_name(name)) for name in columns_in(selector)]
+    if "|" in selector and "{" not in selector:  # The rows need not have all of them.
+        read = [column for column in read if column] or read
+    inner = [column for column in columns if column.selector == selector]
+    return (selector, [*read, *inner]) if all(read) else None
+
+
+def may_be(role: str, column: InputColumn) -> bool:
+    """Whether the cells don't rule out the role that the name has. `source` may hold "flickr"."""
+    if role == "prompt":
+        return column.looks not in ("image", "video", "array", "sound", "json", "url")
+    if column.looks == "word":  # the name of a folder of frames
+        own = words(column.name)
+        return not presets.MEDIUM_WORDS.isdisjoint(own) or own in (["src"], ["tgt"])
+    if column.looks == "nested":
+        return column.meaning.picture is None
+    if column.looks == "url":
+        return not presets.MEDIUM_WORDS.isdisjoint(words(column.name))
+    return column.looks not in ("prose", "number", "text", "json", "sound")
+
+
+def stands_in(first: InputColumn, second: InputColumn) -> bool:
+    """In musubi's tables a row has `image_path` or `video_path`, `control_path` or `..._0`."""
+    if not (first.filled_in and second.filled_in) or first.meaning.number or second.meaning.number:
+        return False
+    return first.filled_in.isdisjoint(second.filled_in)
+
+
+def side_order(column: InputColumn) -> tuple[int, bool]:
+    """Likely sources first, and likely targets last."""
+    hints = sides(column.name)
+    return ("target" in hints) - ("source" in hints), column.looks == "video"
+
+
+def undoes(column: InputColumn) -> bool:
+    return not presets.UNDOING_WORDS.isdisjoint(words(column.name))
+
+
+def is_wordy(column: InputColumn) -> bool:
+    if column.looks == "word":
+        return not _TEXT_WORDS.isdisjoint(words(column.name)[-1:])
+    return column.looks in ("prose", "text")
+
+
+def prompt_order(column: InputColumn) -> tuple[bool, bool, int]:
+    """The likeliest prompt first. The source's own caption would ask for no edit."""
+    length = sum(map(len, column.examples)) // max(1, len(column.examples))
+    return "source" in sides(column.name), _TEXT_WORDS.isdisjoint(words(column.name)), -length

@@ -123,7 +123,7 @@ class RowMapping:
         members |= cells.prompt_members(chosen.get("prompt"), members.get("json"), self.markup)
         if not members:
             raise SampleFault("the row is empty")
-        if split := self._split(chosen, members):
+        if split := self._split(chosen, members, columns):
             columns["split"] = split
         key = cells.plain(chosen.get("key"))
         return RowDraft(
@@ -157,10 +157,10 @@ class RowMapping:
                 files |= _field(name, cell)
         return files | {f"ref{number}.*": file for number, file in enumerate(references) if file}
 
-    def _split(self, chosen: Cells, members: Mapping[str, Any]) -> Any:
+    def _split(self, chosen: Cells, members: Mapping[str, Any], columns: Mapping[str, Any]) -> Any:
         if self.roles.get("split") != BY_PATH:
             return chosen.get("split")
-        return split_of_files(members) or self.split or "train"
+        return columns.get("split") or split_of_files(members) or self.split or "train"
 
 
 def split_of_files(members: Mapping[str, Any]) -> str | None:
@@ -190,7 +190,7 @@ def _chained(chosen: Cells) -> list[Cells]:
     targets, prompts = unpack(chosen.get("target")), unpack(chosen.get("prompt"))
     if not (isinstance(targets, list) and isinstance(prompts, list)):
         return [chosen]
-    if not 0 < len(targets) == len(prompts):
+    if not 0 < len(targets) == len(prompts):  # It is then rejected for its several targets.
         return [chosen]
     turns = zip([chosen.get("source"), *targets], targets, prompts, strict=False)
     return [chosen | dict(zip(ROLES, turn, strict=False)) for turn in turns]

@@ -53,9 +53,8 @@ class BuildOptions:
 
     def request(self, input: Any) -> Request:
         root, allow = self.given["root"], listed(self.given["allow"])
-        return Request(
-            _data(input), self.choices, root and _folder(root), list(map(_folder, allow))
-        )
+        folders = root and _folder(root), list(map(_folder, allow))
+        return Request(_data(input), self.choices, *folders, self.optional, self.limit.is_default)
 
 
 def listed(value: Any) -> list[Any]:

@@ -83,6 +83,28 @@ PRESETS = (
     Preset("LTX-Video", ("media_path", "reference_path"), {"source": "reference_path"}),
     Preset("CogVideoX", ("videos", "images"), {"source": "images", "target": "videos"}),
     Preset("start and end", ("start", "end"), {"source": "start", "target": "end"}),
+    Preset("low and high", ("low", "high"), {"source": "low", "target": "high"}),
+    Preset("super-resolution", ("lr", "hr"), {"source": "lr", "target": "hr"}),
+    Preset("deblurring", ("blur", "sharp"), {"source": "blur", "target": "sharp"}),
+    Preset("DAVIS", ("jpegimages", "annotations"), {"target": "jpegimages", "mask": "annotations"}),
+    Preset(
+        "winner and loser", ("image_w", "image_l"), {"chosen": "image_w", "rejected": "image_l"}
+    ),
+    Preset(
+        "HPD v2",
+        ("file_path", "human_preference"),
+        {"chosen": "file_path[0]", "rejected": "file_path[1]"},
+        label="human_preference[0]",
+    ),
+    Preset(
+        "SEED-Data-Edit's turns",
+        ("source_image", "edit_image1", "instruction1"),
+        {
+            "target": "|".join(f"edit_image{turn}" for turn in range(1, 10)),
+            "prompt": "|".join(f"instruction{turn}" for turn in range(1, 10)),
+        },
+        turns=True,
+    ),
     Preset("ShareGPT-4o-Image", ("input_prompt", "output_image"), {"prompt": "input_prompt"}),
     Preset(
         "InstructPix2Pix",

@@ -66,8 +66,7 @@ def notes_on(reader: Input, survey: Survey, unused: list[Unused]) -> Iterator[st
     if counts["joined"] and not reader.choices.fps:
         folders = counted(counts["joined"], "folder")
         yield f"{folders} of frames got {DEFAULT_FPS} frames a second; --fps sets the rate"
-    readers = [reader.samples] if reader.samples else reader.streams
-    for name in dict.fromkeys(name for one in readers for name in one.not_copied):
+    for name in dict.fromkeys(name for one in reader.readers for name in one.not_copied):
         yield f"the column {name!r} is not copied into the shards; --field NAME={name} copies it"
     yield from (f"not used: {item}" for item in unused[:_UNUSED_NOTED])
     if len(unused) > _UNUSED_NOTED:

@@ -9,11 +9,19 @@ from dataclasses import replace
 from typing import Any
 
 from shard_tools.build import presets
-from shard_tools.build.columns import InputColumn
+from shard_tools.build.columns import (
+    InputColumn,
+    is_wordy,
+    may_be,
+    prompt_order,
+    resolve_among,
+    side_order,
+    stands_in,
+    undoes,
+)
 from shard_tools.build.draft import Choices
 from shard_tools.build.mapping import BY_PATH, MEMBER_NAME, ROLES, RowMapping
-from shard_tools.build.names import sides, split_named, words
-from shard_tools.build.selectors import columns_in
+from shard_tools.build.names import meaning, sides, split_named, words
 from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.tables.formats import plain_name
 
@@ -21,20 +29,11 @@ from shard_tools.tables.formats import plain_name
 Resolve = Callable[[str, str], tuple[str, list[InputColumn]] | None]
 
 _SHOWN_COLUMNS = 40
+_MAIN_ROLES = {
+    "source": "source", "target": "target", "step": "target", "chosen": "target",
+    "rejected": "source", "prompt": "prompt", "turn": "prompt",
+}  # fmt: skip
 _PROMPT_RANKS = ("instruction", "prompt", "caption")
-_TEXT_WORDS = {"edit", "instruction", "instruct", "prompt", "caption", "text", "content", "value"}
-
-
-def resolve_among(columns: Sequence[InputColumn], selector: str) -> tuple[str, list[Any]] | None:
-    """A column's name may be spelt in any case, and a selector may read several columns."""
-    by_name = {plain_name(column.name): column for column in columns if not column.is_inner}
-    by_name |= {column.selector: column for column in columns if not column.is_inner}
-    for name in (selector, plain_name(selector), plain_name(selector).rpartition(".txt")[0]):
-        if name in by_name:
-            return by_name[name].selector, [by_name[name]]
-    read = [by_name.get(name) or by_name.get(plain_name(name)) for name in columns_in(selector)]
-    inner = [column for column in columns if column.selector == selector]
-    return (selector, [*read, *inner]) if all(read) else None
 
 
 class RoleChooser:
@@ -54,6 +53,7 @@ class RoleChooser:
         self._name_other_members()
         self._guess_pictures()
         self._name_prompt()
+        self._doubt_lone_picture()
         self._name_columns()
         self._doubt_window()
 
@@ -73,11 +73,9 @@ class RoleChooser:
         return RowMapping(roles, fields, preset.turns, preset.markup, preset.label, whole)
 
     def roles(self) -> set[str]:
-        """Which of the main roles the columns have, or may have."""
-        names = (name.rstrip("0123456789.tx") for name, own in self.selectors.items() if own)
-        stand_ins = {"step": "target", "chosen": "target", "turn": "prompt"}
-        found = {stand_ins[name] for name in names if name in stand_ins}
-        return found | {role for role in ROLES[:3] if self.selectors.get(role)}
+        """Which of source, target and prompt the columns have, or may have."""
+        names = (words(name)[0] for name, selector in self.selectors.items() if selector)
+        return {_MAIN_ROLES[name] for name in names if name in _MAIN_ROLES}
 
     def has_files(self) -> bool:
         """Whether the columns name or hold pictures, those of --target if that is given."""
@@ -156,7 +154,7 @@ class RoleChooser:
 
     def _named(self, role: str) -> list[InputColumn]:
         """The free columns for a picture's role. Those never filled together are joined."""
-        found = [c for c in self.free if c.meaning.picture == role and _may_be(role, c)]
+        found = [c for c in self.free if c.meaning.picture == role and may_be(role, c)]
         found = [column for column in found if not column.is_inner]
         filled = [column for column in found if column.looks != "blank"] or found
         best = max(((column.is_picture, column.form) for column in filled), default=None)
@@ -164,7 +162,7 @@ class RoleChooser:
         kept += [column for column in found if column not in kept and column.meaning.number]
         joined: list[InputColumn] = []
         for column in sorted(kept, key=lambda column: column.meaning.number or 0):
-            if joined and _stands_in(joined[-1], column):
+            if joined and stands_in(joined[-1], column):
                 first = joined.pop()
                 self._drop([first, column])
                 both = f"{first.selector}|{column.selector}"
@@ -250,15 +248,14 @@ class RoleChooser:
 
     def _guess_pictures(self) -> None:
         """Leaves the likeliest reading in `selectors`, and the others in `_others`."""
-        spare = sorted(self._spare(), key=_side_order)
+        spare = sorted(self._spare(), key=side_order)
         if spare and self._lacks_target() and not (self._choices.fields and self._choices.source):
-            target = spare.pop()
-            self._assign("target", target)
-            if spare or not (target.is_picture and target.name in presets.KEY_NAMES):
-                self._doubts.append(f"no name says that {target.selector} is the target")
-            if not target.is_picture:
+            self._assign("target", last := spare.pop())
+            if spare or not (last.is_picture and last.name in presets.KEY_NAMES):
+                self._doubts.append(f"no name says that {last.selector} is the target")
+            if not last.is_picture:
                 self._others.append(("For a set with no target", {"target": ""}))
-            self._doubt_lists(target)
+            self._doubt_lists(last)
         spare = [column for column in spare if column.is_picture]
         if spare and self._is_open("source"):
             source, target = spare.pop(0), self.selectors.get("target", "")
@@ -280,12 +277,12 @@ class RoleChooser:
     def _name_prompt(self) -> None:
         if not self._is_open("prompt") or any(n.startswith("turn") for n in self.selectors):
             return
-        texts = [c for c in self.free if _may_be("prompt", c) and not _undoes(c)]
+        texts = [c for c in self.free if may_be("prompt", c) and not undoes(c)]
         known = [c for c in texts if c.meaning.text in _PROMPT_RANKS and not c.is_inner]
         known = [c for c in known if c.looks != "blank"] or known
         known = [c for c in known if c.meaning.core != "edit" or c.looks in ("prose", "text")]
         known.sort(key=lambda column: _PROMPT_RANKS.index(column.meaning.text or ""))
-        unknown = sorted((c for c in texts if c not in known and _is_wordy(c)), key=_prompt_order)
+        unknown = sorted((c for c in texts if c not in known and is_wordy(c)), key=prompt_order)
         if known:
             self._assign_one("prompt", self._with_rivals(known, unknown))
         elif unknown:
@@ -309,6 +306,16 @@ class RoleChooser:
             instructions = [c for c in unknown if "instruction" in words(c.name)]
             return [*instructions, best, *others]
         return [best, *(c for c in others if not (is_edit and c.meaning.text == "caption"))]
+
+    def _doubt_lone_picture(self) -> None:
+        """An edit's instruction beside one `image` is likelier about a source than a target."""
+        target, prompt = (self.selectors.get(role, "") for role in ("target", "prompt"))
+        is_assumed = self._choices.target is None and self._is_open("source")
+        is_plain = target and meaning(target).picture == "" and "{" not in target
+        if is_assumed and is_plain and {"edit", "editing"} & set(words(prompt)):
+            self._doubts.append(f"{prompt} asks for an edit, so {target} may be the source")
+            self.selectors |= {"source": target, "target": ""}
+            self._others.append(("If it is the target", {"source": "", "target": target}))
 
     def _name_columns(self) -> None:
         for column in (column for column in self._columns if not column.is_inner):
@@ -334,55 +341,12 @@ class RoleChooser:
                 return
 
 
-def _may_be(role: str, column: InputColumn) -> bool:
-    """Whether the cells don't rule out the role that the name has. `source` may hold "flickr"."""
-    if role == "prompt":
-        return column.looks not in ("image", "video", "array", "sound", "json", "url")
-    if column.looks == "word":  # the name of a folder of frames
-        own = words(column.name)
-        return not presets.MEDIUM_WORDS.isdisjoint(own) or own in (["src"], ["tgt"])
-    if column.looks == "nested":
-        return column.meaning.picture is None
-    if column.looks == "url":
-        return not presets.MEDIUM_WORDS.isdisjoint(words(column.name))
-    return column.looks not in ("prose", "number", "text", "json", "sound")
-
-
 def _suits(role: str, selector: str, read: list[InputColumn]) -> bool:
-    return selector != read[0].selector or _may_be(role, read[0])
+    return selector != read[0].selector or may_be(role, read[0])
 
 
 def _may_lead(column: InputColumn, template: str) -> bool:
     return column.meaning.picture in ("", "target") and f"{{{column.selector}" in template
-
-
-def _stands_in(first: InputColumn, second: InputColumn) -> bool:
-    """In musubi's tables a row has `image_path` or `video_path`, `control_path` or `..._0`."""
-    if not (first.filled_in and second.filled_in) or first.meaning.number or second.meaning.number:
-        return False
-    return first.filled_in.isdisjoint(second.filled_in)
-
-
-def _side_order(column: InputColumn) -> tuple[int, bool]:
-    """Likely sources first, and likely targets last."""
-    hints = sides(column.name)
-    return ("target" in hints) - ("source" in hints), column.looks == "video"
-
-
-def _undoes(column: InputColumn) -> bool:
-    return not presets.UNDOING_WORDS.isdisjoint(words(column.name))
-
-
-def _is_wordy(column: InputColumn) -> bool:
-    if column.looks == "word":
-        return words(column.name)[-1:] in ([word] for word in _TEXT_WORDS)
-    return column.looks in ("prose", "text")
-
-
-def _prompt_order(column: InputColumn) -> tuple[bool, bool, int]:
-    """The likeliest prompt first. The source's own caption would ask for no edit."""
-    length = sum(map(len, column.examples)) // max(1, len(column.examples))
-    return "source" in sides(column.name), _TEXT_WORDS.isdisjoint(words(column.name)), -length
 
 
 def _field_name(column: InputColumn) -> str:

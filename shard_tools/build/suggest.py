@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from shard_tools.build.signatures import unsigned
 from wdsloader import DataError
 
-_MOST_COMMANDS = 3
+_MOST_COMMANDS = 4
 _MOST_ROUNDS = 3
 _PAIRS = {"fields": "--field", "rename": "--rename"}
 

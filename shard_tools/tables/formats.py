@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -103,7 +104,7 @@ def _delimited_rows(file: TextIO, path: str, header_names: Container[str]) -> It
         names.pop()
     if twice := sorted({name for name in names if name and names.count(name) > 1}):
         raise DataError(f"{path}: the header has the column {twice[0]!r} twice")
-    body = itertools.chain(top[first:], lines)
+    body: Iterable[str] = itertools.chain(top[first:], lines)
     if delimiter == "\t":
         body = _stray_quotes_escaped(body, len(names))
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -253,6 +254,12 @@ def _object_rows(stored: dict[str, Any], label: str) -> Iterator[Row]:
     elif len(lists) == len(stored) and all(re.search(r"\d", key) for key in stored):
         for key, value in stored.items():
             yield Row(f"{label}, entry {key}", {"key": key, "data": value})
+    elif {"images", "annotations"} <= lists.keys():  # as COCO has its captions
+        captions = defaultdict(list)
+        for annotation in lists["annotations"]:
+            captions[annotation.get("image_id")].append(annotation.get("caption"))
+        for number, image in enumerate(lists["images"], 1):
+            yield Row(f"{label}, image {number}", image | {"captions": captions[image.get("id")]})
     elif len(lists) == 1 or (lists and lists.keys() <= _SPLIT_KEYS):
         for key, rows in lists.items():
             for number, value in enumerate(rows, 1):

@@ -59,13 +59,19 @@ def test_a_layout_builds_with_its_command(name, built, tmp_path):
     "name",
     [
         "diffsynth-video", "ditto", "frame-folders-table", "gpt-image-edit", "hf-save-to-disk",
-        "imgedit", "omniedit", "openve", "pico-banana-multiturn", "senorita", "sharegpt-4o-image",
+        "imgedit", "omniedit", "pico-banana-multiturn", "sharegpt-4o-image",
         "x2edit", "zip-download",
     ],
 )  # fmt: skip
 @pytest.mark.slow
 def test_the_downloaded_folder_is_enough(name, built):
     built(name, ".")
+
+
+@pytest.mark.parametrize("name", ["openve", "senorita"])
+@pytest.mark.slow
+def test_a_download_with_other_prefixes_needs_the_advised_rename(name, tmp_path):
+    check_samples(name, follow_advice(LAYOUTS / name, tmp_path / "out", "--rename")[0])
 
 
 def test_references_are_kept(built, tmp_path):

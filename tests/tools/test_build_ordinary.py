@@ -42,6 +42,7 @@ FOLDERS = {
         "src": "conditioning_images/{}.png", "tgt": "images/{}.png", "txt": "captions/{}.txt",
     },
     "preferences": {"chosen": "chosen/{}.png", "rejected": "rejected/{}.png", "txt": "{}.txt"},
+    "super-resolution": {"src": "LR/{}_x2.png", "tgt": "HR/{}.png"},
     "prompts alone": {"txt": "prompts/{}.txt"},
 }  # fmt: skip
 
@@ -79,6 +80,10 @@ TABLES = {
         PAIR | {"rejected": "r/{}.png"},
     ),
     "no target": ({"input_image": S, "instruction": P}, {"src": S, "txt": b"do {}"}),
+    "HPD": (
+        {"file_path": [S, T], "human_preference": [0, 1], "prompt": P},
+        {"chosen": T, "rejected": S, "txt": b"do {}"},
+    ),
     "GenEval": ({"tag": "counting", "include": [{"n": 2}], "prompt": P}, {"txt": b"do {}"}),
     "a conversation": (
         {"src": S, "steps": [T, "r/{}.png"], "turns": [P, "again"]},
@@ -128,6 +133,34 @@ def test_a_prompt_in_json_beside_each_picture_or_for_a_folder(tmp_path, out):
 
 
 STEMS = ["x/a", "x/b", "y/a", "y/c"]
+
+
+def test_one_prompt_for_all(tmp_path, out):
+    write_files(tmp_path / "in", files("src/{}.png", "tgt/{}.png") | {"prompt.txt": b"sketch"})
+    build(tmp_path / "in", out)
+    check(out, {"src": "src/{}.png", "tgt": "tgt/{}.png", "txt": b"sketch"})
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"train.txt": "a\nb", "val.txt": "c", "p.json": '{"a": "do a", "b": "do b", "c": "no"}'},
+        {"train.csv": "file,prompt\na.png,do a\nb.png,do b", "val.csv": "file,prompt\nc.png,no"},
+    ],
+)
+def test_pictures_that_a_held_out_table_lists_stay_out(lists, tmp_path, out):
+    write_files(tmp_path / "in", files("src/{}.png", "tgt/{}.png", stems="abc") | lists)
+    build(tmp_path / "in", out)
+    check(out, {"src": "src/{}.png", "tgt": "tgt/{}.png", "txt": b"do {}"})
+
+
+def test_cocos_captions_are_kept_as_lists(tmp_path, out):
+    images = [{"id": n, "file_name": f"{stem}.png"} for n, stem in enumerate("ab")]
+    captions = [{"image_id": n % 2, "caption": text} for n, text in enumerate(["do a", "do b"] * 2)]
+    table = json.dumps({"images": images, "annotations": captions})
+    write_files(tmp_path / "in", files(T) | {"annotations/captions.json": table})
+    build(tmp_path / "in", out)
+    check(out, ALONE | {"json": b'{"prompts": ["do {}", "do {}"]}'})
 
 
 def test_a_source_with_several_targets(tmp_path, out):

@@ -33,6 +33,7 @@ def home(tmp_path):
         {"src": "depth/{}.png", "tgt": "images/{}.png"},
         {"src": "src/{}.png", "tgt": "tgt/{}.png", "pose": "pose/{}.png"},
         {"src": "one/{}.png", "tgt": "two/{}.png", "txt": "words/{}.txt"},
+        {"src": "trainA/{}_A.png", "tgt": "trainB/{}_B.png"},
         {"tgt": "{}_original.png"},
     ],
     ids=lambda members: " ".join(members.values()),
@@ -53,6 +54,7 @@ def test_folders(members, home, out):
         ({"src": S, "tgt": T, "undo": "not {}", "input": "a {}", "the_edit": P}, PAIR, "the_edit"),
         ({"tgt": T, "caption": "a {}", "long_instruction": P}, ALONE, "could each be the prompt"),
         ({"src": S, "tgt": T, "depth": S, "prompt": P}, PAIR | {"depth": S}, "depth is for"),
+        ({"image": S, "edit_instruction": P}, {"src": S, "txt": b"do {}"}, "may be the source"),
         ({"video": "{}", "prompt": P}, ALONE, "is missing"),
         ({"id": "{}", "prompt": P}, ALONE, "names no file"),
         ({"src": "old/{}.png", "tgt": T, "prompt": P}, PAIR, "--rename old/=s/"),
@@ -83,6 +85,17 @@ def test_one_command_answers_several_doubts(home, out):
 def test_paths_outside_the_root(home, out):
     write_files(home, files(T) | {"lists/t.jsonl": jsonl({"tgt": f"{home}/{T}", "prompt": P})})
     check(follow_advice(home / "lists/t.jsonl", out, "outside the root")[0], ALONE)
+
+
+def test_tables_with_different_roles(home, out):
+    tables = {"a.jsonl": jsonl({"image": T, "control": S, "prompt": P}), "b.csv": "image\nt/a.png"}
+    write_files(home, files(S, T) | tables)
+    check(follow_advice(home, out, "different roles")[0], PAIR)
+
+
+def test_a_list_of_prompts_is_not_matched_with_pictures_by_their_order(home, out):
+    write_files(home, files("{}.png") | {"prompts.txt": "do a\ndo b"})
+    check(follow_advice(home, out, "several lines")[0], {"tgt": "{}.png"})
 
 
 def test_a_mistyped_option(home, out):

@@ -3,9 +3,8 @@
 import itertools
 import posixpath
 import re
-import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +12,22 @@ from shard_tools.build.cells import File
 from shard_tools.build.columns import InputColumn, columns_of
 from shard_tools.build.draft import Choices, FileName
 from shard_tools.build.inputs.frames import find_clips, is_series, numbered_folders
-from shard_tools.build.inputs.matching import Match, match_patterns, pattern_regex, slots_in
+from shard_tools.build.inputs.matching import (
+    Lookup,
+    Match,
+    listed_name,
+    match_patterns,
+    pattern_regex,
+    slots_in,
+)
 from shard_tools.build.inputs.patterns import Pattern, find_patterns
-from shard_tools.build.inputs.side_tables import SideTable, side_tables
+from shard_tools.build.inputs.side_tables import SideTables
 from shard_tools.build.inputs.stream import Stream, Tree
 from shard_tools.build.mapping import BY_PATH, RowMapping
 from shard_tools.build.names import (
+    FILE_KINDS,
     FRAMES,
     PICTURES,
-    extension_of,
     file_kind,
     meaning,
     sides,
@@ -34,6 +40,7 @@ from shard_tools.tables.formats import Row, plain_name
 from wdsloader.storage import redact
 
 _READ_TOGETHER = 256
+_ANY_PICTURE = "{stem}.*"
 _INNER = re.compile(r"(.*?\.\w+):(.+)")  # `{stem}.json:prompt`
 
 
@@ -44,25 +51,54 @@ class Folder:
         self._tree, self._choices, self._label = tree, choices, redact(tree.root)
         self._files = _listed(tree.names, bool(choices.fps))
         asked = (choices.source, choices.target, choices.prompt, *choices.fields.values())
-        self._patterns = find_patterns(self._files, {name.strip("/") for name in asked if name})
-        self._side_tables: dict[str, SideTable] = side_tables(tree, self._patterns, choices)
+        named = {name.strip("/") for name in asked if name}
+        self._patterns = find_patterns(self._files, named, as_singles=self._takes_all)
+        self._sides = SideTables(tree, self._patterns, choices)
+        self._side_tables = self._sides.by_name
+        self.notes: list[str] = []
         self._columns = self._find_columns()
         self.chooser = RoleChooser(self._columns, choices, self._resolve)
 
     def stream(self) -> Stream:
         """Raises `Unclear` if the roles are in doubt."""
-        mapping = self.chooser.mapping(self._label)
+        self._check_not_frames(self.chooser.selectors)
+        mapping = self._mapping()
         if not any(name in mapping.selectors for name in ("target", "chosen")):
             self._check_no_target(mapping)
         rows = list(self._rows(mapping))
         self._check_paired(mapping, rows)
-        self._check_not_frames(mapping)
+        self._check_shared_prompt(mapping, rows)
+        if self._choices.split is None and self._sides.held_out:
+            rows = [row for row in rows if row.values.get("split", "train") == "train"]
+            self.notes.append("the pictures that a held-out split's table lists are left out")
         # The rows hold each selector's value, and their stems.
         mapping = replace(mapping, roles={"key": "{stem}"} | dict(mapping.roles))
         return Stream(self._label, mapping, lambda: rows, self._tree.root, from_text=True)
 
+    def _mapping(self) -> RowMapping:
+        try:
+            return self.chooser.mapping(self._label)
+        except Unclear as doubt:
+            if (
+                self._choices.source
+                or self._choices.target
+                or not self.chooser.roles() & {"source"}
+            ):
+                raise
+            # With these two options, the other columns' files are targets too.
+            singles = {"source": "", "target": _ANY_PICTURE}
+            fixes = [fix for fix in doubt.fixes if not singles.items() <= fix.options.items()]
+            fixes.append(Fix("If every picture is a sample of its own", singles))
+            raise Unclear(doubt.problem, fixes, doubt.found) from None
+
     def count(self) -> int:
-        return max((len(p.stems) for p in self._patterns if p.kind in PICTURES), default=0)
+        """About how many samples it has."""
+        most = max((len(p.stems) for p in self._patterns if p.kind in PICTURES), default=0)
+        return most - len(self._sides.held_out)
+
+    @property
+    def _takes_all(self) -> bool:
+        return (self._choices.source, self._choices.target) == ("", _ANY_PICTURE)
 
     def _find_columns(self) -> list[InputColumn]:
         pictures = [p for p in self._patterns if p.kind in PICTURES]
@@ -107,7 +143,7 @@ class Folder:
         if inner := re.fullmatch(r"json[:.[](.+)", selector):
             sidecars = [pattern for pattern in self._patterns if pattern.kind == "json"]
             most = max(sidecars, key=lambda pattern: len(pattern.paths), default=None)
-            return most and self._resolve(role, f"{most.text}:{inner[1]}")
+            return self._resolve(role, f"{most.text}:{inner[1]}") if most else None
         file = (_INNER.fullmatch(selector) or [selector, selector])[1]
         if table := self._side_tables.get(file):
             return table.resolve(selector)
@@ -119,11 +155,17 @@ class Folder:
             columns = [c for c in columns if plain_name(c.name) == plain_name(selector)] or columns
         if columns and (len(columns) == 1 or role == "prompt"):
             return columns[0].selector, columns[:1]
+        return self._resolve_pattern(role, file, selector)
+
+    def _resolve_pattern(
+        self, role: str, file: str, selector: str
+    ) -> tuple[str, list[InputColumn]] | None:
+        kinds: Collection[str | None] = {*FILE_KINDS.values(), None}
+        if file == selector and role in ("source", "target", "prompt"):
+            kinds = ("text",) if role == "prompt" else (*PICTURES, "array")
         for pattern in _spellings(file, "txt" if role == "prompt" else "*"):
             regex = pattern_regex(pattern)
-            if any(map(regex.fullmatch, self._files)) and (
-                role != "prompt" or file != selector or file_kind(pattern) != "json"
-            ):
+            if any(file_kind(path) in kinds for path in filter(regex.fullmatch, self._files)):
                 read = [c for c in self._columns if c.examples and regex.fullmatch(c.examples[0])]
                 return pattern + selector[len(file) :], read
         return None
@@ -132,7 +174,7 @@ class Folder:
         selectors = [s for s in mapping.selectors.values() if s != BY_PATH]
         of_files = {s: _patterns_in(s) for s in selectors if _file_of(s) not in self._side_tables}
         patterns = {pattern for own in of_files.values() for pattern in own}
-        if self._choices.source != "":  # The files of a column with no role join no other.
+        if not self._takes_all:  # The files of a column with no role join no other.
             patterns |= {pattern.text for pattern in self._patterns}
         matches = match_patterns(patterns, self._files)
         leaders = (mapping.selectors.get(role) for role in ("target", "chosen", "source"))
@@ -144,41 +186,45 @@ class Folder:
         main = [mapping.roles.get(role, "") for role in ("source", "prompt") if slots_in(lead)]
         alike = [p for one in main for p in of_files.get(one, ()) if slots_in(p) == slots]
         rows = {m.key(slots): m for pattern in (*alike, *of_files[lead]) for m in matches[pattern]}
-        lookups = {s: _Lookup(own, slots, matches) for s, own in of_files.items()}
+        lookups = {s: Lookup(own, slots, matches) for s, own in of_files.items()}
         keys = iter(sorted(rows))
         while batch := list(itertools.islice(keys, _READ_TOGETHER)):
             made = [self._row(key, rows[key], lookups) for key in batch]
             for selector in filter(_INNER.fullmatch, of_files):
                 self._read_inside(selector, made)
-            for key, row in zip(batch, made, strict=True):
-                names = [
-                    cell.content.text for cell in row.values.values() if isinstance(cell, File)
-                ]
-                for name, table in self._side_tables.items():
-                    if own := [s for s in selectors if _file_of(s) == name]:
-                        self._tree.used.add(name)
-                        row.values.update(table.cells(key, names, own))
-                yield row
+            for row in made if self._side_tables else ():
+                self._add_side_cells(row.values, selectors)
+            yield from made
 
-    def _row(self, key: str, lead: Match, lookups: Mapping[str, "_Lookup"]) -> Row:
+    def _add_side_cells(self, values: dict[str, Any], selectors: list[str]) -> None:
+        names = self._sides.names.of(_path_of(c) for c in values.values() if isinstance(c, File))
+        for name, table in self._side_tables.items():
+            if own := [selector for selector in selectors if _file_of(selector) == name]:
+                self._tree.used.add(name)
+                values.update(table.cells(names, own))
+        held_out = [self._sides.held_out[name] for name in names if name in self._sides.held_out]
+        if held_out and self._choices.split != "":
+            values["split"] = held_out[0]
+
+    def _row(self, key: str, lead: Match, lookups: Mapping[str, Lookup]) -> Row:
         values: dict[str, Any] = {"{stem}": key}
         for selector, lookup in lookups.items():
             found = lookup.find(lead)
             files = [File(file) for match in found for file in self._files[match.path]]
             if len(files) > len({without_extension(match.path) for match in found}):
-                both = " and ".join(str(file.content[0]) for file in files[:2])
+                both = " and ".join(_path_of(file) for file in files[:2])
                 return Row(key, {}, f"is ambiguous: {both} have one stem")
             values[selector] = files[0] if len(files) == 1 else files
         return Row(key, values)
 
     def _read_inside(self, selector: str, rows: list[Row]) -> None:
         rows = [row for row in rows if isinstance(row.values.get(selector), File)]
-        names = list({row.values[selector].content.text: None for row in rows})
+        names = list({_path_of(row.values[selector]): None for row in rows})
         contents = dict(zip(names, self._tree.read(names), strict=True))
         self._tree.used.update(names)
         inner = selector[len(_file_of(selector)) :]
         for row in rows:
-            text = contents[row.values[selector].content.text].decode("utf-8-sig", "replace")
+            text = contents[_path_of(row.values[selector])].decode("utf-8-sig", "replace")
             row.values[selector] = select({"json": text}, f"json{inner}")
 
     def _check_no_target(self, mapping: RowMapping) -> None:
@@ -206,12 +252,25 @@ class Folder:
                     [str(column) for column in self._columns],
                 )
 
-    def _check_not_frames(self, mapping: RowMapping) -> None:
+    def _check_shared_prompt(self, mapping: RowMapping, rows: list[Row]) -> None:
+        """One text for many samples may well be a list, of which nothing gives the order."""
+        selector = mapping.roles.get("prompt", "{stem}")
+        cells = [cell for row in rows if isinstance(cell := row.values.get(selector), File)]
+        if "{stem}" not in selector and len(set(cells)) < len(cells):
+            name = _path_of(cells[0])
+            if len(self._tree.read([name])[0].strip().splitlines()) > 1:
+                raise Unclear(
+                    f"{self._label}: {name} has several lines, but nothing says which picture each "
+                    "is for. List the pictures line by line in images.txt, or make it one line",
+                    [Fix("For a set with no prompt", {"prompt": ""})],
+                )
+
+    def _check_not_frames(self, selectors: Mapping[str, str]) -> None:
         """Several folders that count alike, with no caption for each picture, may be clips."""
-        target = mapping.roles.get("target", "")
+        target = selectors.get("target", "")
         if self._choices.fps or "{" in (self._choices.target or "") or not target:
             return
-        if "{stem}" in mapping.roles.get("prompt", "") or self._side_tables:
+        if "{stem}" in selectors.get("prompt", "") or self._side_tables:
             return
         own = filter(pattern_regex(_patterns_in(target)[0]).fullmatch, self._files)
         series = [s for s in numbered_folders(own).values() if len(s) > 2 and is_series(s)]
@@ -225,36 +284,6 @@ class Folder:
                     Fix("If each picture is a sample", {"target": target}),
                 ],
             )
-
-
-class _Lookup:
-    """The files of one selector, by the slots that they share with the rows."""
-
-    def __init__(self, patterns: list[str], slots: set[str], matches: Mapping[str, Any]) -> None:
-        self._indexes = []
-        for pattern in patterns:
-            shared = slots_in(pattern) & (slots | {"folder"})
-            index = defaultdict(list)
-            for match in matches[pattern]:
-                index[match.key(shared)].append(match)
-            self._indexes.append((shared, index))
-
-    def find(self, lead: Match) -> list[Match]:
-        found = []
-        for shared, index in self._indexes:
-            own = index.get(lead.key(shared), ())
-            found += sorted(own, key=lambda m: natural_order(m.path)) if len(own) > 1 else own
-        return found
-
-
-def listed_name(path: str) -> str:
-    """One spelling: accents composed, the extension in lower case, and `a.png.txt` as `a.txt`."""
-    if not (extension := extension_of(path)):
-        return path
-    stem = unicodedata.normalize("NFC", path[: -len(extension) - 1])
-    if extension in ("txt", "caption", "json") and file_kind(stem) in PICTURES:
-        stem = without_extension(stem)
-    return f"{stem}.{extension}"
 
 
 def _listed(names: list[str], has_rate: bool) -> dict[str, list[FileName]]:
@@ -297,6 +326,11 @@ def _one_caption(columns: list[InputColumn], patterns: list[Pattern]) -> list[In
     return [column for column in columns if column is best or column not in captions]
 
 
+def _path_of(cell: File) -> str:
+    assert isinstance(cell.content, FileName)
+    return cell.content.text
+
+
 def _is_called(pattern: Pattern, name: str) -> bool:
     return plain_name(name) in (plain_name(pattern.subfolder), plain_name(pattern.name))
 
@@ -306,7 +340,7 @@ def _spellings(text: str, extension: str) -> list[str]:
     text = listed_name(text.strip("/").removeprefix("./"))
     if "{" in text or "*" in text:
         return [text, f"{text}.{extension}"]
-    return [f"{text}/{{stem}}.{extension}", text, f"{text}.{extension}"]
+    return [f"{text}/{{stem}}.{extension}", text, f"{text}.{extension}", f"{{folder}}/{text}"]
 
 
 def _file_of(selector: str) -> str:

@@ -4,11 +4,11 @@ import itertools
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from shard_tools.build.draft import Choices, FileName, Piece, RowDraft
+from shard_tools.build.draft import TIE, Choices, FileName, Piece, RowDraft
 from shard_tools.build.inputs.finder import Finder, Group
 from shard_tools.build.inputs.listing import Listing
 from shard_tools.build.inputs.missing import check_found
@@ -25,8 +25,11 @@ from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.build.write.out_folder import Output
 from shard_tools.cli.console import track
 from shard_tools.workers.engine import Engine
-from wdsloader.storage import redact
+from wdsloader import DataError
+from wdsloader.limits import LossLimit
+from wdsloader.storage import file_name, redact
 
+_ALIKE_ROWS = 16
 _ROLES = {"src": "source", "tgt": "target", "txt": "prompt"}
 
 
@@ -49,6 +52,8 @@ class Request(NamedTuple):
     choices: Choices
     root: str | None = None
     allow: Sequence[str] = ()
+    optional: Sequence[str] = ()
+    has_default_limit: bool = True
 
 
 class Input:
@@ -76,8 +81,10 @@ class Input:
         self.found = recogniser.recognise(request.data)
         self.notes += dict.fromkeys(recogniser.notes)
         for found in self.found:
-            self.streams += self._table_streams(found.tables)
-            self.streams += [found.folder.stream()] if found.folder else []
+            self.streams += self._table_streams(found)
+            if found.folder:
+                self.streams.append(found.folder.stream())
+                self.notes += found.folder.notes
         self._find_files()
 
     @property
@@ -85,19 +92,24 @@ class Input:
         return any(found.tars for found in self.found)
 
     @property
+    def readers(self) -> Sequence[Stream | SampleReader]:
+        return [self.samples] if self.samples else self.streams
+
+    @property
     def selectors(self) -> dict[str, str]:
         """What was taken for what."""
-        readers = [self.samples] if self.samples else self.streams
-        found = {n: s for reader in reversed(readers) for n, s in reader.mapping.selectors.items()}
+        found: dict[str, str] = {}
+        for reader in self.readers:
+            found = reader.mapping.selectors | found
         return {name: selector for name, selector in found.items() if selector != "{stem}"}
 
     def jobs(self) -> Iterator[Job]:
         if self.samples:
             yield from self._sample_jobs(self.samples)
         for tars in (found.tars for found in self.found if found.tars):
-            for piece in tar_pieces(self.output.storage, tars, self.choices):
-                self.used.update((piece.url, side_table(piece.url)))
-                yield Job(piece, Roots("/", []))
+            for tar in tar_pieces(self.output.storage, tars, self.choices):
+                self.used.update((tar.url, side_table(tar.url)))
+                yield Job(tar, Roots("/", []))
         for stream in self.streams:
             if stream.pieces:
                 roots = Roots(posixpath.join(stream.root, stream.base), self.request.allow)
@@ -116,27 +128,25 @@ class Input:
         done = self._engine.map(partial(unpack, self.output), tasks)
         return track(done, "Reading archives", len(tasks)) if tasks else iter(())
 
-    def _table_streams(self, tables: list[Table]) -> Iterator[Stream]:
-        for table in tables:
+    def _table_streams(self, found: Recognised) -> Iterator[Stream]:
+        if found.tree and len(found.tables) > 1:
+            _check_alike(found.tables)
+        for table in found.tables:
             self.used.update(table.urls)
             if self.request.root:
                 table.root, table.base = self.request.root, ""
-            try:
-                yield from filter(None, [table.stream(self._most_rows)])
-            except Unclear as doubt:
-                names = [table.column_names() for table in tables]
-                if all(own == names[0] for own in names):
-                    raise
-                # The options that suit one table would not suit the others.
-                fixes = [fix._replace(inputs=table.urls) for fix in doubt.fixes]
-                fixes += [Fix("For another of its tables", {}, other.urls) for other in tables[:5]]
-                raise Unclear(doubt.problem, fixes, doubt.found) from None
+            yield from filter(None, [table.stream(self._most_rows)])
 
     def _find_files(self) -> None:
         by_root: dict[str, dict[Group, set[str]]] = defaultdict(lambda: defaultdict(set))
         splits: Counter[str | None] = Counter()
         for stream in (stream for stream in self.streams if not stream.pieces):
-            for draft in itertools.islice(stream.drafts(), self._most_rows):
+            drafts: Iterable[RowDraft] = stream.drafts()
+            if self._most_rows:
+                _check_mostly_whole(
+                    drafts := list(itertools.islice(drafts, self._most_rows)), stream, self.request
+                )
+            for draft in drafts:
                 if draft.members and "split" not in stream.mapping.roles:
                     splits[split_of_files(draft.members) or stream.mapping.split] += 1
                 for member, name in draft.members.items():
@@ -203,6 +213,35 @@ class Input:
         roots = Roots(root or os.getcwd(), self.request.allow if root else None)
         drafts = (_with_files(draft, renamed) for draft in samples.drafts())
         return (Job(piece, roots, reusable=False) for piece in in_pieces(drafts, self.choices))
+
+
+def _check_alike(tables: list[Table]) -> None:
+    """A folder's tables are taken together only if they are parts of one."""
+    kinds = defaultdict(list)
+    for table in tables:
+        guessed = table.chooser(_ALIKE_ROWS).selectors
+        kinds[tuple(guessed.get(role) for role in ("source", "target", "prompt"))] += table.urls
+    if len(kinds) > 1:
+        names = " and ".join(file_name(urls[0]) for urls in list(kinds.values())[:5])
+        fixes = [Fix(f"For {file_name(urls[0])}", {}, urls) for urls in kinds.values()]
+        raise Unclear(f"the tables {names} have different roles: name those to build", fixes)
+
+
+def _check_mostly_whole(drafts: list[RowDraft], stream: Stream, request: Request) -> None:
+    """In a trial, what the survey would find: a reading that loses many rows is not advised."""
+    lost = sum(draft.fault not in (None, TIE) for draft in drafts)
+    for role, member in (("source", "src.*"), ("prompt", "txt")):
+        lacking = sum(not draft.fault and member not in draft.members for draft in drafts)
+        if (
+            role in stream.mapping.roles
+            and role not in request.optional
+            and request.has_default_limit
+        ):
+            if role == "source" and stream.urls and lacking > LossLimit().allowed(len(drafts)):
+                raise Unclear("", [Fix("", {"optional": [*request.optional, role]})])
+            lost = max(lost, lacking)
+    if request.has_default_limit and 3 * lost > len(drafts):
+        raise DataError("too many rows would be rejected")
 
 
 def _group(stream: Stream, member: str) -> Group:

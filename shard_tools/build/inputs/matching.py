@@ -2,10 +2,13 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterable
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from shard_tools.build.names import FILE_KINDS, PICTURES
+from shard_tools.build.names import FILE_KINDS, PICTURES, extension_of, file_kind, without_extension
+from shard_tools.build.selectors import natural_order
 
 _TOKEN = re.compile(r"\{(\w+)\}|(\.\*$)|(\*)|([^{*]+?(?=\.\*$|[{*]|$)|\{)")
 _SLOTS = {"stem": ".+", "folder": ".+", "n": r"\d+"}
@@ -76,3 +79,36 @@ def _matching(regex: re.Pattern[str], paths: Collection[str]) -> list[Match]:
 
 def _literal_length(pattern: str) -> int:
     return len(re.sub(r"\{\w+\}|\*", "", pattern.rpartition(".")[0]))
+
+
+class Lookup:
+    """The files of one selector, by the slots that they share with the rows."""
+
+    def __init__(
+        self, patterns: list[str], slots: set[str], matches: Mapping[str, list[Match]]
+    ) -> None:
+        self._indexes = []
+        for pattern in patterns:
+            shared = slots_in(pattern) & (slots | {"folder"})
+            index = defaultdict(list)
+            for match in matches[pattern]:
+                index[match.key(shared)].append(match)
+            for own in (own for own in index.values() if len(own) > 1):
+                own.sort(key=lambda match: natural_order(match.path))
+            self._indexes.append((shared, index))
+
+    def find(self, lead: Match) -> list[Match]:
+        found: list[Match] = []
+        for shared, index in self._indexes:
+            found += index.get(lead.key(shared), ())
+        return found
+
+
+def listed_name(path: str) -> str:
+    """One spelling: accents composed, the extension in lower case, and `a.png.txt` as `a.txt`."""
+    if not (extension := extension_of(path)):
+        return path
+    stem = unicodedata.normalize("NFC", path[: -len(extension) - 1])
+    if extension in ("txt", "caption", "json") and file_kind(stem) in PICTURES:
+        stem = without_extension(stem)
+    return f"{stem}.{extension}"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from shard_tools.build.draft import Choices
-from shard_tools.build.inputs.finder import Finder, Group
+from shard_tools.build.inputs.finder import Copy, Finder, Group
 from shard_tools.build.names import PICTURES, extension_of, file_kind, without_extension
 from shard_tools.build.suggest import Fix, Unclear
 from wdsloader.storage import redact
@@ -43,7 +43,7 @@ def check_found(finder: Finder, selectors: Mapping[str, str], choices: Choices) 
 def _namesakes(finder: Finder, group: Group, text: str) -> list[str]:
     """Files of the same name, or with an extension added, that are of the same split and side."""
     name = posixpath.basename(text)
-    found = {}
+    found: dict[tuple[Copy, ...], str] = {}  # An archive's member has two paths.
     for path in finder.files:
         base = posixpath.basename(path)
         is_alike = base == name or (file_kind(base) in PICTURES and without_extension(base) == name)

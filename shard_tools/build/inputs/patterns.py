@@ -4,11 +4,11 @@ They are the folder's columns. A subfolder is one if it is named after a role, o
 in another. An ending or a prefix is one if the files pair up without it.
 """
 
-import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from shard_tools.build.names import PICTURES, file_kind, meaning
@@ -16,7 +16,7 @@ from shard_tools.build.names import PICTURES, file_kind, meaning
 _DEEPEST = 4  # of the subfolders that are columns
 _MOST_COLUMNS = 16
 _LONGEST_ENDING = 3  # words
-_BREAK = re.compile(r"[._ /-]+|(?<=\d)(?=[A-Za-z]+$)")
+_BREAK = re.compile(r"[._ /-]+|(?<=\d)(?=[A-Za-z]+\d?$)")
 _PREFIX = re.compile(r"([A-Za-z]+)(?:[._ -]+|(?=\d))")
 _NUMBER = re.compile(r"([._ -]+)\d{1,4}")
 
@@ -40,14 +40,18 @@ class _File:
 
 @dataclass
 class Pattern:
-    """`name` tells its role. `stems` are those of its `paths`."""
+    """`name` tells its role. `path_stems` has the stem of each of its `paths`."""
 
     text: str
     name: str
     kind: str
     subfolder: str
-    stems: set[str] = field(default_factory=set)
-    paths: list[str] = field(default_factory=list)
+    paths: list[str]
+    path_stems: list[str]
+
+    @cached_property
+    def stems(self) -> set[str]:
+        return set(self.path_stems)
 
 
 class _Key(NamedTuple):
@@ -56,17 +60,23 @@ class _Key(NamedTuple):
     extension: str  # "*" for pictures
 
 
-def find_patterns(paths: Iterable[str], named: Collection[str]) -> list[Pattern]:
-    """`named` are subfolders that the options name. Files of no known kind are passed over."""
+def find_patterns(
+    paths: Iterable[str], named: Collection[str], *, as_singles: bool
+) -> list[Pattern]:
+    """`named` are subfolders that the options name. Files of no known kind are passed over.
+
+    With `as_singles`, the user has said that each picture is a sample.
+    """
     kinds = {path: kind for path in paths if (kind := file_kind(path))}
-    depth = _column_depth(kinds, named)
+    depth = None if as_singles else _column_depth(kinds, named)
     files = [_parted(path, kind, depth) for path, kind in kinds.items()]
     leading = [file for file in files if file.kind in PICTURES]
     leading = leading or [file for file in files if file.kind == "array"]
     others = [file for file in files if not leading or _is_other(file, leading[0])]
-    _find_affixes(leading, {file.name for file in others if file.kind in ("text", "json")})
+    if not as_singles:
+        _find_affixes(leading, {file.name for file in others if file.kind in ("text", "json")})
     _attach(others, {file.stem for file in leading})
-    return _patterns(files, leading)
+    return _patterns(files, leading, named)
 
 
 def _is_other(file: _File, leading: _File) -> bool:
@@ -95,7 +105,8 @@ def _is_role(folder: str) -> bool:
 
 
 def _repeat_names(kinds: dict[str, str], depth: int) -> bool:
-    """Whether these folders hold the same names, and are neither samples nor captioned sets."""
+    """Whether these folders hold the same names, or equally many bare pictures, and are
+    neither samples nor captioned sets."""
     files = [_parted(path, kind, depth) for path, kind in kinds.items()]
     homes = defaultdict(set)
     for file in files:
@@ -106,8 +117,10 @@ def _repeat_names(kinds: dict[str, str], depth: int) -> bool:
         return False
     if any(_is_role(name.rpartition("/")[2]) for name in shared[:_MOST_COLUMNS]):
         return False
-    shapes = {re.sub(r"\d+", "0", file.subfolder) for file in files if file.subfolder}
-    return len(shapes) > 1 and 2 * len(shared) >= len(homes)
+    sizes = Counter(file.subfolder for file in files if file.subfolder)
+    are_even = not texts and len(sizes) <= 3 and len(set(sizes.values())) == 1
+    shapes = {re.sub(r"\d+", "0", subfolder) for subfolder in sizes}
+    return len(shapes) > 1 and (are_even or 2 * len(shared) >= len(homes))
 
 
 def _parted(path: str, kind: str, depth: int | None) -> _File:
@@ -130,9 +143,9 @@ def _readings(file: _File) -> Iterator[tuple[Affix, str]]:
     for start in reversed(breaks[-_LONGEST_ENDING:]):
         yield ("", name[start:]), name[:start]
     prefix = _PREFIX.match(base)
-    if prefix and meaning(prefix[1]).picture is not None and base[prefix.end() :]:
+    if prefix and base[prefix.end() :]:
         yield (prefix[0], ""), folder + slash + base[prefix.end() :]
-    if not slash and meaning(base)[:2] != (None, None) and meaning(base).number is None:
+    if not slash and not any(map(str.isdigit, base)) and meaning(base)[:2] != (None, None):
         yield ("", base), ""  # The folder is a single sample.
 
 
@@ -153,15 +166,29 @@ def _find_affixes(pictures: list[_File], captioned: set[str]) -> None:
         if homes[file.name] > 1 and file.name in groups:
             groups[file.name].append((file, _NONE))
     samples = {stem for stem, group in groups.items() if _is_sample(stem, group, captioned)}
-    texts = {stem for name in captioned for _, stem in _readings(_File("", "", "", "", name, ""))}
+    counts = Counter(affix for own in readings for affix, _ in own)
+    sources = {
+        affix
+        for affix, count in counts.items()
+        if 2 * count >= len(pictures) and _role_of(affix) == "source"
+    }
+    bare = (name for name in captioned if name not in homes)
+    texts = {stem for name in bare for _, stem in _readings(_File("", "", "", "", name, ""))}
+
+    def merit(reading: tuple[Affix, str], shortest: Affix) -> tuple[bool, bool, int]:
+        """In `before_a` the prefix says more, and `a/layer_0` goes with all of `a/`."""
+        is_as_usual = counts[reading[0]] >= counts[shortest]
+        return bool(_role_of(reading[0])), _is_named(reading), len(groups[reading[1]]) * is_as_usual
+
     for file, own in zip(alone, readings, strict=True):
         met = [reading for reading in own if reading[1] in samples]
-        if len(met) > 1 and met[0][0] != _NONE:  # In `before_a`, the prefix says more.
-            met.sort(key=lambda reading: (not _role_of(reading[0]), not _is_named(reading)))
+        if len(met) > 1 and met[0][0] != _NONE:
+            met = [max(met, key=partial(merit, shortest=met[0][0]))]
         if not met and file.name not in captioned:  # `a/image.png` with `a/caption.txt`
             met = [r for r in own[1:] if r[1] in texts and len(groups[r[1]]) == 1 and _is_named(r)]
-        met = met or [reading for reading in own if _role_of(reading[0]) == "source"]
-        file.affix, file.stem = met[0] if met else (_NONE, file.name)
+        met = met or [reading for reading in own if reading[0] in sources]
+        if met:
+            file.affix, file.stem = met[0]
     _drop_rare_affixes(pictures, captioned)
 
 
@@ -195,8 +222,8 @@ def _drop_rare_affixes(pictures: list[_File], captioned: set[str]) -> None:
         count, role = counts[file.subfolder, file.affix], _role_of(file.affix)
         is_usual = 4 * count >= stems and (count > 1 or bool(role))
         is_extra = role in ("mask", "ref") or meaning(file.subfolder).picture == "source"
-        is_numbered = file.subfolder and _NUMBER.fullmatch(file.affix[1])
-        is_numbered = is_numbered and 4 * numbered[file.subfolder] >= homes[file.subfolder]
+        is_numbered = bool(file.subfolder and _NUMBER.fullmatch(file.affix[1]))
+        is_numbered &= 4 * numbered[file.subfolder] >= homes[file.subfolder]
         if not (is_usual or is_numbered or (is_extra and file.name not in captioned)):
             file.affix, file.stem = _NONE, file.name
 
@@ -213,16 +240,18 @@ def _attach(others: list[_File], stems: set[str]) -> None:
         is_generic = meaning(base).text or (names[base] > 1 and not base.isdecimal())
         if slash and folder in folders and is_generic and not file.subfolder:
             file.affix, file.stem = ("{folder}", f"/{base}"), ""
+        elif not slash and not file.subfolder and file.kind == "text" and meaning(base).text:
+            file.affix, file.stem = ("", base), ""
 
 
-def _patterns(files: list[_File], leading: list[_File]) -> list[Pattern]:
+def _patterns(files: list[_File], leading: list[_File], named: Collection[str]) -> list[Pattern]:
     numbers = defaultdict(set)
     for file in leading:
         if file.subfolder and _NUMBER.fullmatch(file.affix[1]):
             numbers[file.subfolder].add(file.affix[1])
     groups: dict[_Key, list[_File]] = defaultdict(list)
     for file in files:
-        affix, role = file.affix, meaning(file.subfolder).picture
+        affix, role = file.affix, meaning(file.subfolder).picture or file.subfolder in named
         if role and len(numbers[file.subfolder]) > 1 and (number := _NUMBER.fullmatch(affix[1])):
             affix = "", number[1] + "{n}"
         extension = "*" if file.kind in PICTURES else file.extension
@@ -236,17 +265,18 @@ def _patterns(files: list[_File], leading: list[_File]) -> list[Pattern]:
     patterns = []
     for key, group in groups.items():
         text = _text(key, group[0], above)
-        name = _name(key, group[0].kind, columns[key.subfolder] <= 1)
-        stems, paths = {file.stem for file in group}, [file.path for file in group]
-        patterns.append(Pattern(text, name, group[0].kind, key.subfolder, stems, paths))
+        name = _name(key, group[0].kind, columns[key.subfolder])
+        paths, stems = [file.path for file in group], [file.stem for file in group]
+        patterns.append(Pattern(text, name, group[0].kind, key.subfolder, paths, stems))
     return sorted(patterns, key=lambda pattern: pattern.text)
 
 
 def _text(key: _Key, example: _File, above: set[str]) -> str:
     prefix, ending = key.affix
-    if not example.stem:
-        return "".join(itertools.chain(key.affix, (".", key.extension)))
     start = next(iter(above)) if len(above) == 1 else "{folder}"
+    if not example.stem:
+        is_at_start = example.name.rpartition("/")[0] == start
+        return example.path if is_at_start and start else f"{prefix}{ending}.{key.extension}"
     if key.subfolder:
         folders = [start, key.subfolder]
     elif prefix and "/" in example.stem:
@@ -256,18 +286,18 @@ def _text(key: _Key, example: _File, above: set[str]) -> str:
     return "/".join([*filter(None, folders), f"{prefix}{{stem}}{ending}.{key.extension}"])
 
 
-def _name(key: _Key, kind: str, is_only: bool) -> str:
-    """The subfolder's name or the affix, whichever says more."""
+def _name(key: _Key, kind: str, pictures: int) -> str:
+    """The subfolder's name or the affix, whichever says more. It has so many `pictures` columns."""
     affix = "".join(key.affix).replace("{folder}", "").replace("{n}", "").strip("._ /-")
     told, folder = meaning(affix), meaning(key.subfolder)
     if kind == "text":
         if told.text or (affix and not affix.isdecimal() and told.picture is None):
             return affix
-        is_apart = key.subfolder and folder.picture is None and not key.affix[1]
-        return key.subfolder if is_apart else "caption"
+        return key.subfolder if key.subfolder and not pictures else "caption"
+    is_only = pictures <= 1
     if kind not in PICTURES and not (is_only and folder.picture):
         return affix or key.subfolder or kind
-    if key.subfolder and (not affix or (is_only and folder.picture)):
+    if key.subfolder and (not affix or (is_only and (folder.picture or not told.picture))):
         return key.subfolder
     if affix.isdecimal() or not affix:
         return f"{key.subfolder or kind}_{affix}".strip("_")

@@ -32,6 +32,7 @@ from shard_tools.build.names import (
 )
 from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.build.write.out_folder import Output
+from shard_tools.tables.formats import names_a_picture
 from wdsloader import DataError
 from wdsloader.dataset.format.find_index import INDEX_SUFFIX, index_url
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
@@ -179,36 +180,36 @@ class Recogniser:
         return self._tables_or_folder(tree, self._tables(tree))
 
     def _tables_or_folder(self, tree: Tree, tables: list[Table]) -> Recognised:
-        """Tables that name files win, unless the folder has more roles for the same pictures."""
+        """Tables that name files win, unless they name one picture of each sample, and the
+        folder has more of its roles."""
         kinds = set(map(file_kind, tree.names))
         if not tables and kinds.isdisjoint((*PICTURES, "array")):
             tables = self._tables(tree, of_files=False)
-        if tables:
-            chooser = tables[0].chooser(_PROBED_ROWS)
-            roles = chooser.roles()
-            is_whole = chooser.knows_options and roles >= {"source", "prompt"}
-            if is_whole or kinds.isdisjoint(PICTURES):
-                return Recognised(tables, tree=tree)
+        choosers = [table.chooser(_PROBED_ROWS) for table in tables[:_MOST_LISTS]]
+        roles = {role for chooser in choosers for role in chooser.roles()}
+        knows_options = any(chooser.knows_options for chooser in choosers)
+        is_whole = knows_options and roles >= {"source", "prompt"}
+        if tables and (is_whole or kinds.isdisjoint(PICTURES)):
+            return Recognised(tables, tree=tree)
         own = replace(tree, names=self._training(tree.names, say=not tables), used=set())
         folder = Folder(own, self._choices)
-        if tables and (chooser.knows_options or not folder.chooser.knows_options):
-            rows = (row for table in tables for row in table.rows())
-            if not folder.chooser.roles() > roles or sum(1 for _ in rows) < folder.count():
+        if tables and (knows_options or not folder.chooser.knows_options):
+            is_fuller = folder.chooser.roles() > roles
+            if not (is_fuller and 1 <= _pictures_named(tables) / max(1, folder.count()) < 1.5):
                 return Recognised(tables, tree=tree)
         return Recognised(folder=folder, tree=own)
 
     def _tables(self, tree: Tree, *, of_files: bool = True) -> list[Table]:
         """The tables that name or hold files; or, if not `of_files`, those that have prompts."""
         described = {_stem(n) for n in tree.names if file_kind(n) in PICTURES}
+        names = [name for name in tree.names if extension_of(name) in (*TABLE_EXTENSIONS, "txt")]
+        names = [name for name in names if not (file_kind(name) and _stem(name) in described)]
+        lists = [name for name in names if extension_of(name) == "txt"]
+        if len(lists) > _MOST_LISTS:  # They are captions.
+            names = [name for name in names if extension_of(name) != "txt"]
         alike = defaultdict(list)  # Of thousands of like names, one is looked at.
-        for name in tree.names:
-            extension = extension_of(name)
-            is_sidecar = extension in ("txt", "json") and _stem(name) in described
-            if extension in (*TABLE_EXTENSIONS, "txt") and not is_sidecar:
-                alike[name.count("/"), re.sub(r"\d+", "0", posixpath.basename(name))].append(name)
-        lists = [n for (_, shape), own in alike.items() if shape.endswith(".txt") for n in own]
-        if len(lists) > _MOST_LISTS or not (of_files or len(lists) == 1):  # They are captions.
-            alike = {key: own for key, own in alike.items() if not key[1].endswith(".txt")}  # type: ignore[assignment]
+        for name in names:
+            alike[name.count("/"), re.sub(r"\d+", "0", posixpath.basename(name))].append(name)
 
         def table(name: str) -> Table:
             split = split_of(name, by_file_name=True)
@@ -222,7 +223,7 @@ class Recogniser:
             return []
         if self._choices.split is None and are_mixed(table.split for table in tables):
             self._check_one_split([table.urls[0] for table in tables])
-        if all(table.is_lines for table in tables):
+        if all(table.lists_files for table in tables):
             homes = {table.base for table in tables}
             texts = [n for n in lists if posixpath.dirname(n) in homes and n not in fitting]
             texts = self._training(texts, by_file_name=True)
@@ -238,14 +239,17 @@ class Recogniser:
             if extension_of(table.urls[0]) in ("json", "txt"):
                 return False
             raise
-        return chooser.has_files() if of_files else "prompt" in chooser.roles()
+        if of_files:
+            return table.lists_files or chooser.has_files()
+        return "prompt" in chooser.roles() and (not table.is_lines or table.has_several_lines)
 
     def _joined(self, lists: list[Table]) -> list[Table]:
-        """Lists in one folder go line by line, unless they are parts of one: `a1.txt`, `a2.txt`."""
+        """Lists in one folder go line by line, unless all have the same sort of line."""
         groups = defaultdict(list)
         for table in lists:
             groups[table.root, table.base].append(table)
-        if len({re.sub(r"\d+", "", table.stem) for table in lists}) == 1:
+        are_parts = len({re.sub(r"\d+", "", table.stem) for table in lists}) == 1
+        if are_parts or not any(table.lists_files for table in lists):
             return lists
         return [replace(own[0], urls=[one.urls[0] for one in own]) for own in groups.values()]
 
@@ -273,6 +277,11 @@ class Recogniser:
                 has_groups = len(keys) < len(names) and 2 * len(keys) <= len(names) + 1
                 return has_groups and not (has_table or has_sides)
         return True
+
+
+def _pictures_named(tables: list[Table]) -> int:
+    cells = (cell for table in tables for row in table.rows() for cell in row.values.values())
+    return len({cell for cell in cells if isinstance(cell, str) and names_a_picture(cell)})
 
 
 def _stem(name: str) -> str:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from shard_tools.build.columns import Profile
+from shard_tools.build.columns import Profile, resolve_among
 from shard_tools.build.draft import Choices, RowDraft
 from shard_tools.build.mapping import RowMapping, edits_in
-from shard_tools.build.roles import RoleChooser, resolve_among
+from shard_tools.build.roles import RoleChooser
 from shard_tools.tables.formats import Row, batch_rows
 
 Samples = Iterable[Mapping[str, Any]]
@@ -24,7 +24,8 @@ class SampleReader:
         profile = Profile()
         for row in _rows(self._samples):
             edits = [] if row.fault else edits_in(row.values) or [row.values]
-            if any([profile.add(values) for values in edits]):  # noqa: C419
+            are_new = [profile.add(values) for values in edits]
+            if any(are_new):
                 self._choose(profile)
             yield from self.mapping.drafts([row])
 

@@ -10,12 +10,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from shard_tools.build import presets
-from shard_tools.build.columns import InputColumn, columns_of
+from shard_tools.build.columns import InputColumn, columns_of, resolve_among, undoes
 from shard_tools.build.draft import Choices, Drafts, Piece, RowDraft
 from shard_tools.build.inputs.stream import Stream
 from shard_tools.build.mapping import RowMapping, edits_in
 from shard_tools.build.names import extension_of, meaning, without_extension
-from shard_tools.build.roles import RoleChooser, resolve_among
+from shard_tools.build.roles import RoleChooser
 from shard_tools.build.selectors import columns_in
 from shard_tools.tables.formats import (
     Row,
@@ -87,8 +87,9 @@ class Table:
     def lists_files(self) -> bool:
         return self.is_lines and names_a_picture(next(filter(None, self._lines(self.urls[0])), ""))
 
-    def column_names(self) -> set[str]:
-        return {column.name for column in self.columns(_FEW_ROWS)}
+    @property
+    def has_several_lines(self) -> bool:
+        return len(list(itertools.islice(filter(None, self._lines(self.urls[0])), 2))) > 1
 
     def rows(self) -> Iterator[Row]:
         if self.is_lines:
@@ -197,6 +198,7 @@ def named_by_looks(columns: list[InputColumn], are_lists: bool = False) -> list[
     for name, looks in (("image", ("image", "video")), ("caption", ("prose",))):
         alike = [column for column in columns if column.looks in looks]
         is_unnamed = len(alike) == 1 and alike[0].meaning[:2] == (None, None)
+        is_unnamed = is_unnamed and not undoes(alike[0])
         if is_unnamed and (are_lists or re.fullmatch(r"column\d+", alike[0].name)):
             alike[0].name = name
     return columns

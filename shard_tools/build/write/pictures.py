@@ -35,12 +35,12 @@ class OpenClip(NamedTuple):
         return cls(data := bytes(gunzipped(data)), Video(data))
 
     @property
-    def count(self) -> int:
+    def frames(self) -> int:
         return len(self.video.times)
 
     @property
     def seconds(self) -> float:
-        return self.count / self.video.fps
+        return self.frames / self.video.fps
 
     def frames_within(self, window: Window) -> range:
         """The frames that are first shown from the window's start on, and before its end."""
@@ -103,7 +103,7 @@ def cut_clip(
 ) -> bytes:
     """A video that holds the frames of `lead` at a rounded rate is cut by the times of `lead`."""
     clock = clip
-    if lead and is_rounded_rate(clip.count, clip.seconds, lead.count, lead.seconds):
+    if lead and is_rounded_rate(clip.frames, clip.seconds, lead.frames, lead.seconds):
         clock = lead
     frames = clock.frames_within(window)
     times, own, sound = clock.times_of(frames), clip.times_of(frames), None
@@ -131,9 +131,9 @@ def cut_array(array: np.ndarray, window: Window, lead: OpenClip) -> np.ndarray |
     """None unless it has an entry for each of the video's frames, before its last two axes."""
     has_channels = array.ndim > 3 and array.shape[-1] in (1, 3)
     axes = array.shape[: -3 if has_channels else -2]
-    if lead.count not in axes:
+    if lead.frames not in axes:
         return None
-    return array.take(lead.frames_within(window), axes.index(lead.count))
+    return array.take(lead.frames_within(window), axes.index(lead.frames))
 
 
 def join_frames(
