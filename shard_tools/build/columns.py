@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shard_tools.build import cells, presets
-from shard_tools.build.names import PICTURES, Meaning, file_kind, meaning, sides, words
+from shard_tools.build.names import PICTURES, Meaning, file_kind, leanings, meaning, sides, words
 from shard_tools.build.selectors import columns_in, is_blank, unpack
 from shard_tools.build.signatures import unsigned
 from shard_tools.tables.column_kinds import is_scalar, kind_of
@@ -168,7 +168,8 @@ def resolve_among(columns: Sequence[InputColumn], selector: str) -> tuple[str, l
 def may_be(role: str, column: InputColumn) -> bool:
     """Whether the cells don't rule out the role that the name has. `source` may hold "flickr"."""
     if role == "prompt":
-        return column.looks not in ("image", "video", "array", "sound", "json", "url")
+        is_object = column.looks == "nested" and not column.fewest
+        return not is_object and column.looks not in (*PICTURES, "array", "sound", "json", "url")
     if column.looks == "word":  # the name of a folder of frames
         own = words(column.name)
         return not presets.MEDIUM_WORDS.isdisjoint(own) or own in (["src"], ["tgt"])
@@ -188,12 +189,24 @@ def stands_in(first: InputColumn, second: InputColumn) -> bool:
 
 def side_order(column: InputColumn) -> tuple[int, bool]:
     """Likely sources first, and likely targets last."""
-    hints = sides(column.name)
+    hints = leanings(column.name)
     return ("target" in hints) - ("source" in hints), column.looks == "video"
 
 
 def undoes(column: InputColumn) -> bool:
     return not presets.UNDOING_WORDS.isdisjoint(words(column.name))
+
+
+def asks_for_edits(column: InputColumn) -> bool:
+    verbs = sum(text.partition(" ")[0].lower() in presets.EDITING_VERBS for text in column.examples)
+    is_named_so = column.meaning.text == "instruction" or "edit" in words(column.name)
+    return is_named_so or 2 * verbs > len(column.examples)
+
+
+def repeats(column: InputColumn, other: InputColumn) -> bool:
+    """Whether both name the same files, perhaps from other folders."""
+    pairs = zip(column.examples, other.examples, strict=False)
+    return column is not other and all(a.endswith(b) or b.endswith(a) for a, b in pairs)
 
 
 def is_wordy(column: InputColumn) -> bool:

@@ -26,6 +26,12 @@ class Choices:
     decimal: str | None = None
     conversations: bool | None = None
 
+    def choosing(self, name: str, selector: str) -> dict[str, Any]:
+        """The option that gives a role or a field this selector."""
+        if name in ("source", "target", "prompt"):
+            return {name: selector}
+        return {"fields": {**self.fields, name: selector}}
+
     @property
     def decodes(self) -> bool:
         return bool(self.decode or self.max_side or self.start or self.end or self.fps)

@@ -2,10 +2,16 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from shard_tools.build.presets import FILLER_WORDS, MEDIUM_WORDS, PICTURE_NAMES, TEXT_NAMES
+from shard_tools.build.presets import (
+    FILLER_WORDS,
+    MEDIUM_WORDS,
+    PICTURE_NAMES,
+    RELATIVE_NAMES,
+    TEXT_NAMES,
+)
 from wdsloader.media.members import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
 FRAMES = "frames"  # the extension by which a folder of frames is listed as one clip
@@ -21,14 +27,15 @@ FILE_KINDS = {
 }
 
 _PICTURE_ROLES = {name: role for role, names in PICTURE_NAMES.items() for name in names}
+RELATIVE_ROLES = {name: role for role, names in RELATIVE_NAMES.items() for name in names}
 _TEXT_ROLES = {name: role for role, names in TEXT_NAMES.items() for name in names}
 _KNOWN_WORDS = {*FILLER_WORDS, *_PICTURE_ROLES, *_TEXT_ROLES}
 _SPLITS = {
     "train": "train", "val": "validation", "valid": "validation", "validation": "validation",
-    "dev": "validation", "eval": "validation", "test": "test",
+    "validate": "validation", "dev": "validation", "eval": "validation", "test": "test",
 }  # fmt: skip
-_SPLIT = re.compile(r"(train|validation|valid|val|dev|eval|test)(?:ing|uation)?[-_ ]?(.*)")
-_AFTER_SPLIT = re.compile(r"set|data|split|[ab]|\d*")
+_SPLIT = re.compile(r"(train|validation|validate|valid|val|dev|eval|test)(?:ing|uation)?[-_ ]?(.*)")
+_AFTER_SPLIT = re.compile(r"set|data|split|list|[ab]|\d*")
 
 
 class Meaning(NamedTuple):
@@ -69,6 +76,14 @@ def sides(name: str) -> set[str]:
     return {_PICTURE_ROLES[word] for word in hints if word in _PICTURE_ROLES}
 
 
+def leanings(name: str) -> set[str]:
+    """As `sides`, with the weaker hints of `hazy_2` and `trainA`. They assign no role."""
+    own = words(name)
+    weak = {RELATIVE_ROLES[word] for word in own if word in RELATIVE_ROLES}
+    weak |= {side for letter, side in (("a", "source"), ("b", "target")) if own[-1:] == [letter]}
+    return sides(name) | weak
+
+
 def extension_of(path: str) -> str:
     if "://" in path:
         path = path.partition("?")[0]
@@ -106,6 +121,15 @@ def splits_in(path: str, *, by_file_name: bool = False) -> list[str]:
 
 def split_of(path: str, *, by_file_name: bool = False) -> str | None:
     return next(reversed(splits_in(path, by_file_name=by_file_name)), None)
+
+
+def split_beside_training(folder: str, folders: Container[str]) -> str | None:
+    """What `DIV2K_valid_HR` says if `folders`, which are in lower case, have `div2k_train_hr`."""
+    parts = re.split(r"([^a-z]+)", folder.lower())
+    for number, part in enumerate(parts):
+        if part in _SPLITS and "".join([*parts[:number], "train", *parts[number + 1 :]]) in folders:
+            return _SPLITS[part]
+    return None
 
 
 def are_mixed(splits: Iterable[str | None]) -> bool:

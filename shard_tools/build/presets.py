@@ -22,22 +22,43 @@ PICTURE_NAMES = {
         "tgt", "target", "output", "out", "after", "edited", "edit", "result", "gt",
         "ground truth", "groundtruth", "hq",
     ),
-    "mask": ("mask", "masklabel", "vace mask", "edit mask", "inpaint mask"),
-    "ref": ("ref", "reference", "vace reference"),
+    "mask": (
+        "mask", "masklabel", "vace mask", "edit mask", "inpaint mask", "src mask", "source mask",
+    ),
+    "ref": ("ref", "reference", "vace reference", "src ref"),
     "chosen": ("chosen", "winner", "win", "preferred"),
     "rejected": ("rejected", "loser", "lose", "dispreferred"),
     "step": ("step",),
 }  # fmt: skip
+# These count only beside a picture that is named for the opposite role: `raw` beside `edited`.
+RELATIVE_NAMES = {
+    "source": (
+        "raw", "unedited", "start", "first", "low", "lr", "blur", "blurry", "noisy", "hazy", "rain",
+        "rainy", "masked",
+    ),
+    "target": (
+        "end", "last", "final", "high", "hr", "sharp", "clean", "clear", "norain", "retouched",
+        "enhanced", "restored", "stylized", "styled",
+    ),
+    "chosen": ("w", "good", "better", "positive", "pos"),
+    "rejected": ("l", "bad", "worse", "negative", "neg"),
+}  # fmt: skip
+OPPOSITES = {"source": "target", "target": "source", "chosen": "rejected", "rejected": "chosen"}
 # An instruction says what to change, and a caption what a picture shows. A prompt may be either.
 TEXT_NAMES = {
     "instruction": (
         "instruction", "instruct", "edit instruction", "editing instruction", "edit prompt",
-        "editing prompt", "edited prompt list", "edit",
+        "editing prompt", "edited prompt list", "edit text", "edit",
     ),
     "prompt": ("prompt", "txt"),
     "caption": ("caption", "cap", "text", "description"),
     "turn": ("turn",),
 }  # fmt: skip
+# Prompts that mostly start with these ask for an edit.
+EDITING_VERBS = frozenset(
+    {"add", "remove", "replace", "change", "make", "turn", "convert", "transform", "swap", "erase"}
+    | {"delete", "put", "edit", "modify", "adjust", "recolor", "restore", "insert"}
+)
 KEY_NAMES = ("__key__", "key")
 SPLIT_NAMES = ("split", "subset", "partition", "set", "data_split", "split_name", "phase")
 WINDOW_NAMES = (
@@ -62,6 +83,7 @@ class Preset(NamedTuple):
     `roles` has `source`, `target`, `prompt` and fields. With `turns`, the target and the prompt
     are lists, and each target is the next one's source. `markup` is taken out of the prompt. The
     column `label` is 1 if `chosen` and `rejected` are as given, 0 if they swap, and else a tie.
+    If other sets use the same names the other way round, it `is_doubtful`, and is only suggested.
     """
 
     name: str
@@ -70,8 +92,10 @@ class Preset(NamedTuple):
     turns: bool = False
     markup: str | None = None
     label: str | None = None
+    is_doubtful: bool = False
 
 
+_DIFFSYNTH = {"source": "edit_image", "target": "image"}
 _PICO_TURNS = {
     "target": "files[id=edit_turn*,final_image].url",
     "prompt": "metadata_edit_turn_prompts",
@@ -79,17 +103,19 @@ _PICO_TURNS = {
 # The first that fits is taken.
 PRESETS = (
     Preset("AnyEdit", ("image_file", "edited_file", "visual_input"), {"ref0": "visual_input"}),
-    Preset("DiffSynth-Studio", ("image", "edit_image"), {"source": "edit_image"}),
+    Preset("DiffSynth-Studio", ("image", "edit_image", "prompt"), _DIFFSYNTH),
+    Preset("DiffSynth-Studio", ("image", "edit_image"), _DIFFSYNTH, is_doubtful=True),
+    Preset("Step1X-Edit", ("key", "ref_image_path", "caption"), {"source": "ref_image_path"}),
+    Preset("Cosmos", ("videos", "metas"), {"prompt": "metas"}),
+    Preset(
+        "BAGEL",
+        ("image_list", "instruction_list"),
+        {"source": "image_list[0]", "target": "image_list[1:]", "prompt": "instruction_list"},
+        turns=True,
+    ),
     Preset("LTX-Video", ("media_path", "reference_path"), {"source": "reference_path"}),
     Preset("CogVideoX", ("videos", "images"), {"source": "images", "target": "videos"}),
-    Preset("start and end", ("start", "end"), {"source": "start", "target": "end"}),
-    Preset("low and high", ("low", "high"), {"source": "low", "target": "high"}),
-    Preset("super-resolution", ("lr", "hr"), {"source": "lr", "target": "hr"}),
-    Preset("deblurring", ("blur", "sharp"), {"source": "blur", "target": "sharp"}),
     Preset("DAVIS", ("jpegimages", "annotations"), {"target": "jpegimages", "mask": "annotations"}),
-    Preset(
-        "winner and loser", ("image_w", "image_l"), {"chosen": "image_w", "rejected": "image_l"}
-    ),
     Preset(
         "HPD v2",
         ("file_path", "human_preference"),

@@ -27,6 +27,8 @@ def open_input(
 ) -> tuple[Input, list[Unused]]:
     reader = Input(request, output, pool, trial=trial)
     refusals.check_options_fit(reader)
+    if trial:
+        refusals.check_first_rows(reader)
     if reader.is_tars or reader.samples:  # Only their rows tell what they have.
         return reader, []
     unused = find_unused(reader)

@@ -9,9 +9,11 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
+from shard_tools.build.draft import TIE
 from shard_tools.build.inputs.archives import is_archive_name
 from shard_tools.build.inputs.jobs import Input
 from shard_tools.build.inputs.listing import Listing, is_hidden
+from shard_tools.build.inputs.tables import FIRST_ROWS
 from shard_tools.build.inputs.unused import Unused
 from shard_tools.build.names import (
     PICTURES,
@@ -44,7 +46,10 @@ def check_nothing_lacks(input: Input, unused: Sequence[Unused], has: Collection[
         visible = (item for item in unused if not all(map(is_hidden, item.names)))
         if item := next((item for item in visible if looks_like(item, input)), None):
             fixes = [*_ways_to_use(input, role, item), Fix(f"For a set with no {role}", {role: ""})]
-            raise Unclear(f"no sample has a {role}, and this was not used: {item}", fixes)
+            problem = f"no sample has a {role}, and this was not used: {item}"
+            if any(map(_is_unread_table, item.names)):
+                problem += ". Save it as UTF-8 CSV, TSV, JSON, JSONL or Parquet"
+            raise Unclear(problem, fixes)
 
 
 def _check_prompts_alone(input: Input) -> None:
@@ -81,14 +86,23 @@ def _looks_like_prompts(item: Unused, input: Input) -> bool:
     captions = sum(file_kind(name) == "text" for name in item.names)
     tables = [name for name in item.names if extension_of(name) in TABLE_EXTENSIONS]
     if is_folder:
-        return bool(captions or tables)
+        return bool(captions or tables) or any(map(_is_unread_table, item.names))
     return captions > 1 or (input.is_tars and bool(tables))
+
+
+def _is_unread_table(name: str) -> bool:
+    """Such as `pairs.xlsx`, `prompts.yaml` and `a.prompt`."""
+    stem, _, extension = posixpath.basename(name).lower().rpartition(".")
+    if file_kind(name) or extension in TABLE_EXTENSIONS or is_archive_name(name):
+        return False
+    is_named_so = extension != "py" and (meaning(stem).text or meaning(extension).text)
+    return extension in ("xlsx", "xls", "ods") or bool(is_named_so)
 
 
 def _ways_to_use(input: Input, role: str, item: Unused) -> Iterator[Fix]:
     """Templates that lead from each row's target to the unused file of its name."""
     for name in item.names[:3]:
-        if item.total and extension_of(name) in TABLE_EXTENSIONS:
+        if input.is_tars and item.total and extension_of(name) in TABLE_EXTENSIONS:
             yield Fix("If that is the input", {}, [posixpath.join(item.place, name)])
     target = input.selectors.get("target", "")
     if not re.fullmatch(r"[^{}|]+", target):
@@ -122,6 +136,23 @@ def check_options_fit(input: Input) -> None:
     if choices.decimal is not None and not any(stream.from_text for stream in input.streams):
         idle["decimal"] = "the input has no table of text"
     _refuse_idle(idle)
+
+
+def check_first_rows(input: Input) -> None:
+    """In a trial, what the survey would find: a reading that loses many rows is not advised."""
+    request = input.request
+    for stream in input.streams if request.has_default_limit else ():
+        drafts = list(itertools.islice(stream.drafts(), 16 if stream.pieces else FIRST_ROWS))
+        lost = sum(draft.fault not in (None, TIE) for draft in drafts)
+        for role, member in (("source", "src.*"), ("prompt", "txt")):
+            if role not in stream.mapping.roles or role in request.optional:
+                continue
+            lacking = sum(not draft.fault and member not in draft.members for draft in drafts)
+            if role == "source" and stream.urls and lacking > LossLimit().allowed(len(drafts)):
+                raise Unclear("", [Fix("", {"optional": [*request.optional, role]})])
+            lost = max(lost, lacking)
+        if 3 * lost > len(drafts):
+            raise DataError("too many rows would be rejected")
 
 
 def check_survey(

@@ -11,9 +11,11 @@ from typing import Any
 from shard_tools.build import presets
 from shard_tools.build.columns import (
     InputColumn,
+    asks_for_edits,
     is_wordy,
     may_be,
     prompt_order,
+    repeats,
     resolve_among,
     side_order,
     stands_in,
@@ -21,7 +23,7 @@ from shard_tools.build.columns import (
 )
 from shard_tools.build.draft import Choices
 from shard_tools.build.mapping import BY_PATH, MEMBER_NAME, ROLES, RowMapping
-from shard_tools.build.names import meaning, sides, split_named, words
+from shard_tools.build.names import RELATIVE_ROLES, leanings, split_named, words
 from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.tables.formats import plain_name
 
@@ -150,12 +152,17 @@ class RoleChooser:
             for name, (selector, read) in fitting.items():
                 self.selectors[name] = selector
                 self._drop(read)
+            if preset.is_doubtful and len(wanted) == len(preset.roles):
+                source, target = self.selectors["source"], self.selectors["target"]
+                self._doubts.append(f"{source} is the source in {preset.name}, but not in all sets")
+                swapped = {"source": target, "target": source}
+                self._others.append(("For the other way round", swapped))
             return
 
     def _named(self, role: str) -> list[InputColumn]:
         """The free columns for a picture's role. Those never filled together are joined."""
         found = [c for c in self.free if c.meaning.picture == role and may_be(role, c)]
-        found = [column for column in found if not column.is_inner]
+        found = [column for column in found if not column.is_inner] or self._named_relatively(role)
         filled = [column for column in found if column.looks != "blank"] or found
         best = max(((column.is_picture, column.form) for column in filled), default=None)
         kept = [column for column in filled if (column.is_picture, column.form) == best]
@@ -170,6 +177,14 @@ class RoleChooser:
                 self.free.append(column)
             joined.append(column)
         return joined
+
+    def _named_relatively(self, role: str) -> list[InputColumn]:
+        pictures = [column for column in self._columns if column.is_picture and not column.is_inner]
+        told = {c.meaning.picture or RELATIVE_ROLES.get(c.meaning.core) for c in pictures}
+        if not self._is_open(role) or presets.OPPOSITES.get(role, "") not in told - {None}:
+            return []
+        free = (column for column in pictures if column in self.free)
+        return [column for column in free if RELATIVE_ROLES.get(column.meaning.core) == role]
 
     def _assign_one(self, role: str, found: list[InputColumn]) -> None:
         if not (found and self._is_open(role)):
@@ -243,7 +258,11 @@ class RoleChooser:
         best = max((column.form for column in pictures), default=0)
         spare = [c for c in self.free if c.is_picture and c.form >= best]
         if len(pictures) > len(spare):
-            return [column for column in spare if column.name not in presets.KEY_NAMES]
+            # A map's keys may be the targets, but more often only repeat a column.
+            keys = [c for c in spare if c.name in presets.KEY_NAMES]
+            if not self._lacks_target() or any(repeats(k, c) for k in keys for c in pictures):
+                return [column for column in spare if column not in keys]
+            return spare
         return spare or [c for c in self.free if c.looks in ("path", "url")]
 
     def _guess_pictures(self) -> None:
@@ -264,7 +283,7 @@ class RoleChooser:
             self._others.append(("For a set with no source", {"source": ""}))
             if target and not self._choices.target:
                 swapped = {"source": target, "target": source.selector}
-                if "target" in sides(source.name) and "target" not in sides(target):
+                if "target" in leanings(source.name) - leanings(target):
                     self.selectors |= swapped
                 else:
                     self._others.insert(-1, ("For the other way round", swapped))
@@ -281,7 +300,7 @@ class RoleChooser:
         known = [c for c in texts if c.meaning.text in _PROMPT_RANKS and not c.is_inner]
         known = [c for c in known if c.looks != "blank"] or known
         known = [c for c in known if c.meaning.core != "edit" or c.looks in ("prose", "text")]
-        known.sort(key=lambda column: _PROMPT_RANKS.index(column.meaning.text or ""))
+        known.sort(key=lambda c: (_PROMPT_RANKS.index(c.meaning.text or ""), "prompt" in c.name))
         unknown = sorted((c for c in texts if c not in known and is_wordy(c)), key=prompt_order)
         if known:
             self._assign_one("prompt", self._with_rivals(known, unknown))
@@ -305,14 +324,17 @@ class RoleChooser:
         if best.meaning.text == "caption":
             instructions = [c for c in unknown if "instruction" in words(c.name)]
             return [*instructions, best, *others]
-        return [best, *(c for c in others if not (is_edit and c.meaning.text == "caption"))]
+        # Beside a prompt, a caption is only a column, unless the prompts are a few templates.
+        are_templates = not is_edit and 4 * len(set(best.examples)) <= len(best.examples)
+        return [best, *(c for c in others if are_templates or c.meaning.text != "caption")]
 
     def _doubt_lone_picture(self) -> None:
         """An edit's instruction beside one `image` is likelier about a source than a target."""
         target, prompt = (self.selectors.get(role, "") for role in ("target", "prompt"))
         is_assumed = self._choices.target is None and self._is_open("source")
-        is_plain = target and meaning(target).picture == "" and "{" not in target
-        if is_assumed and is_plain and {"edit", "editing"} & set(words(prompt)):
+        is_plain = any(c.selector == target and c.meaning.picture == "" for c in self._columns)
+        is_edit = any(c.selector == prompt and asks_for_edits(c) for c in self._columns)
+        if is_assumed and is_plain and is_edit and "{" not in target:
             self._doubts.append(f"{prompt} asks for an edit, so {target} may be the source")
             self.selectors |= {"source": target, "target": ""}
             self._others.append(("If it is the target", {"source": "", "target": target}))

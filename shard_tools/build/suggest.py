@@ -63,8 +63,12 @@ def suggest(call: Call, doubt: Unclear, try_out: Callable[[Call], None]) -> str:
     """
     commands: dict[str, str] = {}
     for fix in doubt.fixes:
-        if len(commands) < _MOST_COMMANDS and (working := _completed(call.fixed(fix), try_out)):
+        working = _completed(call.fixed(fix), try_out, _MOST_ROUNDS)
+        is_overturned = working and fix.options.get("source") and not working.options["source"]
+        if working and not (is_overturned and commands):
             commands.setdefault(str(working), fix.purpose)
+        if len(commands) == _MOST_COMMANDS:
+            break
     lines = [doubt.problem.rstrip(".").replace("\n", " ") + "."]
     if doubt.found:
         lines += ["Found:", *(f"  {line}" for line in doubt.found)]
@@ -75,19 +79,16 @@ def suggest(call: Call, doubt: Unclear, try_out: Callable[[Call], None]) -> str:
     return unsigned("\n".join(lines))
 
 
-def _completed(call: Call, try_out: Callable[[Call], None]) -> Call | None:
-    for _ in range(_MOST_ROUNDS):
-        try:
-            try_out(call)
-        except Unclear as further:
-            if not further.fixes:
-                return None
-            call = call.fixed(further.fixes[0])
-        except (ValueError, OSError):
-            return None
-        else:
-            return call
-    return None
+def _completed(call: Call, try_out: Callable[[Call], None], rounds: int) -> Call | None:
+    """The call, with the likeliest answer to each further doubt that leads on."""
+    try:
+        try_out(call)
+    except Unclear as further:
+        calls = (call.fixed(fix) for fix in further.fixes if rounds > 1)
+        return next(filter(None, (_completed(one, try_out, rounds - 1) for one in calls)), None)
+    except (ValueError, OSError):
+        return None
+    return call
 
 
 def _flag(name: str, value: Any) -> Iterator[str]:

@@ -254,12 +254,9 @@ def _object_rows(stored: dict[str, Any], label: str) -> Iterator[Row]:
     elif len(lists) == len(stored) and all(re.search(r"\d", key) for key in stored):
         for key, value in stored.items():
             yield Row(f"{label}, entry {key}", {"key": key, "data": value})
-    elif {"images", "annotations"} <= lists.keys():  # as COCO has its captions
-        captions = defaultdict(list)
-        for annotation in lists["annotations"]:
-            captions[annotation.get("image_id")].append(annotation.get("caption"))
-        for number, image in enumerate(lists["images"], 1):
-            yield Row(f"{label}, image {number}", image | {"captions": captions[image.get("id")]})
+    elif (described := _with_captions(lists)) is not None:
+        for number, values in enumerate(described, 1):
+            yield Row(f"{label}, entry {number}", values)
     elif len(lists) == 1 or (lists and lists.keys() <= _SPLIT_KEYS):
         for key, rows in lists.items():
             for number, value in enumerate(rows, 1):
@@ -269,6 +266,20 @@ def _object_rows(stored: dict[str, Any], label: str) -> Iterator[Row]:
                 yield row
     else:
         yield Row(f"{label}, entry 1", stored)
+
+
+def _with_captions(lists: dict[str, list[Any]]) -> list[dict[str, Any]] | None:
+    """COCO's and MSR-VTT's pictures, each with the captions that a second list gives its id."""
+    texts = lists.get("annotations") or lists.get("sentences")
+    for name, id_name in (("images", "image_id"), ("videos", "video_id")):
+        if texts and name in lists:
+            captions = defaultdict(list)
+            for text in texts:
+                captions[text.get(id_name)].append(text.get("caption"))
+            return [
+                row | {"captions": captions[row.get(id_name, row.get("id"))]} for row in lists[name]
+            ]
+    return None
 
 
 @contextmanager

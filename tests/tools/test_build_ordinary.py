@@ -43,6 +43,10 @@ FOLDERS = {
     },
     "preferences": {"chosen": "chosen/{}.png", "rejected": "rejected/{}.png", "txt": "{}.txt"},
     "super-resolution": {"src": "LR/{}_x2.png", "tgt": "HR/{}.png"},
+    "raw and edited": {"src": "raw/{}.jpg", "tgt": "edited/{}.jpg"},
+    "first and last": {"src": "{}/first.jpg", "tgt": "{}/last.jpg", "txt": "{}/prompt.txt"},
+    "fal's two starts": {"src": "{}_start.png", "ref0": "{}_start2.png", "tgt": "{}_end.png"},
+    "Cosmos": {"tgt": "videos/{}.mp4", "txt": "metas/{}.txt"},
     "prompts alone": {"txt": "prompts/{}.txt"},
 }  # fmt: skip
 
@@ -71,6 +75,16 @@ TABLES = {
     "MagicBrush": ({"input": S, "output": T, "instruction": P}, PAIR),
     "camel case": ({"sourceImage": S, "targetImage": T, "editInstruction": P}, PAIR),
     "a caption beside": ({"src": S, "tgt": T, "instruction": P, "caption": "a {}"}, PAIR),
+    "a caption beside a prompt": ({"image": T, "prompt": P, "caption": "a {}"}, ALONE),
+    "VACE": (
+        {"video": T, "src_video": S, "src_mask": "m/{}.png", "src_ref_images": ["r/{}.png"]},
+        {"src": S, "tgt": T, "mask": "m/{}.png", "ref0": "r/{}.png"},
+    ),
+    "BAGEL": ({"image_list": [S, T], "instruction_list": [P]}, PAIR),
+    "Step1X-Edit": ({"key": T, "ref_image_path": S, "caption": P}, PAIR),
+    "better and worse": (
+        {"positive_image": T, "negative_image": S}, {"chosen": T, "rejected": S},
+    ),
     "image and result": ({"image": S, "result": T, "prompt": P}, PAIR),
     "finetrainers": ({"video_file": T, "caption": P, "source": "flickr", "frames": 9}, ALONE),
     "with its URL": ({"image": T, "url": "https://photos.invalid/{}.jpg", "cap": [P]},
@@ -152,6 +166,36 @@ def test_pictures_that_a_held_out_table_lists_stay_out(lists, tmp_path, out):
     write_files(tmp_path / "in", files("src/{}.png", "tgt/{}.png", stems="abc") | lists)
     build(tmp_path / "in", out)
     check(out, {"src": "src/{}.png", "tgt": "tgt/{}.png", "txt": b"do {}"})
+
+
+def test_a_split_is_known_by_its_twin_for_training(tmp_path, out):
+    write_files(tmp_path / "in", files("my_train_set/{}.png") | files("my_valid_set/c.png"))
+    assert "validation split is left out" in build(tmp_path / "in", out).notes[0]
+    check(out, {"tgt": "my_train_set/{}.png"})
+
+
+def test_ids_that_lost_their_zeros(tmp_path, out):
+    table = {"t.csv": "id,prompt\n10,do 010\n7,do 007"}
+    write_files(tmp_path / "in", files("src/{}.png", "tgt/{}.png", stems=["007", "010"]) | table)
+    build(tmp_path / "in", out)
+    check(out, {"src": "src/{}.png", "tgt": "tgt/{}.png", "txt": b"do {}"}, ["007", "010"])
+
+
+def test_an_archive_for_each_side_and_a_table_of_prompts(tmp_path, out):
+    write_files(tmp_path / "in", {"t.csv": "file,prompt\na.png,do a\nb.png,do b"})
+    write_files(tmp_path, files(S, T))
+    for name, folder in (("source", "s"), ("target", "t")):
+        shutil.make_archive(tmp_path / "in" / name, "zip", tmp_path / folder)
+    build(tmp_path / "in", out, workers=1)
+    check(out, PAIR)
+
+
+def test_the_tables_in_a_trainers_cache_are_not_the_input(tmp_path, out):
+    members = {"tgt": "{}.png", "txt": "{}.txt"}
+    cached = {"cache/flux/rows.jsonl": jsonl({"image": "/old/{}.png", "caption": "stale"})}
+    write_files(tmp_path / "in", files(*members.values()) | cached)
+    build(tmp_path / "in", out)
+    check(out, members)
 
 
 def test_cocos_captions_are_kept_as_lists(tmp_path, out):

@@ -35,6 +35,8 @@ def home(tmp_path):
         {"src": "one/{}.png", "tgt": "two/{}.png", "txt": "words/{}.txt"},
         {"src": "trainA/{}_A.png", "tgt": "trainB/{}_B.png"},
         {"tgt": "{}_original.png"},
+        {"src": "set_LR_bicubic/X2/{}x2.png", "tgt": "set_HR/{}.png"},
+        {"src": "{}/NOISY_SRGB_010.png", "tgt": "{}/GT_SRGB_010.png"},
     ],
     ids=lambda members: " ".join(members.values()),
 )
@@ -55,6 +57,9 @@ def test_folders(members, home, out):
         ({"tgt": T, "caption": "a {}", "long_instruction": P}, ALONE, "could each be the prompt"),
         ({"src": S, "tgt": T, "depth": S, "prompt": P}, PAIR | {"depth": S}, "depth is for"),
         ({"image": S, "edit_instruction": P}, {"src": S, "txt": b"do {}"}, "may be the source"),
+        ({"image": S, "prompt": "Add a {}"}, {"src": S, "txt": b"Add a {}"}, "may be the source"),
+        ({"image": T, "edit_image": S, "instruction": P}, PAIR, "not in all sets"),
+        ({"tgt": T, "description": {"text": P}}, ALONE, "description.text is the prompt"),
         ({"video": "{}", "prompt": P}, ALONE, "is missing"),
         ({"id": "{}", "prompt": P}, ALONE, "names no file"),
         ({"src": "old/{}.png", "tgt": T, "prompt": P}, PAIR, "--rename old/=s/"),
@@ -96,6 +101,23 @@ def test_tables_with_different_roles(home, out):
 def test_a_list_of_prompts_is_not_matched_with_pictures_by_their_order(home, out):
     write_files(home, files("{}.png") | {"prompts.txt": "do a\ndo b"})
     check(follow_advice(home, out, "several lines")[0], {"tgt": "{}.png"})
+
+
+def test_each_side_has_a_caption_and_the_targets_counts(home, out):
+    write_files(home, files("{}_day.png", "{}_day.txt", "{}_night.png", "{}_night.txt"))
+    build(home, out, source="{stem}_day", target="{stem}_night")
+    check(out, {"src": "{}_day.png", "tgt": "{}_night.png", "txt": "{}_night.txt"})
+
+
+def test_two_unpaired_domains(home, out):
+    write_files(home, files("trainA/{}.png") | files("trainB/{}.png", stems="xyz"))
+    assert [len(stored(one)) for one in follow_advice(home, out)] == [3, 5]
+
+
+@pytest.mark.parametrize("name", ["pairs.xlsx", "prompts.yaml"])
+def test_a_table_that_cannot_be_read_is_not_passed_over(name, home, out):
+    write_files(home, files("{}.png") | {name: "a: do a"})
+    check(follow_advice(home, out, "Save it as UTF-8 CSV")[0], {"tgt": "{}.png"})
 
 
 def test_a_mistyped_option(home, out):

@@ -105,7 +105,7 @@ class Folder:
         stems = Counter(stem for pattern in pictures for stem in pattern.stems)
         has_source = any(meaning(pattern.name).picture == "source" for pattern in pictures)
         columns: dict[tuple[str, str], InputColumn] = {}
-        for pattern in self._patterns:
+        for pattern in (p for p in self._patterns if p.paths[0] not in self._side_tables):
             shared = sum(stems[stem] > (pattern.kind in PICTURES) for stem in pattern.stems)
             is_apart = bool(stems) and not shared and pattern.stems != {""}
             is_minor = has_source or 4 * len(pattern.stems) < self.count()
@@ -118,8 +118,26 @@ class Folder:
                 column = self._column(pattern, len(pictures) == 1)
                 if not (pictures and column.looks == "array" and not column.meaning.picture):
                     _add_column(columns, column, pattern)
-        own = _one_caption(list(columns.values()), self._patterns)
+        own = self._with_one_caption(list(columns.values()))
         return own + [column for table in self._side_tables.values() for column in table.columns]
+
+    def _with_one_caption(self, columns: list[InputColumn]) -> list[InputColumn]:
+        """Of the captions beside pictures, the target's counts; and `.txt` before `.caption`."""
+        captions = [c for c in columns if (c.name, c.looks) == ("caption", "text")]
+        if len(captions) < 2:
+            return columns
+        self._columns = columns  # for `_resolve`
+        target = RoleChooser(columns, self._choices, self._resolve).selectors.get("target", "")
+        counts = {pattern.text: len(pattern.paths) for pattern in self._patterns}
+
+        def merit(column: InputColumn) -> tuple[bool, bool, int, bool]:
+            start, _, extension = column.selector.rpartition(".")
+            is_of_source = "source" in sides(start)
+            is_of_target = start == target.rpartition(".")[0]
+            return is_of_target, not is_of_source, counts[column.selector], extension == "txt"
+
+        best = max(captions, key=merit)
+        return [column for column in columns if column is best or column not in captions]
 
     def _column(self, pattern: Pattern, is_only_picture: bool) -> InputColumn:
         name = pattern.name
@@ -162,7 +180,7 @@ class Folder:
     ) -> tuple[str, list[InputColumn]] | None:
         kinds: Collection[str | None] = {*FILE_KINDS.values(), None}
         if file == selector and role in ("source", "target", "prompt"):
-            kinds = ("text",) if role == "prompt" else (*PICTURES, "array")
+            kinds = ("text", None) if role == "prompt" else (*PICTURES, "array")
         for pattern in _spellings(file, "txt" if role == "prompt" else "*"):
             regex = pattern_regex(pattern)
             if any(file_kind(path) in kinds for path in filter(regex.fullmatch, self._files)):
@@ -241,16 +259,26 @@ class Folder:
         """Raise if none of a column's files has a target of its stem."""
         target = mapping.roles.get("target", "")
         whole = [row.values for row in rows if row.values.get(target)]
-        for role in ("source", "prompt"):
-            selector = mapping.roles.get(role)
-            if whole and selector and not any(values.get(selector) for values in whole):
-                fixes = [Fix(f"For a set with no {role}", {role: ""})]
-                raise Unclear(
-                    f"{self._label}: no target ({target}) has a {role} ({selector}) of the same "
-                    "stem. Name them with patterns such as '{stem}_0.*', or list them in a table",
-                    fixes if getattr(self._choices, role) is None else [],
-                    [str(column) for column in self._columns],
-                )
+        for name, selector in mapping.selectors.items() if whole else ():
+            is_member = name in ("source", "prompt") or name in mapping.fields
+            if not is_member or any(values.get(selector) for values in whole):
+                continue
+            patterns = self._patterns_around(whole[0]["{stem}"], selector)
+            fixes = [Fix(f"If it is {p}", self._choices.choosing(name, p)) for p in patterns]
+            fixes.append(Fix(f"For a set with no {name}", self._choices.choosing(name, "")))
+            raise Unclear(
+                f"{self._label}: no target ({target}) has a {name} ({selector}) of the same "
+                "stem. Name them with patterns such as '{stem}_0.*', or list them in a table",
+                fixes,
+                [str(column) for column in self._columns],
+            )
+
+    def _patterns_around(self, stem: str, selector: str) -> list[str]:
+        """`X2/{stem}x2.png`, if the selector has the file `X2/0001x2.png` and the stem is 0001."""
+        own = filter(pattern_regex(_patterns_in(selector)[0]).fullmatch, self._files)
+        parts = (path.rpartition(stem) for path in own if stem)
+        patterns = (f"{before}{{stem}}{after}" for before, found, after in parts if found)
+        return [pattern for pattern in itertools.islice(patterns, 2) if pattern != selector]
 
     def _check_shared_prompt(self, mapping: RowMapping, rows: list[Row]) -> None:
         """One text for many samples may well be a list, of which nothing gives the order."""
@@ -311,19 +339,6 @@ def _add_column(columns: dict[Any, InputColumn], column: InputColumn, pattern: P
         columns[key].selector += f"|{column.selector}"
     else:
         columns[(column.selector, "") if key in columns else key] = column
-
-
-def _one_caption(columns: list[InputColumn], patterns: list[Pattern]) -> list[InputColumn]:
-    """Of the captions beside pictures, the target's counts; and `.txt` before `.caption`."""
-    counts = {pattern.text: len(pattern.paths) for pattern in patterns}
-    captions = [column for column in columns if (column.name, column.looks) == ("caption", "text")]
-
-    def merit(column: InputColumn) -> tuple[bool, int, bool]:
-        is_of_source = "source" in sides(column.selector)
-        return not is_of_source, counts[column.selector], column.selector.endswith(".txt")
-
-    best = max(captions, key=merit, default=None)
-    return [column for column in columns if column is best or column not in captions]
 
 
 def _path_of(cell: File) -> str:

@@ -62,7 +62,8 @@ def find_clips(names: Sequence[str], has_rate: bool) -> dict[str, list[str]]:
     wholes = set()
     for name in (name for name in names if file_kind(name) in ("text", "video")):
         folder, _, base = without_extension(name).rpartition("/")
-        wholes.add(posixpath.basename(folder) if meaning(base).text else base)
+        is_for_folder = file_kind(name) == "text" and meaning(base).text
+        wholes.add(posixpath.basename(folder) if is_for_folder else base)
     if not (has_rate or any(name.split("/")[-2] in wholes for name in names if "/" in name)):
         return {}
     clips = {}

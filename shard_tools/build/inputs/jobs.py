@@ -4,11 +4,11 @@ import itertools
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from shard_tools.build.draft import TIE, Choices, FileName, Piece, RowDraft
+from shard_tools.build.draft import Choices, FileName, Piece, RowDraft
 from shard_tools.build.inputs.finder import Finder, Group
 from shard_tools.build.inputs.listing import Listing
 from shard_tools.build.inputs.missing import check_found
@@ -25,8 +25,6 @@ from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.build.write.out_folder import Output
 from shard_tools.cli.console import track
 from shard_tools.workers.engine import Engine
-from wdsloader import DataError
-from wdsloader.limits import LossLimit
 from wdsloader.storage import file_name, redact
 
 _ALIKE_ROWS = 16
@@ -141,12 +139,7 @@ class Input:
         by_root: dict[str, dict[Group, set[str]]] = defaultdict(lambda: defaultdict(set))
         splits: Counter[str | None] = Counter()
         for stream in (stream for stream in self.streams if not stream.pieces):
-            drafts: Iterable[RowDraft] = stream.drafts()
-            if self._most_rows:
-                _check_mostly_whole(
-                    drafts := list(itertools.islice(drafts, self._most_rows)), stream, self.request
-                )
-            for draft in drafts:
+            for draft in itertools.islice(stream.drafts(), self._most_rows):
                 if draft.members and "split" not in stream.mapping.roles:
                     splits[split_of_files(draft.members) or stream.mapping.split] += 1
                 for member, name in draft.members.items():
@@ -225,23 +218,6 @@ def _check_alike(tables: list[Table]) -> None:
         names = " and ".join(file_name(urls[0]) for urls in list(kinds.values())[:5])
         fixes = [Fix(f"For {file_name(urls[0])}", {}, urls) for urls in kinds.values()]
         raise Unclear(f"the tables {names} have different roles: name those to build", fixes)
-
-
-def _check_mostly_whole(drafts: list[RowDraft], stream: Stream, request: Request) -> None:
-    """In a trial, what the survey would find: a reading that loses many rows is not advised."""
-    lost = sum(draft.fault not in (None, TIE) for draft in drafts)
-    for role, member in (("source", "src.*"), ("prompt", "txt")):
-        lacking = sum(not draft.fault and member not in draft.members for draft in drafts)
-        if (
-            role in stream.mapping.roles
-            and role not in request.optional
-            and request.has_default_limit
-        ):
-            if role == "source" and stream.urls and lacking > LossLimit().allowed(len(drafts)):
-                raise Unclear("", [Fix("", {"optional": [*request.optional, role]})])
-            lost = max(lost, lacking)
-    if request.has_default_limit and 3 * lost > len(drafts):
-        raise DataError("too many rows would be rejected")
 
 
 def _group(stream: Stream, member: str) -> Group:

@@ -6,9 +6,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 
-from shard_tools.build.names import split_of
+from shard_tools.build.names import split_beside_training, split_of
 from wdsloader.storage import Storage, is_remote, join
 
 # Files that describe a data set, or index it, and hold no sample.
@@ -29,7 +29,18 @@ def is_bookkeeping(path: str) -> bool:
 
 def for_training(paths: Iterable[str], *, by_file_name: bool) -> tuple[list[str], set[str]]:
     """The paths without those of held-out splits, unless there are no others; and those splits."""
-    splits = {path: split_of(path, by_file_name=by_file_name) or "train" for path in paths}
+    homes = {path: path.rpartition("/")[0] for path in paths}
+    names = {name for home in set(homes.values()) for name in home.lower().split("/")}
+
+    @cache
+    def split_of_folder(home: str) -> str:
+        told = (split_beside_training(name, names) for name in home.split("/"))
+        return split_of(f"{home}/") or next(filter(None, told), "train")
+
+    splits = {
+        path: (by_file_name and split_of(path, by_file_name=True)) or split_of_folder(home)
+        for path, home in homes.items()
+    }
     kept = [path for path, split in splits.items() if split == "train"]
     if not kept:
         return list(splits), set()

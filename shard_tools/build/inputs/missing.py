@@ -79,11 +79,7 @@ def _other_prefixes(
         if not ending and (old or all(own in finder.missing for own in others)):
             yield Fix(purpose, {"rename": {**(choices.rename or {}), old: new}})
         elif selector and not old and re.fullmatch(r"[^{}]+", selector):
-            template = f"{new}{{{selector}}}{ending}"
-            if group.role in ("source", "target", "prompt"):
-                yield Fix(purpose, {group.role: template})
-            else:
-                yield Fix(purpose, {"fields": {**choices.fields, group.role: template}})
+            yield Fix(purpose, choices.choosing(group.role, f"{new}{{{selector}}}{ending}"))
 
 
 def _other_roots(root: str, text: str) -> Iterator[Fix]:

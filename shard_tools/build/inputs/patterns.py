@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from shard_tools.build.names import PICTURES, file_kind, meaning
+from shard_tools.build.names import PICTURES, file_kind, leanings, meaning, sides
 
 _DEEPEST = 4  # of the subfolders that are columns
 _MOST_COLUMNS = 16
@@ -105,8 +105,8 @@ def _is_role(folder: str) -> bool:
 
 
 def _repeat_names(kinds: dict[str, str], depth: int) -> bool:
-    """Whether these folders hold the same names, or equally many bare pictures, and are
-    neither samples nor captioned sets."""
+    """Whether these folders hold the same names or equally many bare pictures, or are named like
+    two sides; and are neither samples nor captioned sets."""
     files = [_parted(path, kind, depth) for path, kind in kinds.items()]
     homes = defaultdict(set)
     for file in files:
@@ -117,10 +117,19 @@ def _repeat_names(kinds: dict[str, str], depth: int) -> bool:
         return False
     if any(_is_role(name.rpartition("/")[2]) for name in shared[:_MOST_COLUMNS]):
         return False
+    first = [file.name for file in files if file.subfolder == files[-1].subfolder][:_MOST_COLUMNS]
+    if _has_both_sides(map(sides, first)):
+        return False
     sizes = Counter(file.subfolder for file in files if file.subfolder)
+    if _has_both_sides(map(leanings, sizes)):
+        return True
     are_even = not texts and len(sizes) <= 3 and len(set(sizes.values())) == 1
     shapes = {re.sub(r"\d+", "0", subfolder) for subfolder in sizes}
     return len(shapes) > 1 and (are_even or 2 * len(shared) >= len(homes))
+
+
+def _has_both_sides(hints: Iterable[set[str]]) -> bool:
+    return {"source", "target"} <= {side for own in hints if len(own) == 1 for side in own}
 
 
 def _parted(path: str, kind: str, depth: int | None) -> _File:
@@ -189,6 +198,14 @@ def _find_affixes(pictures: list[_File], captioned: set[str]) -> None:
         met = met or [reading for reading in own if reading[0] in sources]
         if met:
             file.affix, file.stem = met[0]
+    taken = Counter(file.stem for file in pictures)
+    for file, own in zip(alone, readings, strict=True):
+        # `GT_a_1` went by its prefix, so `NOISY_a_1` must too.
+        joining = [reading for reading in own if reading[1] in samples and taken[reading[1]]]
+        joining = [reading for reading in joining if reading[1] != file.stem]
+        if joining and taken[file.stem] == 1 and file.stem in samples:
+            taken.update({file.stem: -1, joining[0][1]: 1})
+            file.affix, file.stem = joining[0]
     _drop_rare_affixes(pictures, captioned)
 
 
@@ -199,6 +216,8 @@ def _is_named(reading: tuple[Affix, str]) -> bool:
 def _is_sample(stem: str, group: list[tuple[_File, Affix]], captioned: set[str]) -> bool:
     """Whether the pictures that share a stem belong together, unlike `cat_1` to `cat_9`."""
     if not 1 < len(group) <= _MOST_COLUMNS:
+        return False
+    if stem.isalpha() and meaning(stem).picture:  # `cat_original` and `dog_original`
         return False
     if len({file.subfolder for file, _ in group}) > 1:
         return True
@@ -262,10 +281,13 @@ def _patterns(files: list[_File], leading: list[_File], named: Collection[str]) 
                 groups[key._replace(extension=file.extension)].append(file)
     above = {file.above for file in files if file.subfolder}
     columns = Counter(key.subfolder for key, group in groups.items() if group[0].kind in PICTURES)
+    affixes = {key.affix for key, group in groups.items() if group[0].kind in PICTURES}
     patterns = []
     for key, group in groups.items():
         text = _text(key, group[0], above)
         name = _name(key, group[0].kind, columns[key.subfolder])
+        if group[0].kind == "text" and key.affix in affixes - {_NONE} and not meaning(name).text:
+            name = "caption"  # `a_night.txt` beside `a_night.png`
         paths, stems = [file.path for file in group], [file.stem for file in group]
         patterns.append(Pattern(text, name, group[0].kind, key.subfolder, paths, stems))
     return sorted(patterns, key=lambda pattern: pattern.text)

@@ -42,6 +42,7 @@ from wdsloader.storage import file_name, is_remote, join, parent, redact
 
 _PROBED_ROWS = 32
 _MOST_LISTS = 20
+_IN_CACHE = re.compile(r"(^|[/_])cache/")  # what trainers leave beside the pictures
 
 
 @dataclass
@@ -167,7 +168,11 @@ class Recogniser:
                 return Recognised(tars=Tars(urls), tree=tree)
         packed = [name for name in tree.names if is_archive_name(name)]
         pictures = sum(file_kind(name) in PICTURES for name in tree.names)
-        if packed and not tables and pictures <= 1:  # One picture beside archives is a teaser.
+        # `source.zip` stands for a folder, of which a table may give no more than the captions.
+        has_sources = any("source" in sides(name) for name in packed) and not any(
+            "source" in table.chooser(_PROBED_ROWS).roles() for table in tables[:1]
+        )
+        if packed and (has_sources or not tables) and pictures <= 1:  # One picture is a teaser.
             archives = find_archives(root, self._training(packed, by_file_name=True))
             return self._packed(root, archives, [n for n in tree.names if n not in packed])
         return self._tables_or_folder(tree, tables)
@@ -204,6 +209,7 @@ class Recogniser:
         described = {_stem(n) for n in tree.names if file_kind(n) in PICTURES}
         names = [name for name in tree.names if extension_of(name) in (*TABLE_EXTENSIONS, "txt")]
         names = [name for name in names if not (file_kind(name) and _stem(name) in described)]
+        names = [name for name in names if not _IN_CACHE.search(name)]
         lists = [name for name in names if extension_of(name) == "txt"]
         if len(lists) > _MOST_LISTS:  # They are captions.
             names = [name for name in names if extension_of(name) != "txt"]

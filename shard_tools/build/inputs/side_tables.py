@@ -46,6 +46,10 @@ class PictureNames:
         for names in (set(self._stems), set(self._stems.values())):
             counts = Counter(map(posixpath.basename, names))
             self._short |= {base: n for n in names if counts[base := posixpath.basename(n)] == 1}
+        # Spreadsheets and JSON's numbers lose the zeros of `0007`.
+        numbers = {base: base.lstrip("0") or "0" for base in self._short if base.isdecimal()}
+        if len(set(numbers.values())) == len(numbers):
+            self._short |= {number: self._short[base] for base, number in numbers.items()}
 
     def called(self, cell: Any, folder: str) -> str | None:
         """The picture that a cell of a table in `folder` names."""
