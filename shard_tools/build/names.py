@@ -77,11 +77,8 @@ def sides(name: str) -> set[str]:
 
 
 def leanings(name: str) -> set[str]:
-    """As `sides`, with the weaker hints of `hazy_2` and `trainA`. They assign no role."""
-    own = words(name)
-    weak = {RELATIVE_ROLES[word] for word in own if word in RELATIVE_ROLES}
-    weak |= {side for letter, side in (("a", "source"), ("b", "target")) if own[-1:] == [letter]}
-    return sides(name) | weak
+    """As `sides`, with the weaker hints such as that of `hazy_2`. They assign no role."""
+    return sides(name) | {RELATIVE_ROLES[word] for word in words(name) if word in RELATIVE_ROLES}
 
 
 def extension_of(path: str) -> str:

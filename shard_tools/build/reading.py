@@ -34,6 +34,9 @@ def open_input(
     unused = find_unused(reader)
     if reader.streams:
         refusals.check_nothing_lacks(reader, unused, reader.selectors)
+    for stream in reader.streams:  # It comes last, as the unused files may hold the other side.
+        if stream.chooser:
+            stream.chooser.check_target(stream.label)
     return reader, unused
 
 
@@ -68,7 +71,8 @@ def notes_on(reader: Input, survey: Survey, unused: list[Unused]) -> Iterator[st
     if counts["joined"] and not reader.choices.fps:
         folders = counted(counts["joined"], "folder")
         yield f"{folders} of frames got {DEFAULT_FPS} frames a second; --fps sets the rate"
-    for name in dict.fromkeys(name for one in reader.readers for name in one.not_copied):
+    choosers = (one.chooser for one in reader.readers if one.chooser)
+    for name in dict.fromkeys(name for chooser in choosers for name in chooser.not_copied()):
         yield f"the column {name!r} is not copied into the shards; --field NAME={name} copies it"
     yield from (f"not used: {item}" for item in unused[:_UNUSED_NOTED])
     if len(unused) > _UNUSED_NOTED:

@@ -40,16 +40,35 @@ def check_nothing_lacks(input: Input, unused: Sequence[Unused], has: Collection[
     """Raise if the samples have no source, or no prompt, and something unused looks like it."""
     if set(has) <= {"prompt", "key", "split"} and input.choices.target is None:
         _check_prompts_alone(input)
-    for role, looks_like in (("source", _looks_like_sources), ("prompt", _looks_like_prompts)):
-        if role in has or getattr(input.choices, role) is not None or "target" not in has:
-            continue
-        visible = (item for item in unused if not all(map(is_hidden, item.names)))
-        if item := next((item for item in visible if looks_like(item, input)), None):
-            fixes = [*_ways_to_use(input, role, item), Fix(f"For a set with no {role}", {role: ""})]
-            problem = f"no sample has a {role}, and this was not used: {item}"
+    if "target" not in has:
+        return
+    visible = [item for item in unused if not all(map(is_hidden, item.names))]
+    if "source" not in has and input.choices.source is None:
+        _check_no_other_side(input, visible)
+    if "prompt" not in has and input.choices.prompt is None:
+        for item in (item for item in visible if _looks_like_prompts(item, input)):
+            problem = f"no sample has a prompt, and this was not used: {item}"
             if any(map(_is_unread_table, item.names)):
                 problem += ". Save it as UTF-8 CSV, TSV, JSON, JSONL or Parquet"
+            fixes = [
+                *_ways_to_use(input, "prompt", item),
+                Fix("For a set with no prompt", {"prompt": ""}),
+            ]
             raise Unclear(problem, fixes)
+
+
+def _check_no_other_side(input: Input, unused: Sequence[Unused]) -> None:
+    """Beside unused targets, a column that is just called `image` has the sources."""
+    is_assumed = (
+        meaning(input.selectors.get("target", "")).picture == "" and not input.choices.target
+    )
+    for role in ("source", "target") if is_assumed else ("source",):
+        for item in (item for item in unused if _side_of(item) == {role}):
+            fixes = [
+                *_ways_to_use(input, role, item),
+                Fix("For a set with no source", {"source": ""}),
+            ]
+            raise Unclear(f"no sample has a source, and this was not used: {item}", fixes)
 
 
 def _check_prompts_alone(input: Input) -> None:
@@ -70,11 +89,11 @@ def _check_prompts_alone(input: Input) -> None:
                 )
 
 
-def _looks_like_sources(item: Unused, _: Input) -> bool:
+def _side_of(item: Unused) -> set[str]:
     pictures = [n for n in item.names if file_kind(n) in PICTURES or is_archive_name(n)]
     is_plenty = pictures and (item.total != 1 or is_archive_name(pictures[0]))
     found = sides(item.names[0] if item.total else posixpath.basename(item.place))
-    return bool(is_plenty) and "source" in found and "target" not in found
+    return found & {"source", "target"} if is_plenty else set()
 
 
 def _looks_like_prompts(item: Unused, input: Input) -> bool:
@@ -114,10 +133,9 @@ def _ways_to_use(input: Input, role: str, item: Unused) -> Iterator[Fix]:
         f"{folder}/{{{target}.stem}}.{extension}",
         f"{{{target}.parent}}/{{{target}.stem}}.{extension}",
     ]
-    for template in templates[:2] if role == "source" else templates[:0:-1]:
-        yield Fix(
-            f"If each {role} is there, under its target's name", {role: template, "target": target}
-        )
+    own = "source" if role == "target" else "target"
+    for template in templates[:0:-1] if role == "prompt" else templates[:2]:
+        yield Fix(f"If each {role} is there, under its {own}'s name", {role: template, own: target})
 
 
 def check_options_fit(input: Input) -> None:

@@ -55,7 +55,6 @@ class RoleChooser:
         self._name_other_members()
         self._guess_pictures()
         self._name_prompt()
-        self._doubt_lone_picture()
         self._name_columns()
         self._doubt_window()
 
@@ -73,6 +72,20 @@ class RoleChooser:
         roles = {role: chosen[role] for role in ROLES if role in chosen}
         whole, preset = bool(self._choices.conversations), self._preset
         return RowMapping(roles, fields, preset.turns, preset.markup, preset.label, whole)
+
+    def check_target(self, label: str) -> None:
+        """An edit's instruction beside one `image` is likelier about a source than a target."""
+        target, prompt = (self.selectors.get(role, "") for role in ("target", "prompt"))
+        is_assumed = self._choices.target is None and self._is_open("source")
+        is_plain = any(c.selector == target and c.meaning.picture == "" for c in self._columns)
+        is_edit = any(c.selector == prompt and asks_for_edits(c) for c in self._columns)
+        if is_assumed and is_plain and is_edit:
+            fixes = [
+                Fix("If it is the source", {"source": target, "target": ""}),
+                Fix("If it is the target", {"target": target}),
+            ]
+            problem = f"{label}: {prompt} asks for an edit, so {target} may be the source"
+            raise Unclear(problem, fixes, self._found())
 
     def roles(self) -> set[str]:
         """Which of source, target and prompt the columns have, or may have."""
@@ -327,17 +340,6 @@ class RoleChooser:
         # Beside a prompt, a caption is only a column, unless the prompts are a few templates.
         are_templates = not is_edit and 4 * len(set(best.examples)) <= len(best.examples)
         return [best, *(c for c in others if are_templates or c.meaning.text != "caption")]
-
-    def _doubt_lone_picture(self) -> None:
-        """An edit's instruction beside one `image` is likelier about a source than a target."""
-        target, prompt = (self.selectors.get(role, "") for role in ("target", "prompt"))
-        is_assumed = self._choices.target is None and self._is_open("source")
-        is_plain = any(c.selector == target and c.meaning.picture == "" for c in self._columns)
-        is_edit = any(c.selector == prompt and asks_for_edits(c) for c in self._columns)
-        if is_assumed and is_plain and is_edit and "{" not in target:
-            self._doubts.append(f"{prompt} asks for an edit, so {target} may be the source")
-            self.selectors |= {"source": target, "target": ""}
-            self._others.append(("If it is the target", {"source": "", "target": target}))
 
     def _name_columns(self) -> None:
         for column in (column for column in self._columns if not column.is_inner):

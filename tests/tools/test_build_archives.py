@@ -12,8 +12,8 @@ import pytest
 
 import wdsloader as wl
 from shard_tools import build, verify
-from shard_tools.build import builder
 from shard_tools.build.inputs import archives
+from shard_tools.build.write import writing
 from tests.servers import bucket, s3_server  # noqa: F401
 from tests.tools.advice import follow_advice
 from tests.tools.making import (
@@ -117,7 +117,7 @@ def test_a_stream_is_read_once_for_only_what_is_needed_also_after_a_kill(
     others = {f"other/{n}.jpg": picture(n, (200, 200)) for n in range(4)}
     files = {"src.tar.gz": packed("tar.gz", others | FILES), "unrelated.tar.gz": b"junk"}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(builder, "write_shard", lambda *_: 1 / 0)
+        patch.setattr(writing, "write_shard", lambda *_: 1 / 0)
         run(files)
     (pack,) = (tmp_path / "out/.build").glob("*.pack")
     assert pack.stat().st_size == sum(map(len, FILES.values()))

@@ -82,6 +82,12 @@ def test_unused_files_that_could_be_a_role(more, home, out):
     check(follow_advice(home / "t.jsonl", out, "was not used")[0], {"tgt": T} | more)
 
 
+def test_a_plain_image_beside_unused_targets_is_the_source(home, out):
+    members = PAIR | {"tgt": "edited/{}.png"}
+    write_files(home, files(S, members["tgt"]) | {"t.jsonl": jsonl({"image": S, "prompt": P})})
+    check(follow_advice(home / "t.jsonl", out, "was not used")[0], members)
+
+
 def test_one_command_answers_several_doubts(home, out):
     write_files(home, files(S, T) | {"lists/t.jsonl": jsonl({"x": S, "y": T, "z": P})})
     check(follow_advice(home / "lists/t.jsonl", out, "--root")[0], PAIR)

@@ -124,11 +124,14 @@ class Folder:
     def _with_one_caption(self, columns: list[InputColumn]) -> list[InputColumn]:
         """Of the captions beside pictures, the target's counts; and `.txt` before `.caption`."""
         captions = [c for c in columns if (c.name, c.looks) == ("caption", "text")]
-        if len(captions) < 2:
+        if len(captions) < (1 if self._choices.target else 2):
             return columns
         self._columns = columns  # for `_resolve`
         target = RoleChooser(columns, self._choices, self._resolve).selectors.get("target", "")
-        counts = {pattern.text: len(pattern.paths) for pattern in self._patterns}
+        counts = Counter({pattern.text: len(pattern.paths) for pattern in self._patterns})
+        own = target.rpartition(".")[0] + ".txt"  # An option's pattern may be none of ours.
+        if own not in counts and any(map(pattern_regex(own).fullmatch, self._files)):
+            captions.append(InputColumn("caption", own, "text"))
 
         def merit(column: InputColumn) -> tuple[bool, bool, int, bool]:
             start, _, extension = column.selector.rpartition(".")
@@ -136,8 +139,7 @@ class Folder:
             is_of_target = start == target.rpartition(".")[0]
             return is_of_target, not is_of_source, counts[column.selector], extension == "txt"
 
-        best = max(captions, key=merit)
-        return [column for column in columns if column is best or column not in captions]
+        return [*(column for column in columns if column not in captions), max(captions, key=merit)]
 
     def _column(self, pattern: Pattern, is_only_picture: bool) -> InputColumn:
         name = pattern.name

@@ -17,6 +17,7 @@ _BOOKKEEPING = re.compile(
     r"|state\.json|cache-\w+\.arrow|.*(_stats\.json|\.tar\.idx|\.index\.parquet)"
     r"|\._.*|\.ds_store|\.git(attributes|ignore|keep)"
 )
+_CACHED_TABLE = re.compile(r"(^|[/_])cache/.*\.(arrow|parquet|jsonl?)$")  # as trainers leave them
 
 
 def is_hidden(path: str) -> bool:
@@ -24,7 +25,8 @@ def is_hidden(path: str) -> bool:
 
 
 def is_bookkeeping(path: str) -> bool:
-    return bool(_BOOKKEEPING.fullmatch(path.rpartition("/")[2].lower()))
+    name = path.rpartition("/")[2].lower()
+    return bool(_BOOKKEEPING.fullmatch(name) or ("cache/" in path and _CACHED_TABLE.search(path)))
 
 
 def for_training(paths: Iterable[str], *, by_file_name: bool) -> tuple[list[str], set[str]]:

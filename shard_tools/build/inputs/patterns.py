@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from shard_tools.build.names import PICTURES, file_kind, leanings, meaning, sides
+from shard_tools.build.names import PICTURES, file_kind, leanings, meaning, words
 
 _DEEPEST = 4  # of the subfolders that are columns
 _MOST_COLUMNS = 16
@@ -118,17 +118,18 @@ def _repeat_names(kinds: dict[str, str], depth: int) -> bool:
     if any(_is_role(name.rpartition("/")[2]) for name in shared[:_MOST_COLUMNS]):
         return False
     first = [file.name for file in files if file.subfolder == files[-1].subfolder][:_MOST_COLUMNS]
-    if _has_both_sides(map(sides, first)):
+    if _has_both_sides(first):
         return False
     sizes = Counter(file.subfolder for file in files if file.subfolder)
-    if _has_both_sides(map(leanings, sizes)):
+    if _has_both_sides(sizes) or {"a", "b"} <= {word for n in sizes for word in words(n)[-1:]}:
         return True
     are_even = not texts and len(sizes) <= 3 and len(set(sizes.values())) == 1
     shapes = {re.sub(r"\d+", "0", subfolder) for subfolder in sizes}
     return len(shapes) > 1 and (are_even or 2 * len(shared) >= len(homes))
 
 
-def _has_both_sides(hints: Iterable[set[str]]) -> bool:
+def _has_both_sides(names: Iterable[str]) -> bool:
+    hints = map(leanings, names)
     return {"source", "target"} <= {side for own in hints if len(own) == 1 for side in own}
 
 

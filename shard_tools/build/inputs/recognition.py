@@ -42,7 +42,6 @@ from wdsloader.storage import file_name, is_remote, join, parent, redact
 
 _PROBED_ROWS = 32
 _MOST_LISTS = 20
-_IN_CACHE = re.compile(r"(^|[/_])cache/")  # what trainers leave beside the pictures
 
 
 @dataclass
@@ -209,7 +208,6 @@ class Recogniser:
         described = {_stem(n) for n in tree.names if file_kind(n) in PICTURES}
         names = [name for name in tree.names if extension_of(name) in (*TABLE_EXTENSIONS, "txt")]
         names = [name for name in names if not (file_kind(name) and _stem(name) in described)]
-        names = [name for name in names if not _IN_CACHE.search(name)]
         lists = [name for name in names if extension_of(name) == "txt"]
         if len(lists) > _MOST_LISTS:  # They are captions.
             names = [name for name in names if extension_of(name) != "txt"]

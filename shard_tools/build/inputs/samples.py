@@ -18,7 +18,7 @@ class SampleReader:
     def __init__(self, samples: Samples, choices: Choices) -> None:
         self._samples, self._choices = samples, choices
         self.mapping = RowMapping({})
-        self.not_copied: list[str] = []
+        self.chooser: RoleChooser | None = None
 
     def drafts(self) -> Iterator[RowDraft]:
         profile = Profile()
@@ -32,7 +32,8 @@ class SampleReader:
     def _choose(self, profile: Profile) -> None:
         columns = profile.columns()
         chooser = RoleChooser(columns, self._choices, lambda _, name: resolve_among(columns, name))
-        self.mapping, self.not_copied = chooser.mapping("the samples"), chooser.not_copied()
+        self.mapping, self.chooser = chooser.mapping("the samples"), chooser
+        chooser.check_target("the samples")
 
 
 def _rows(samples: Any) -> Iterator[Row]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from shard_tools.build.draft import FilePart, Piece, RowDraft
 from shard_tools.build.inputs.archives import CHUNK_BYTES, Archive
 from shard_tools.build.mapping import RowMapping
+from shard_tools.build.roles import RoleChooser
 from shard_tools.build.write.out_folder import Output
 from shard_tools.tables.formats import Row
 from wdsloader import limits
@@ -29,7 +30,7 @@ class Stream:
     from_text: bool = False  # Its numbers are told by their looks.
     pieces: Callable[[], Iterator[Piece]] | None = None
     urls: Sequence[str] = ()  # of its tables
-    not_copied: Sequence[str] = ()  # columns that fit neither a member nor the index
+    chooser: RoleChooser | None = None  # of a table's roles
 
     def drafts(self) -> Iterator[RowDraft]:
         return self.mapping.drafts(self.rows())

@@ -120,7 +120,7 @@ class Table:
         mapping = replace(chooser.mapping(label), split=self.split)
         from_text = is_text_table(self.urls[0])
         stream = Stream(self.label, mapping, self.rows, self.root, self.base, from_text)
-        stream.urls, stream.not_copied = self.urls, chooser.not_copied()
+        stream.urls, stream.chooser = self.urls, chooser
         if sizes is not None:
             stream.pieces = partial(self._row_groups, sizes, mapping)
         elif is_embedded and not any(column.is_picture and column.form < 2 for column in first):
