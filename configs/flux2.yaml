@@ -8,7 +8,6 @@ resize:
   upscale: false
   rounding: down
   crop: center
-  filter: lanczos
+  filter: lanczos_exact
 frames: {count: 1}
-jpeg_margin: .inf  # as Pillow decodes
 batch_size: 1

@@ -10,6 +10,6 @@ resize:
   nearest: w/h
   stored_unit: 16
   stretch: true
+  filter: lanczos_exact
 frames: {count: 1}
-jpeg_margin: .inf  # as Pillow decodes
 batch_size: 1

@@ -10,10 +10,9 @@ fields:
   source_view:
     member: src
     dtype: uint8
-    resize: &view {type: Area, height: 384, width: 384, unit: 32, stretch: true, filter: lanczos}
+    resize: &view {type: Area, height: 384, width: 384, unit: 32, stretch: true, filter: lanczos_exact}
   reference_views: {member: "ref*", kind: reference, optional: true, dtype: uint8, resize: *view}
-resize: {type: Area, height: 1024, width: 1024, unit: 32, stretch: true, filter: lanczos}
+resize: {type: Area, height: 1024, width: 1024, unit: 32, stretch: true, filter: lanczos_exact}
 patches: {fields: [source_view, reference_views], layout: qwen2_vl, max_pixels: 12845056}
 frames: {count: 1}
-jpeg_margin: .inf  # as Pillow decodes
 batch_size: 1

@@ -15,6 +15,6 @@ resize:
   stored_unit: 8
   rounding: down
   stretch: true
-  filter: lanczos
+  filter: lanczos_exact
 frames: {count: 81, unit: 4}  # add `fps: 16` to bring other clips to the model's rate
 batch_size: 1

@@ -3,6 +3,7 @@
 import io
 from unittest.mock import MagicMock
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -37,7 +38,11 @@ def diffusers():
 def photo(height, width, pan=0):
     picture = Image.open(GOLDEN / "inputs/cat.png").convert("RGB")
     box = (pan, 0, picture.width - 20 + pan, picture.height)
-    return np.asarray(picture.resize((width, height), Image.BICUBIC, box))
+    pixels = np.array(picture.resize((width, height), Image.BICUBIC, box))
+    # Hard edges, as of text, show in which order and in which colours a picture was scaled.
+    squares = np.random.default_rng(0).integers(0, 2, (height // 6, width // 3 + 1, 3), np.uint8)
+    pixels[: height // 6 * 3] = 255 * squares.repeat(3, axis=0).repeat(3, axis=1)[:, :width]
+    return pixels
 
 
 @pytest.fixture(scope="module")
@@ -56,13 +61,14 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="module")
 def clips(tmp_path_factory):
     """A shard, and the first frame of each sample as FFmpeg gives it."""
-    members = {}
+    members, frames = {}, {}
     for key, size in enumerate(CLIP_SIZES):
         data = clip_bytes([photo(*size, pan) for pan in (0, 9)])
         members |= {f"{key}.src.mp4": data, f"{key}.tgt.mp4": data, f"{key}.txt": "keep it"}
-    tar = write_tar(tmp_path_factory.mktemp("clips") / "a.tar", members)
-    frames = {sample["key"]: sample["source"].pixels[:, 0] for sample in wl.read(tar)}
-    return tar, {key: Image.fromarray(f.permute(1, 2, 0).numpy()) for key, f in frames.items()}
+        with av.open(io.BytesIO(data)) as container:
+            frame = next(container.decode(video=0)).to_ndarray(format="rgb24", threads=1)
+        frames[str(key)] = Image.fromarray(frame)
+    return write_tar(tmp_path_factory.mktemp("clips") / "a.tar", members), frames
 
 
 def batches(recipe, data):
@@ -97,7 +103,9 @@ def sources(batch, first="source", others="references"):
 def assert_close(found, expected, levels, per_level=2 / 255):
     for one, other in zip(found, expected, strict=True):
         assert one.shape == other.squeeze().shape
-        assert (one.float() - other.squeeze()).abs().mean() / per_level < levels
+        error = (one.float() - other.squeeze()).abs().mean() / per_level
+        print(f"mean error: {error:.3f}")
+        assert error < levels
 
 
 def test_qwen_image_edit(diffusers, images):

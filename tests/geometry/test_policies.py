@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import wdsloader as wl
 from tests.paths import GOLDEN
@@ -177,3 +178,12 @@ def test_descriptions_leave_out_defaults_and_addresses():
 def test_bad_options_say_what_is_allowed(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize("size", [(31, 47), (90, 100), (20, 75), (75, 20), (60, 33)])
+def test_lanczos_exact_gives_pillows_pixels_at_hard_edges(size):
+    squares = 255 * np.random.default_rng(0).integers(0, 2, (20, 25, 3), np.uint8)
+    picture = Image.fromarray(squares.repeat(3, axis=0).repeat(3, axis=1))
+    found = wl.Stretch(*size, filter="lanczos_exact")(picture)
+    expected = picture.resize(size[::-1], Image.LANCZOS)
+    assert np.abs(np.asarray(found, int) - np.asarray(expected)).mean() < 0.02

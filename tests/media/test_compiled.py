@@ -19,7 +19,8 @@ from wdsloader.media.output import Output, PixelFormat
 from wdsloader.media.resample.render import render
 
 FALLBACKS = {"jpeg": "simplejpeg", "png": "ffmpeg", "webp": "pillow"}
-SMOOTH_FILTERS = [name for name in FILTERS if name != "nearest"]
+ONE_STEP_FILTERS = [name for name in FILTERS if name != "lanczos_exact"]
+SMOOTH_FILTERS = [name for name in ONE_STEP_FILTERS if name != "nearest"]
 FLOATS = PixelFormat("float32", (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
 
 
@@ -86,7 +87,7 @@ def outputs_of(seed, size):
         resized = size if rng.random() < 0.2 else size_of(rng)
         offset = tuple(rng.integers(0, resized).tolist())
         window = tuple(rng.integers(1, np.subtract(resized, offset) + 1).tolist())
-        geometry = Geometry(resized, offset, window, str(rng.choice(FILTERS)))
+        geometry = Geometry(resized, offset, window, str(rng.choice(ONE_STEP_FILTERS)))
         pixels = np.zeros((3, 1, *window), np.float32)
         outputs.append(Output(pixels, geometry, size, FLOATS, bool(rng.integers(2)), box_of(rng)))
     return outputs

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from wdsloader.checks import check_choice, check_int, check_ints, check_names, settle
 from wdsloader.geometry.draws import Draws
-from wdsloader.geometry.geometry import Geometry, Size
+from wdsloader.geometry.geometry import WHOLE, Geometry, Size
 from wdsloader.geometry.scale import Smart, Stretch
 from wdsloader.media.output import ARRAY_DTYPES, Output, PixelFormat
-from wdsloader.media.resample.render import render
+from wdsloader.media.resample.scaling import bind_axis_by_axis
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
@@ -73,10 +74,19 @@ def patch_output(geometry: Geometry, size: Size, frames: int, dtype: str, flip: 
 
 
 def resized_again(view: np.ndarray, geometry: Geometry, dtype: str) -> np.ndarray:
-    """A field's own uint8 (3, F, H, W) view, as an encoder's processor would resize it."""
+    """A field's own uint8 (3, F, H, W) view, as an encoder's processor resizes it: across first."""
     output = patch_output(geometry, view.shape[2:], view.shape[1], dtype, flip=False)
+    draw = partial(
+        bind_axis_by_axis,
+        first_axis=1,
+        box=WHOLE.in_pixels(*output.frame),
+        resized=geometry.size,
+        offset=(0, 0),
+        filter=geometry.filter,
+        format=output.format,
+    )
     for index in range(view.shape[1]):
-        render(view[:, index].transpose(1, 2, 0), output, index)
+        draw(view[:, index].transpose(1, 2, 0), output.pixels[:, index])()
     return output.pixels
 
 

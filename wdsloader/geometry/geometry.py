@@ -6,8 +6,11 @@ from typing import NamedTuple
 Size = tuple[int, int]
 
 PILLOW_FILTERS = ("nearest", "box", "bilinear", "bicubic", "lanczos")
-# The last is torch's `interpolate(mode="bilinear")`, which skips pixels when it shrinks a picture.
-FILTERS = (*PILLOW_FILTERS, "bilinear_aliased")
+# These give another library's pixels, so they get a picture's RGB at its full size.
+# The first is torch's `interpolate(mode="bilinear")`, which skips pixels when it shrinks a picture.
+# The second also takes Pillow's order of the two axes, which shows at hard edges.
+EXACT_FILTERS = ("bilinear_aliased", "lanczos_exact")
+FILTERS = (*PILLOW_FILTERS, *EXACT_FILTERS)
 
 # A rotated picture gets this many mid-grey columns on each side, which tells the model so.
 ROTATION_BORDER = 4

@@ -16,7 +16,14 @@ from wdsloader.geometry.geometry import PILLOW_FILTERS, Geometry, Size
 
 Crop = Literal["center", "top_left", "random"]
 FilterName = Literal[
-    "nearest", "box", "bilinear", "bicubic", "lanczos", "bilinear_aliased", "random"
+    "nearest",
+    "box",
+    "bilinear",
+    "bicubic",
+    "lanczos",
+    "bilinear_aliased",
+    "lanczos_exact",
+    "random",
 ]
 
 CROPS = get_args(Crop)

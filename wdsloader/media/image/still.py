@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from wdsloader.errors import SampleFault
-from wdsloader.geometry.geometry import WHOLE, Box, Geometry, Size
+from wdsloader.geometry.geometry import EXACT_FILTERS, WHOLE, Box, Geometry, Size
 from wdsloader.limits import MAX_PIXELS
 from wdsloader.media.formats import CLIP_FORMATS, Data, identify, looks_like_picture
 from wdsloader.media.image import compiled
@@ -20,7 +20,7 @@ from wdsloader.media.masks import Layers, MaskReader
 from wdsloader.media.orientation import UPRIGHT, turn_upright, upright_size
 from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainBinder
 from wdsloader.media.packing import gunzipped
-from wdsloader.media.resample.render import bind_render, bind_render_file, render
+from wdsloader.media.resample.render import bind_render, bind_render_file, is_one_step, render
 from wdsloader.media.resample.scaling import file_drawing
 
 DEFAULT_JPEG_MARGIN = 1.5
@@ -78,7 +78,7 @@ def plain_jpeg_binder(format: PixelFormat, jpeg_margin: float) -> PlainBinder | 
     def bind(
         data: Data, size: Size, out: np.ndarray, geometry: Geometry, flip: bool, edges: list[float]
     ) -> Any:
-        is_plain = not geometry.rotated and geometry.fill is None and len(out) == 3
+        is_plain = is_one_step(geometry) and geometry.fill is None and len(out) == 3
         if not (is_plain and size[0] * size[1] <= MAX_PIXELS and is_bare(data, size)):
             return None
         shown: tuple[float, float] = size
@@ -196,7 +196,7 @@ def _decode(
 
 def _shrinkage(shown: tuple[float, float], resized: Size, filter: str) -> float:
     """How many times smaller a picture becomes, on the axis where that is least."""
-    if filter in ("nearest", "bilinear_aliased"):  # These pick out single pixels.
+    if filter in ("nearest", *EXACT_FILTERS):  # These need every pixel.
         return 1
     return min(shown[0] / resized[0], shown[1] / resized[1])
 

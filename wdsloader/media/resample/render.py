@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsloader.geometry.geometry import ROTATION_BORDER, Box, Size
+from wdsloader.geometry.geometry import ROTATION_BORDER, Box, Geometry, Size
 from wdsloader.media.formats import Data
 from wdsloader.media.image.colour import to_srgb
 from wdsloader.media.output import BoundCall, Output
@@ -73,6 +73,11 @@ def bind_render(
     return bind_resample(picture, output.pixels[:, 0], box=box, **_window(output, geometry.offset))
 
 
+def is_one_step(geometry: Geometry) -> bool:
+    """Whether a single call of the kernel can draw it."""
+    return not geometry.rotated and geometry.filter != "lanczos_exact"
+
+
 def bind_render_file(
     decoder: object,
     data: Data,
@@ -87,7 +92,7 @@ def bind_render_file(
     windows = []
     for output in outputs:
         out, offset = _fill_margins(output, 0)
-        if output.geometry.rotated or not out.size:
+        if not (is_one_step(output.geometry) and out.size):
             return None
         windows.append((output, out, offset))
     return bind_decoding(decoder, data, size, reduction, windows, as_ycbcr)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import PIL
 
 from wdsloader import stopwatch
 from wdsloader.geometry.geometry import FILTERS, WHOLE, Box, Size
@@ -130,6 +131,10 @@ def bind_resample(
     _check_box(box, height, width)
     _check_window(out, resized, offset, filter, format)
 
+    if filter == "lanczos_exact":
+        axis = _pillows_first_axis(box.size, resized)
+        window = {"resized": resized, "offset": offset, "flip": flip, "format": format}
+        return bind_axis_by_axis(picture, out, axis, box=box, filter="lanczos", **window)
     if backend() == "torch":
         from wdsloader.media.resample.torch_path import resample_levels, store_levels
 
@@ -151,6 +156,52 @@ def bind_resample(
     mix = _RGB_TO_LUMA if channels > len(out) else b""
     window = (out, resized, offset, filter, flip, mix, _encoding(format))
     return functools.partial(_kernel.resample, backend(), planes, *window)
+
+
+def bind_axis_by_axis(
+    picture: np.ndarray,
+    out: np.ndarray,
+    first_axis: int,
+    *,
+    box: Box,
+    resized: Size,
+    offset: Size,
+    filter: str,
+    **writing: Any,
+) -> BoundCall:
+    """`bind_resample` in a chosen order. Levels are clipped in between, so the order shows."""
+    height, width, channels = picture.shape
+    rows, columns = out.shape[1:]
+    if first_axis == 0:
+        between = np.empty((channels, rows, width), np.uint8)
+        first = Box(box.top, 0, box.bottom, width), (resized[0], width), (offset[0], 0)
+        second = Box(0, box.left, rows, box.right), (rows, resized[1]), (0, offset[1])
+    else:
+        between = np.empty((channels, height, columns), np.uint8)
+        first = Box(0, box.left, height, box.right), (height, resized[1]), (0, offset[1])
+        second = Box(box.top, 0, box.bottom, columns), (resized[0], columns), (offset[0], 0)
+
+    def bind(source: np.ndarray, to: np.ndarray, step: Any, **options: Any) -> BoundCall:
+        box, resized, offset = step
+        return bind_resample(
+            source, to, box=box, resized=resized, offset=offset, filter=filter, **options
+        )
+
+    steps = bind(picture, between, first), bind(between.transpose(1, 2, 0), out, second, **writing)
+
+    def run_both() -> None:
+        for step in steps:
+            step()
+
+    return run_both
+
+
+def _pillows_first_axis(size: tuple[float, float], resized: Size) -> int:
+    """Since version 13, Pillow starts with the rows if many more of them go than of the columns."""
+    fewer_rows, fewer_columns = size[0] - resized[0], size[1] - resized[1]
+    if int(PIL.__version__.partition(".")[0]) >= 13 and fewer_rows > max(2 * fewer_columns, 0):
+        return 0
+    return 1
 
 
 def bind_resample_ycbcr(

@@ -24,6 +24,7 @@ _CURVES: dict[str, tuple[float, Callable[[np.ndarray], np.ndarray]]] = {
     "bicubic": (2.0, _bicubic),
     "lanczos": (3.0, lambda x: np.sinc(x) * np.sinc(x / 3) * (np.abs(x) < 3)),
 }
+_CURVES["lanczos_exact"] = _CURVES["lanczos"]  # for RGBA, whose floats no order of the axes changes
 
 # Torch's own uint8 resize is several times faster than weighted sums, but it scales the whole
 # picture, and its 16-bit weights lose accuracy on steep reductions.

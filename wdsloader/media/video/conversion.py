@@ -8,7 +8,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from wdsloader.errors import SampleFault
-from wdsloader.geometry.geometry import WHOLE, Size
+from wdsloader.geometry.geometry import EXACT_FILTERS, WHOLE, Size
 from wdsloader.media.ffmpeg import ffmpeg_faults
 from wdsloader.media.gamut import HDR_TRANSFERS, narrow_gamut, needs_conversion, tone_map
 from wdsloader.media.image.colour import split_layers, to_srgb
@@ -64,6 +64,7 @@ class FrameConverter:
         if (
             self._orientation == UPRIGHT
             and not is_unscaled  # Then it has the colours of `picture`, as its partner has.
+            and geometry.filter not in EXACT_FILTERS
             and frame.format.name in _KERNEL_FORMATS
             and not needs_conversion(frame.color_primaries, frame.color_trc)
             and supports_ycbcr()
