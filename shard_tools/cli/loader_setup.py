@@ -72,7 +72,7 @@ def _look_at_data(options: dict[str, Any]) -> tuple[list[Layout], dict[str, Fiel
         for shards in split_data(options["data"]):
             dataset = Dataset(storage, replace(shards, fields=anything, where=None))
             layouts += dataset.layouts
-            prompt = settle_fields(storage, dataset.label, dataset.table, None)["prompt"]
+            prompt = settle_fields(storage, dataset.table, None)["prompt"]
             if prompt.columns:
                 defaults["prompt"] = prompt  # as `annotate` has mended it
     return layouts, defaults

@@ -71,7 +71,7 @@ class Dataset:
         for one in table.sets:
             _check_sizes(storage, one, cache.datasets)
 
-        fields = settle_fields(storage, self.label, table, shards.fields)
+        fields = settle_fields(storage, table, shards.fields)
         if purpose != "reading":
             self._check_results(storage, shards, fields)
         self.fields = fields = with_encoded_texts(storage, table, fields)

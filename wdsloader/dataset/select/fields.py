@@ -13,24 +13,22 @@ from wdsloader.errors import DataError
 from wdsloader.fields.field import DEFAULT_FIELDS, Field, FieldsOption, parse_fields
 from wdsloader.fields.member_matching import describe_suffixes, find_members, settle_kind
 from wdsloader.legacy.manifests import advice_on_old_index
-from wdsloader.storage import Storage
+from wdsloader.storage import Storage, redact
 
 _REFERENCE = re.compile(r"ref(erence)?s?([_-]?(image|img|video))?[_-]?\d*\..+")
 MENDED_PROMPT = "column:prompt;txt"  # Ready recipes read it from sets that lack the column too.
 _COMPARED_SHARDS = 8  # whose indexes tell where a column `prompt` comes from
 
 
-def settle_fields(
-    storage: Storage, label: str, table: Table, given: FieldsOption | None
-) -> dict[str, Field]:
-    fields = parse_fields(_default_fields(storage, label, table) if given is None else given)
+def settle_fields(storage: Storage, table: Table, given: FieldsOption | None) -> dict[str, Field]:
+    fields = parse_fields(_default_fields(storage, table) if given is None else given)
     return {name: _settled(name, field, table) for name, field in fields.items()}
 
 
-def _default_fields(storage: Storage, label: str, table: Table) -> dict[str, str]:
+def _default_fields(storage: Storage, table: Table) -> dict[str, str]:
     """Source, target and prompt, and the references if there are any."""
     fields = dict(DEFAULT_FIELDS)
-    if _has_mended_prompts(storage, label, table):
+    if _has_mended_prompts(storage, table):
         fields["prompt"] = MENDED_PROMPT
     slots = {slot for layout in table.layouts for slot in layout}
     suffixes = [slot.suffix for slot in slots if slot.kind in ("image", "video", "array")]
@@ -39,7 +37,7 @@ def _default_fields(storage: Storage, label: str, table: Table) -> dict[str, str
     return fields
 
 
-def _has_mended_prompts(storage: Storage, label: str, table: Table) -> bool:
+def _has_mended_prompts(storage: Storage, table: Table) -> bool:
     """A column `prompt` that a shard was built with is one that `build` did not take for `txt`."""
     if "prompt" not in table.columns:
         return False
@@ -50,6 +48,7 @@ def _has_mended_prompts(storage: Storage, label: str, table: Table) -> bool:
     places = table.places([numbers[position] for position in np.unique(spread)])
     mended, as_built = _count_prompts(storage, table, places[table.status(storage, places) == LIVE])
     if mended and as_built and not table.manifest.source:  # Results are built with copies.
+        label = redact(table.shards[numbers[0]].snapshot.folder)
         raise DataError(
             f"{label}: its column 'prompt' has mended prompts, but also texts that `build` did not "
             "take for the prompt. Annotate them as 'caption', and give the loader fields with "
