@@ -44,6 +44,7 @@ def rebuilt(tmp_path):
     return shutil.copytree(FROZEN.parent / "rebuilt", tmp_path / "sets")
 
 
+@pytest.mark.slow
 def test_results_without_stamps_are_kept_until_their_inputs_change(rebuilt):
     data, text, caption = rebuilt / "shards", rebuilt / "text", {"prompt": "column:caption;txt"}
 
@@ -71,6 +72,7 @@ def test_results_without_stamps_are_kept_until_their_inputs_change(rebuilt):
         assert (done.encoded, done.samples, done.version) == (0, 6, 2)
 
 
+@pytest.mark.slow
 def test_embeddings_of_an_unknown_caption_are_computed_again(rebuilt):
     text, prompt = rebuilt / "list-text", {"prompt": "json:prompts"}
     assert len(wl.Loader(text, fields={"emb": "t5"}, batch_size=1)) == 2

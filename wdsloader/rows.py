@@ -84,6 +84,8 @@ def content(value: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 
 def bounds(mask: torch.Tensor) -> tuple[tuple[int, int], ...]:
     """Where the content starts and stops on each axis."""
+    if mask.numel() and mask.all():
+        return tuple((0, length) for length in mask.shape)
     if not mask.any():
         return ((0, 0),) * mask.ndim
     lines = (mask.movedim(axis, 0).reshape(length, -1) for axis, length in enumerate(mask.shape))

@@ -117,8 +117,8 @@ def _advice(input: Any, out: PathOrUrl, given: Mapping[str, Any], doubt: Unclear
     for name in {"optional", "allow"} & changed.keys():
         changed[name] = listed(changed[name])
     named = paths_in(input)
-    call = Call(named and list(map(os.fspath, named)), os.fspath(out), changed)
-    return suggest(call, doubt, _try_out)
+    inputs = None if named is None else [os.fspath(path) for path in named]
+    return suggest(Call(inputs, os.fspath(out), changed), doubt, _try_out)
 
 
 def _try_out(call: Call) -> None:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import os
 import re
 from dataclasses import astuple, replace
 from typing import Any
@@ -149,7 +150,7 @@ class SourceData:
 
     def provenance(self, out: str, encoder: str) -> Provenance:
         shards, storage = self.shards, self.storage
-        places = shards.data if isinstance(shards.data, list | tuple) else [shards.data]
+        places = [shards.data] if isinstance(shards.data, str | os.PathLike) else shards.data
         is_listable = not self.folder and not any(str(one).startswith("pipe:") for one in places)
         return Provenance(
             recipe=self._describe_recipe() | {"encoder": encoder},
@@ -159,7 +160,7 @@ class SourceData:
             versioned=bool(self.folder),
             version=self.table.manifest.number,
             pinned=shards.version is not None,
-            index=shards.index and relative(out, absolute(shards.index)),
+            index=relative(out, absolute(shards.index)) if shards.index else None,
             join=[relative(out, absolute(place)) for place in shards.joined],
             read_columns=list(self.inputs.columns),
             columns=self.table.columns,

@@ -9,19 +9,19 @@ import torch
 from wdsloader.fields.kind import BatchField
 from wdsloader.rows import PATCH_KEYS, bounds, content, contents
 
-Batch = dict[str, Any]
+EncoderBatch = dict[str, Any]
 
 
 def unpadded(
-    batch: Batch, fields: Mapping[str, BatchField], rows: Sequence[int]
-) -> Iterator[tuple[list[int], Batch]]:
+    batch: EncoderBatch, fields: Mapping[str, BatchField], rows: Sequence[int]
+) -> Iterator[tuple[list[int], EncoderBatch]]:
     """These rows, in batches whose fields have one shape. A pattern gives a list for each row.
 
     The rows were planned to have one shape, so there is one batch unless a clip ended early, or
     the resize policy pads.
     """
     names = ["mask", *(f"{name}_mask" for name, field in fields.items() if not field.many)]
-    masks = [batch[name] for name in names if name in batch]
+    masks = [batch[name] for name in names if name in batch and not batch[name].all()]
     alike = defaultdict(list)
     for row in rows:
         alike[tuple(bounds(mask[row]) for mask in masks)].append(row)
@@ -29,7 +29,7 @@ def unpadded(
         yield own_rows, _cropped(_taken(batch, own_rows), fields)
 
 
-def _taken(batch: Batch, rows: list[int]) -> Batch:
+def _taken(batch: EncoderBatch, rows: list[int]) -> EncoderBatch:
     count = len(batch["key"])
     if len(rows) == count:
         return dict(batch)
@@ -48,7 +48,7 @@ def _taken(batch: Batch, rows: list[int]) -> Batch:
     return taken
 
 
-def _cropped(batch: Batch, fields: Mapping[str, BatchField]) -> Batch:
+def _cropped(batch: EncoderBatch, fields: Mapping[str, BatchField]) -> EncoderBatch:
     """A field that the rows lack becomes None."""
     whole = batch.get("mask")
     for name, field in fields.items():
@@ -73,7 +73,7 @@ def _cut(rows: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return content(rows, mask).contiguous()
 
 
-def on_device(value: Any, device: torch.device | None) -> Any:
+def on_device(value: Any, device: torch.device | str | int | None) -> Any:
     if device is None:
         return value
     if isinstance(value, Mapping):

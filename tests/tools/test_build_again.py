@@ -92,6 +92,7 @@ def test_with_nothing_changed_nothing_is_written(table, out, mode):
     assert {path: path.stat().st_mtime_ns for path in out.rglob("*") if path.is_file()} == before
 
 
+@pytest.mark.slow
 def test_varedits_own_loader_finds_only_the_newest_samples(table, out):
     build(table, out, varedit=True)
     edit_table(table, lambda rows: [[*rows[1][:2], "mended", rows[1][3]], *rows[2:]])
@@ -103,6 +104,7 @@ def test_varedits_own_loader_finds_only_the_newest_samples(table, out):
     assert values(out)[key(1)] == "mended"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["overwrite", "append"])
 def test_computed_results_are_not_built_on(table, out, tmp_path, mode):
     build(table, tmp_path / "data")
@@ -123,6 +125,7 @@ def test_an_edit_in_the_middle_of_a_file_is_noticed(tmp_path, out):
     assert bytes(sample["raw"]) == (tmp_path / "in/mask/a.npy").read_bytes()
 
 
+@pytest.mark.slow
 def test_rows_without_keys_keep_theirs_in_any_order_and_none_is_given_again(table, out):
     build(table, out)
     write_files(table.parent, {"img/5b.jpg": picture(90), "new.jpg": picture(91)})
@@ -140,6 +143,7 @@ def test_rows_without_keys_keep_theirs_in_any_order_and_none_is_given_again(tabl
     assert values(out, "column:source_path")[key(6)] == "moved.jpg"
 
 
+@pytest.mark.slow
 def test_renumbered_files_take_their_samples_along(folder, out):
     build(folder, out)
     shard_tools.remove(out, ["p5"])
@@ -150,6 +154,7 @@ def test_renumbered_files_take_their_samples_along(folder, out):
     assert values(out) == {f"p{n}": f"photo {n}" for n in (0, 1, 3, 4, 6, 7)}
 
 
+@pytest.mark.slow
 def test_a_sample_that_returns_is_the_same_but_another_of_its_name_is_not(folder, out, tmp_path):
     build(folder, out)
     shard_tools.annotate(out, [{"key": "p1", "score": 7}, {"key": "p2", "score": 8}])
@@ -166,6 +171,7 @@ def test_a_sample_that_returns_is_the_same_but_another_of_its_name_is_not(folder
     assert build(folder, out, overwrite=True).added == 0
 
 
+@pytest.mark.slow
 def test_a_column_changes_only_where_the_inputs_value_has(table, out):
     build(table, out)
     shard_tools.annotate(out, [{"key": key(n), "score": 5.0} for n in (0, 1, 2)])
@@ -202,6 +208,7 @@ def test_a_removed_sample_stays_out_however_it_comes_again(table, out, mode, pur
     assert values(out) == {key(n): f"edit {n}" for n in (0, 4, 5, 6, 7)} | {key(8): "new"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("numbers", [[2], range(8)], ids=["one", "all"])
 def test_a_new_picture_and_caption_under_its_name_do_not_undo_a_takedown(folder, out, numbers):
     build(folder, out)
@@ -213,6 +220,7 @@ def test_a_new_picture_and_caption_under_its_name_do_not_undo_a_takedown(folder,
     assert any("stayed out" in note and "p2" in note for note in done.notes)
 
 
+@pytest.mark.slow
 def test_of_two_prompts_for_one_pair_only_the_removed_one_stays_out(out):
     (pair,) = pairs(1)
     build([pair | {"prompt": text} for text in "ab"], out)
@@ -230,6 +238,7 @@ def test_appending_a_grown_table_adds_only_its_new_rows(tmp_path, out):
     assert values(out) == {key(n): f"edit {n}" for n in range(10)}
 
 
+@pytest.mark.slow
 def test_other_data_under_the_same_names_is_appended_whole(folder, out):
     write_files(folder, {f"p{n}.txt": "my dog" for n in range(8)})
     build(folder, out)
@@ -238,6 +247,7 @@ def test_other_data_under_the_same_names_is_appended_whole(folder, out):
     assert build(folder, out, append=True).samples == 16
 
 
+@pytest.mark.slow
 def test_a_path_that_every_row_has_names_none(tmp_path, out):
     rows = pairs(4)
     build(write_parquet(tmp_path / "in.parquet", rows[:3]), out)
@@ -245,6 +255,7 @@ def test_a_path_that_every_row_has_names_none(tmp_path, out):
     assert values(out) == {key(n): f"edit {n}" for n in (1, 2, 3)}
 
 
+@pytest.mark.slow
 def test_the_parts_of_a_change_give_the_same_bytes(table, tmp_path):
     for name in "ab":
         build(table, tmp_path / name, shard_samples=2)
@@ -256,6 +267,7 @@ def test_the_parts_of_a_change_give_the_same_bytes(table, tmp_path):
     assert snapshot(tmp_path / "a") == snapshot(tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_a_set_of_tars_that_were_only_indexed_gains_only_what_it_lacks(tmp_path, out):
     build(pairs(3), tmp_path / "built")
     out.mkdir()
@@ -278,6 +290,7 @@ def test_a_set_of_format_2_is_known_to_be_unchanged(released, mode):
     assert snapshot(released[1]) == before
 
 
+@pytest.mark.slow
 def test_a_set_of_format_2_is_brought_up_to_date(released):
     table, out = released
     edit_table(table, lambda rows: [[*rows[1][:2], "mended", rows[1][3]], *rows[2:]])
@@ -291,6 +304,7 @@ def test_a_set_of_format_2_is_brought_up_to_date(released):
     assert values(out, "column:quality") == {key(n): n for n in (1, 2, 6, 7)}
 
 
+@pytest.mark.slow
 def test_a_purge_that_left_no_trace_is_not_undone(released):
     table, out = released
     shard_tools.versions(out, clean=True, keep=1)

@@ -55,6 +55,7 @@ def test_an_appended_key_that_is_taken_gets_its_row(tmp_path):
     check_whole(tmp_path, {"x": "a", "x-1": "b"})
 
 
+@pytest.mark.slow
 def test_appended_columns_fit_the_sets(tmp_path):
     build(rows("a", score=1, tag="x"), tmp_path)
     with pytest.raises(wl.DataError, match="'score' can't hold values of both int64 and string"):
@@ -65,6 +66,7 @@ def test_appended_columns_fit_the_sets(tmp_path):
     assert list(prompts(wl.Shards(tmp_path, where=where)).values()) == ["b"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["append", "overwrite"])
 def test_a_killed_change_leaves_the_old_version_and_is_finished_later(mode, tmp_path, monkeypatch):
     build(rows("a"), tmp_path)
@@ -76,6 +78,7 @@ def test_a_killed_change_leaves_the_old_version_and_is_finished_later(mode, tmp_
     assert "".join(prompts(tmp_path).values()) == {"append": "ab", "overwrite": "b"}[mode]
 
 
+@pytest.mark.slow
 def test_two_appends_at_once_both_arrive(tmp_path, monkeypatch):
     build(rows("a"), tmp_path)
     commit = writing.commit
@@ -107,12 +110,14 @@ def test_overwriting_does_not_disturb_a_running_job(tmp_path):
         assert (again.written, again.version) == (0, 2)
 
 
+@pytest.mark.slow
 def test_overwriting_an_unfinished_build_starts_afresh(tmp_path):
     build(rows("a", "b", "c"), tmp_path, shard_samples=1, part="0/2")
     build(rows("z"), tmp_path, overwrite=True)
     check_whole(tmp_path, {"000000000": "z"})
 
 
+@pytest.mark.slow
 def test_where_takes_a_part_of_a_set_with_its_newest_columns(tmp_path):
     build(write_csv(tmp_path / "in", 6), tmp_path / "all", shard_samples=2)
     annotate(tmp_path / "all", [{"key": f"{n:09d}", "good": n != 4} for n in range(6)])
@@ -128,6 +133,7 @@ def test_where_takes_a_part_of_a_set_with_its_newest_columns(tmp_path):
         build(tmp_path / "in/pairs.csv", tmp_path / "none", where="score > 1")
 
 
+@pytest.mark.slow
 def test_a_set_of_format_1_can_be_appended_to(tmp_path):
     shutil.copytree(ROOT / "tests/data/formats/v1/shards", out := tmp_path / "out")
     old = prompts(out)

@@ -87,6 +87,7 @@ def test_a_sample_that_does_not_decode_leaves_no_gap(tmp_path, out, caplog):
     assert "sample 2: target" in caplog.text
 
 
+@pytest.mark.slow
 def test_text_alone_reads_no_picture(data, out, monkeypatch):
     monkeypatch.setattr("wdsloader.fields.cpu_decoder.CpuDecoder.bind_still", None)
     precompute(data, out, text_encoder, fields={"prompt": "txt"}, batch_size=8)
@@ -94,6 +95,7 @@ def test_text_alone_reads_no_picture(data, out, monkeypatch):
         assert text_of(sample["emb"]) == sample["prompt"]
 
 
+@pytest.mark.slow
 def test_references_alone_and_patches_keep_their_rows(tmp_path, out):
     members = {f"{n}.ref{k}.png": image_bytes(noise(56, 56, n)) for n in range(3) for k in range(2)}
     write_tar(tmp_path / "data/0.tar", members)
@@ -102,6 +104,7 @@ def test_references_alone_and_patches_keep_their_rows(tmp_path, out):
     assert spy.batches[0]["image_grid_row"].tolist() == [0, 0, 1, 1, 2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", [{"0.txt": "x"}, {}], ids=["txt", "no txt"])
 def test_a_sample_without_references_stays_in_a_join_with_theirs(tmp_path, out, prompt):
     picture = image_bytes(noise(16, 16))
@@ -118,6 +121,7 @@ def test_a_batch_axis_that_was_left_on_is_refused_at_once(data, out):
         precompute(data, out, lambda batch: {"tgt": [torch.ones(1, 4, 2, 2)]}, fields={"p": "txt"})
 
 
+@pytest.mark.slow
 def test_max_tokens_gives_small_samples_more_rows(data, out):
     precompute(data, out, spy := Spy(), max_tokens=12)
     rows = {(batch["target"].shape[2], len(batch["key"])) for batch in spy.batches}
@@ -142,6 +146,7 @@ def test_the_files_are_safetensors_of_the_dtype_given(data, out, dtype):
     assert safetensors.torch.load(sample["rate"])["fps"].item() == 10
 
 
+@pytest.mark.slow
 def test_an_encoder_may_reuse_its_memory_and_needs_no_no_grad(data, out):
     buffer, weight = torch.zeros(1, 1), torch.ones(1, requires_grad=True)
 
@@ -224,6 +229,7 @@ def test_a_wrong_result_is_explained(data, out, returned, message):
     assert not [t for t in threading.enumerate() if t.name.startswith("wdsloader-write")]
 
 
+@pytest.mark.slow
 def test_writing_overlaps_with_encoding_and_falls_only_a_little_behind(data, out, monkeypatch):
     spy, add, lags, went_on = Spy(), parts.PartWriter.add, [], threading.Event()
 
@@ -242,12 +248,14 @@ def test_writing_overlaps_with_encoding_and_falls_only_a_little_behind(data, out
     assert 2 <= max(lags) <= 3
 
 
+@pytest.mark.slow
 def test_what_only_training_needs_is_not_baked_in(data, out):
     precompute(data, out, spy := Spy(), prompt_dropout=1.0, resampled=True, pad_to=(9, 64, 64))
     assert all(batch["prompt"][0] for batch in spy.batches)
     assert len(spy.keys) == 21
 
 
+@pytest.mark.slow
 def test_a_data_sets_own_options_count_and_packing_does_not(data, out):
     own = wl.Shards(data, resize=wl.Cover(16, 16), frames=wl.Frames(1), batch_size=5, repeats=2)
     precompute(own, out, spy := Spy(), pack=True, max_tokens=64, tokens=["source", "target"])
@@ -264,6 +272,7 @@ def test_misuse_is_refused(data, out):
         precompute(data, data, vae)
 
 
+@pytest.mark.slow
 def test_repeated_keys_are_all_kept(tmp_path, out):
     write_tar(tmp_path / "data/0.tar", [*triple("a").items(), *triple("a", seed=1).items()])
     precompute(tmp_path / "data", out, vae, batch_size=2)

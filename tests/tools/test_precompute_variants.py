@@ -65,6 +65,7 @@ def test_each_pass_takes_another_variant_with_the_geometry_of_its_pixels(data, o
     assert {bool(row["flipped"]) for rows in cached.values() for row in rows} == {False, True}
 
 
+@pytest.mark.slow
 def test_a_mask_and_references_stay_with_their_variant(tmp_path, out):
     def row(n):
         region = (noise(16, 40, n)[..., :1] > 127).repeat(3, -1) * np.uint8(255)
@@ -86,6 +87,7 @@ def test_a_mask_and_references_stay_with_their_variant(tmp_path, out):
             assert len(one["refs"]) == int(key)
 
 
+@pytest.mark.slow
 def test_only_one_variant_is_read(data, tmp_path):
     def bytes_read(variants):
         precompute(data, out := tmp_path / str(variants), same, fields=PAIR, variants=variants)
@@ -95,6 +97,7 @@ def test_only_one_variant_is_read(data, tmp_path):
     assert bytes_read(4) < 1.2 * bytes_read(1)
 
 
+@pytest.mark.slow
 def test_the_latents_of_a_clip_keep_its_rate(tmp_path, out):
     clip = clip_bytes([noise(32, 32, n) for n in range(5)], fps=12)
     shard_tools.build([{"src": clip, "tgt": clip, "prompt": "x"}], tmp_path / "data", workers=1)
@@ -106,6 +109,7 @@ def test_the_latents_of_a_clip_keep_its_rate(tmp_path, out):
         assert found == [12, True, [32, 32]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", ["json:prompts", "txt"])
 @pytest.mark.parametrize("variants", [1, 3])
 def test_the_prompt_is_that_of_the_embedding(data, tmp_path, variants, prompt):
@@ -120,6 +124,7 @@ def test_the_prompt_is_that_of_the_embedding(data, tmp_path, variants, prompt):
             assert len({row["prompt"] for row in rows}) == variants
 
 
+@pytest.mark.slow
 def test_weights_are_drawn_when_the_captions_are_encoded(data, out):
     fields = {"prompt": wl.Field("json:prompts", weights=[0, 1, 0])}
     precompute(data, out, text_encoder, fields=fields, variants=2)
@@ -130,6 +135,7 @@ def test_weights_are_drawn_when_the_captions_are_encoded(data, out):
         wl.Loader(out, fields=other, batch_size=2)
 
 
+@pytest.mark.slow
 def test_sets_that_were_computed_apart_show_the_same_draw(data, tmp_path):
     for name, member in PAIR.items():
         fn = lambda batch: {member: batch[name].clone()}  # noqa: B023, E731
@@ -139,6 +145,7 @@ def test_sets_that_were_computed_apart_show_the_same_draw(data, tmp_path):
         assert all(row["source"].equal(row["target"]) for row in rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", [{"variants": 3}, {"seed": 1}, {"flip": 0.0}], ids=str)
 def test_sets_that_drew_differently_are_not_joined(data, tmp_path, other):
     recipe = DRAWN | {"fields": PAIR, "variants": 2}
@@ -148,12 +155,14 @@ def test_sets_that_drew_differently_are_not_joined(data, tmp_path, other):
         wl.Loader(wl.Shards(tmp_path / "a", join=[tmp_path / "b"]), fields=PAIR, batch_size=1)
 
 
+@pytest.mark.slow
 def test_pictures_are_not_read_beside_results_of_other_flips(data, out):
     precompute(data, out, lambda b: {"vl": b["source"].mean((2, 3))}, fields=PAIR, flip=0.5)
     with pytest.raises(wl.DataError, match="random crops, flips or windows"):
         wl.Loader(wl.Shards(data, join=[out]), fields=PAIR | {"vl": "vl"}, batch_size=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [False, True])
 def test_variants_of_other_shapes_keep_the_budget_through_a_resume(data, out, pack):
     sizes = wl.OneOf([wl.Cover(4, 4), wl.Cover(8, 8)])
@@ -175,6 +184,7 @@ def test_variants_of_other_shapes_keep_the_budget_through_a_resume(data, out, pa
     assert [b["prompt"] for b in resumed] == [b["prompt"] for b in batches[5:]]
 
 
+@pytest.mark.slow
 def test_a_purge_of_the_data_erases_every_variant(data, out):
     precompute(data, out, both, fields=PAIR | CAPTIONS, variants=3)
     shard_tools.remove(data, ["2"], purge=True)
@@ -183,6 +193,7 @@ def test_a_purge_of_the_data_erases_every_variant(data, out):
     assert shard_tools.verify(out, decode=True, workers=1).faults == []
 
 
+@pytest.mark.slow
 def test_results_of_variants_have_as_many(data, tmp_path):
     precompute(data, tmp_path / "a", same, fields=PAIR, variants=2, **DRAWN)
     precompute(tmp_path / "a", tmp_path / "b", lambda b: {"copy": b["target"]}, fields=PAIR)

@@ -193,7 +193,7 @@ def _new_keys(
 
     def is_taken(key: str) -> bool:
         code = np.uint64(name_hash(key))
-        return key in keys or taken.searchsorted(code) < taken.searchsorted(code, "right")
+        return key in keys or bool(taken.searchsorted(code) < taken.searchsorted(code, "right"))
 
     number = first_number
     for own in given:
