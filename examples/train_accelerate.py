@@ -1,4 +1,4 @@
-"""Hugging Face Accelerate, with gradient accumulation.
+"""Hugging Face Accelerate, with gradient accumulation and a learning rate that falls to zero.
 
     torchrun --nproc-per-node 2 examples/train_accelerate.py DATA CHECKPOINTS
 
@@ -23,7 +23,12 @@ model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters
 
 # The loader splits the data and moves the batches itself, so it needs no prepare().
 loader = wl.Loader(args.data, accumulate=args.accumulate, device=accelerator.device, **OPTIONS)
-accelerator.register_for_checkpointing(loader)
+
+# len(loader) is this rank's batches already, so it isn't divided by the ranks. The scheduler is
+# not prepared either: a prepared one takes a step for every rank.
+steps = args.epochs * len(loader) // args.accumulate
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0.0, 1 - step / steps))
+accelerator.register_for_checkpointing(loader, scheduler)
 
 step = 0
 if finished := sorted(args.checkpoints.glob("step-*")):
@@ -40,8 +45,13 @@ while loader.epoch < args.epochs:
             optimizer.step()
             optimizer.zero_grad()
         show(step + 1, loss, batch)
-        step += accelerator.sync_gradients
-        if accelerator.sync_gradients and step % args.save_every == 0:
+        if not accelerator.sync_gradients:
+            continue
+        step += 1
+        rate = scheduler.get_last_lr()[0]
+        accelerator.print(f"step {step} rate {rate:.6f}\n", end="", flush=True)
+        scheduler.step()
+        if step % args.save_every == 0:
             partial = accelerator.save_state(args.checkpoints / "partial")
             accelerator.wait_for_everyone()
             if accelerator.is_main_process:

@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 examples/train_stateful.py DATA CHECKPOINTS --workers 2
 
-Stop it at any time. Run again with as many ranks and workers, it goes on from the last checkpoint.
+Stop it at any time. Run again with as many workers, it goes on from the last checkpoint.
 """
 
 import torch
@@ -38,7 +38,7 @@ def main() -> None:
             part.load_state_dict(state[name])
 
     for epoch in range(first_epoch, args.epochs):
-        loader.set_epoch(epoch)  # Workers advance their own copies, and never this one.
+        loader.set_epoch(epoch)
         for batch in batches:
             batch |= {name: batch[name].to(device) for name in ("source", "target", "mask")}
             loss = weighted_loss(model, batch)

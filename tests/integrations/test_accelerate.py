@@ -1,5 +1,6 @@
 """Hugging Face Accelerate."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -15,17 +16,22 @@ from tests.integrations.launch import after, keys_of, run_ranks, steps
 
 
 @pytest.mark.slow
-def test_the_example_resumes_mid_epoch_to_the_same_weights(data, tmp_path):
+def test_the_example_resumes_mid_epoch_to_the_same_rates_and_weights(data, tmp_path):
     def run(name, **options):
         command = "train_accelerate.py", data[0], tmp_path / name, "--save-every", 3
-        return steps(run_ranks(*command, **options))
+        output = run_ranks(*command, **options)
+        rates[name] = [float(rate) for rate in re.findall(r"^step \d+ rate (\S+)", output, re.M)]
+        return steps(output)
 
+    rates = {}
     whole = run("whole")
+    assert rates["whole"] == pytest.approx([0.01 * (8 - step) / 8 for step in range(8)])
     assert list(whole) == [(step, rank) for step in range(1, 9) for rank in range(2)]
     assert sorted(keys_of(whole)) == sorted(data[1] * 2)
     run("broken", kill_at=5)
     assert next(iter(run("broken", kill_at=5))) == (4, 0)
     assert run("broken") == after(whole, 6)
+    assert rates["broken"] == rates["whole"][6:]
     weights = [
         load_file(tmp_path / name / "final/model.safetensors") for name in ("whole", "broken")
     ]
