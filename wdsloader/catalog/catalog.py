@@ -191,6 +191,8 @@ def _with_samples(datasets: Sequence[Dataset]) -> list[Dataset]:
         if not dataset.counts.any() and (dataset.weight or not kept or dataset.table.live):
             cause = "no sample meets `where`" if dataset.table.live else "it holds no sample"
             if dataset.holds_out:
+                cause += ". Validation and test rows are left out, unless `where` names `split`"
+            if dataset.holds_out:
                 cause += ". Validation and test rows are left out unless it names `split`."
             raise DataError(f"{dataset.label}: {cause}")
     return kept
