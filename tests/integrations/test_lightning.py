@@ -322,3 +322,17 @@ def test_a_trainer_of_one_device_gets_all_the_data_in_a_job_of_several(data, mon
     assert len(loader) == 3
     lightning.Trainer(accelerator="cpu", devices=1, **QUIET).validate(model, loader, verbose=False)
     assert sorted(model.validations[0]) == data[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["finite", "endless"])
+def test_resuming_from_a_validation_within_an_epoch(data, tmp_path, mode):
+    def run(**options):
+        model, validation = Recorder(), make(data[0], batch_size=14)
+        options |= {"max_steps": 8, "val_check_interval": 2, "num_sanity_val_steps": 0}
+        fit(model, make(data[0], **MODES[mode]), validation, **options)
+        return model.seen
+
+    expected = planned(make(data[0], **MODES[mode]), 8)
+    assert run(saver=keep_all(tmp_path)) == expected
+    assert run(resume=tmp_path / "step=2.ckpt") == expected[2:]

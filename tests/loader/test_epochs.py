@@ -204,6 +204,7 @@ def test_ranks_come_from_the_launcher(images, monkeypatch, variables):
     [
         {"ENVIRONMENT": "BATCH", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"},  # sbatch with no srun
         {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "4000"},
+        {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_STEP_ID": "4294967290"},  # salloc
         {"RANK": "-1", "LOCAL_RANK": "-1"},
     ],
 )

@@ -22,7 +22,7 @@ class RanksDiffer(RuntimeError):
             f"rank {rank} holds another plan than this one, so samples would be lost and "
             f"repeated: {cause}. Give every rank the same data, options and seed, and load the "
             "same state on all: the loader divides the data itself. For a loader that is one "
-            "rank's alone, pass rank=0, world_size=1."
+            "rank's alone, pass rank=0, world_size=1, and for a look at a batch use loader.take(1)."
         )
 
 

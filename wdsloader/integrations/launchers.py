@@ -13,6 +13,7 @@ from wdsloader.integrations.cores import machine_cores, own_cores
 
 _MOST_THREADS = 32  # past this, threads only queue for the interpreter's lock
 _USUAL_RANKS_PER_NODE = 8
+_STEPS_WITHOUT_TASKS = {"4294967290", "4294967291", "4294967292"}  # interactive, batch and extern
 _SHELLS = {"bash", "sh", "dash", "zsh", "fish", "csh", "tcsh", "ksh"}
 
 
@@ -156,6 +157,7 @@ def _is_slurm_task() -> bool:
     node, and on the others the variables of a step that has only mpirun's daemons.
     """
     in_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    in_script |= os.environ.get("SLURM_STEP_ID") in _STEPS_WITHOUT_TASKS
     if "SLURM_PROCID" not in os.environ or in_script or _started_by_mpi():
         return False
     # `srun --pty bash` and salloc give task 0 a shell. An srun in that shell passes this on.
