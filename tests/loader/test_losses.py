@@ -60,6 +60,13 @@ def test_samples_that_a_filter_leaves_out_are_no_loss(tmp_path):
     assert len(make(wl.Shards(write(tmp_path, 20, lacking=18), where=good))) == 1
 
 
+def test_nor_are_bad_samples_that_the_user_excludes(tmp_path, caplog):
+    data = wl.Shards(write(tmp_path, 20, lacking=8), exclude=[str(n) for n in range(12, 20)])
+    assert len(valid_keys(make(data, on_error="raise").plan())) == 12
+    assert not caplog.text
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_small_data_set_of_a_mix_cant_vanish_over_many_epochs(tmp_path, workers):
     large, small = write(tmp_path / "large", 30), write(tmp_path / "small", 4, broken=4)
@@ -78,6 +85,7 @@ def test_a_few_bad_samples_never_end_a_long_run(tmp_path):
     assert loader.stats()["skipped"] > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(("enough", "too_few"), [(4, 3), (0.4, 0.3)])
 def test_max_errors_counts_each_sample_once(tmp_path, workers, enough, too_few):

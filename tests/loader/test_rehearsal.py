@@ -32,6 +32,11 @@ def test_samples_that_the_resize_refuses_count_as_lost(tmp_path, resampled):
         make(tmp_path, resize=AREA, resampled=resampled, on_error="raise")
 
 
+def test_those_that_the_user_excludes_do_not(tmp_path):
+    data = wl.Shards(write(tmp_path, (4, 6)), exclude=[f"0-{n}" for n in range(4, 10)])
+    assert len(valid_keys(make(data, resize=AREA, on_error="raise"))) == 4
+
+
 def test_images_under_a_rule_for_clips_count_as_lost(mixed):
     with pytest.raises(wl.DataError, match="14 of the 23"):
         wl.Loader(mixed[0], frames=wl.Frames([5, 9]), batch_size=2)

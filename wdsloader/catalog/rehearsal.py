@@ -77,7 +77,7 @@ def _refused(data: PlannedSet, places: np.ndarray, stage: int, options: PlanOpti
     passes = np.zeros(len(places), np.int64)
     samples = measured(0, passes, places, data.measure(places, passes, stage), options)
     check_fit(samples, data, options)
-    return places[samples.pixels == 0]
+    return np.setdiff1d(places[samples.pixels == 0], data.dataset.excluded)
 
 
 def _some_places(data: PlannedSet, most_shards: int) -> np.ndarray:

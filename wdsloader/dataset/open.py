@@ -79,9 +79,11 @@ class Dataset:
         check_fields(self.label, table, fields)
 
         self._selection = selection = self._select(storage, table, shards.where)
-        self.counts, self.unusable_counts = selection.counts, selection.unusable_counts
+        self.counts, self.unusable_counts = selection.counts, selection.unusable_counts.copy()
         self.matches = [selection.match(layout) for layout in table.layouts]
         self.excluded = excluded_places(storage, table, self.label, shards.exclude or ())
+        for shard in np.unique(table.locate(self.excluded)[0]).tolist():
+            self.unusable_counts[shard] = len(self._unusable_places(shard))
 
         self.columns = sorted({name for field in fields.values() for name in field.columns})
         self._gatherer = Gatherer(
@@ -183,11 +185,14 @@ class Dataset:
         return self._gatherer.skip(storage, place, turn)
 
     def left_out(self, storage: Storage, shards: Iterable[int]) -> Iterator[Skip]:
-        """The chosen samples of these shards that are unusable."""
+        """The chosen samples of these shards that are unusable, and not excluded."""
         for shard in shards:
-            rows = np.flatnonzero(self.chosen(shard) & ~self.selected(shard))
-            places = (self.starts[shard] + rows).tolist()
+            places = self._unusable_places(shard).tolist()
             yield from filter(None, (self.skip(storage, place) for place in places))
+
+    def _unusable_places(self, shard: int) -> np.ndarray:
+        rows = np.flatnonzero(self.chosen(shard) & ~self.selected(shard))
+        return np.setdiff1d(self.starts[shard] + rows, self.excluded) if len(rows) else rows
 
     def taken_down(self, storage: Storage, places: np.ndarray) -> np.ndarray | None:
         """Which of them were taken down since this version, as of a minute ago at most.
