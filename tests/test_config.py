@@ -185,6 +185,7 @@ def test_files_as_editors_save_them(recipe, saved):
     assert read_config(recipe(saved)) == {"resize": wl.Cover(16, 24), "batch_size": 4}
 
 
+@pytest.mark.slow
 def test_a_file_past_the_limits_is_refused(recipe):
     with pytest.raises(ValueError, match="over 1,048,576 bytes"):
         read_config(recipe("# " + "x" * 2**20))

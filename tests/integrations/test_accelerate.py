@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader
 import wdsloader as wl
 from tests.integrations.launch import after, keys_of, run_ranks, steps
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_example_resumes_mid_epoch_to_the_same_rates_and_weights(data, tmp_path):
     def run(name, **options):
         command = "train_accelerate.py", data[0], tmp_path / name, "--save-every", 3

@@ -141,6 +141,7 @@ def test_all_ranks_see_one_cluster(enter, launcher, sizes):
         assert found == {-(-sum(sizes) // len(sizes))}
 
 
+@pytest.mark.slow
 def test_ray_on_uneven_nodes_delivers_each_sample_once(enter, data):
     seen = []
     for place in places(4, 2):
@@ -149,6 +150,7 @@ def test_ray_on_uneven_nodes_delivers_each_sample_once(enter, data):
     assert sorted(seen) == data[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", [96, 48, 24, 12])
 @pytest.mark.parametrize("launcher", [*COUNT_NODES, *OTHERS, lightning])
 def test_each_of_eight_ranks_gets_twelve_threads(enter, launcher, bound):

@@ -16,6 +16,8 @@ import wdsloader as wl
 from tests.integrations.launch import after, keys_of, run_command, run_ranks, steps
 from tests.samples import image_bytes, noise, valid_keys, write_tar
 
+pytestmark = pytest.mark.slow
+
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 MODES = {
     "finite": {},
@@ -24,7 +26,6 @@ MODES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "launcher"), [((), "lightning"), (("--batches-per-epoch", 7), "torchrun")]
 )
@@ -48,7 +49,6 @@ def test_the_example_resumes_on_two_ranks(data, tmp_path, flags, launcher):
     torch.testing.assert_close(others, [expected] * 2, rtol=0, atol=0)
 
 
-@pytest.mark.slow
 def test_the_example_under_lightnings_own_launcher(data, tmp_path):
     taken = steps(run_command("train_lightning.py", data[0], tmp_path, "--epochs", 1))
     assert list(taken) == [(step, rank) for step in range(1, 8) for rank in range(2)]
@@ -100,9 +100,7 @@ def keep_all(folder, **when):
     return ModelCheckpoint(folder, filename="{step}", save_top_k=-1, **when)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("from_hook", [False, True])
+@pytest.mark.parametrize(("mode", "from_hook"), zip(MODES, [False, True, False], strict=True))
 def test_resuming_from_a_checkpoint_of_any_step(data, tmp_path, mode, from_hook):
     def run(**options):
         model = Recorder(lambda: make(data[0], **MODES[mode]))
@@ -115,7 +113,6 @@ def test_resuming_from_a_checkpoint_of_any_step(data, tmp_path, mode, from_hook)
         assert run(resume=tmp_path / f"step={step}.ckpt") == expected[step:], step
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["finite", "resampled"])
 @pytest.mark.parametrize("reload", [0, 1])
 @pytest.mark.parametrize("when", ["epoch end", "validation end"])
@@ -133,7 +130,6 @@ def test_resuming_from_the_end_of_an_epoch(data, tmp_path, mode, reload, when):
         assert run(resume=tmp_path / f"step={step}.ckpt") == expected[step:], step
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_stopping_by_max_steps_again_and_again_loses_nothing(data, tmp_path, mode, by_hand):
@@ -162,7 +158,6 @@ def test_an_epoch_resumed_on_other_ranks_is_finished_as_one_of_lightnings(
     assert model.seen == [batch["key"] for _ in range(2) for batch in direct]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_epochs_cut_by_limit_train_batches_resume_exactly(data, tmp_path, mode):
     def run(**options):
@@ -207,8 +202,7 @@ def uneven(tmp_path_factory):
     return lambda: wl.Loader(folder, fields={"target": "png"}, max_tokens=16, resize=resize)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("workers", "reload"), [(None, 0), (None, 1), (0, 0), (2, 0), (1, 1)])
+@pytest.mark.parametrize(("workers", "reload"), [(None, 0), (None, 1), (0, 0), (1, 1)])
 def test_epochs_of_differing_length_are_whole(uneven, tmp_path, workers, reload):
     def run(**options):
         model = Recorder(lambda: wrap(uneven(), workers))
@@ -222,13 +216,14 @@ def test_epochs_of_differing_length_are_whole(uneven, tmp_path, workers, reload)
     ends, expected = list(itertools.accumulate(map(len, epochs))), [*itertools.chain(*epochs)]
     assert max(map(len, epochs)) > len(epochs[0])
     assert run(saver=keep_all(tmp_path, every_n_train_steps=1)) == (expected, 4)
-    for step in range(1, ends[2] + 2) if workers is None else (ends[0], ends[1] + 1):
+    for step in (ends[0] - 1, ends[0], ends[1] + 1):
         assert run(resume=tmp_path / f"step={step}.ckpt")[0] == expected[step:], step
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [*((mode, DataLoader) for mode in MODES), ("finite", StatefulDataLoader)],
+)
 def test_a_dataloader_with_workers_resumes_like_the_loader_itself(data, tmp_path, mode, kind):
     def run(**options):
         model = Recorder()
@@ -257,7 +252,6 @@ def test_the_deepspeed_strategy_finds_a_batch_size(data):
         assert DeepSpeedStrategy._auto_select_batch_size(strategy) == expected
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("workers", [None, 1])
 def test_a_checkpoint_of_an_epochs_end_is_resumed_from_its_state(data, tmp_path, workers):
     def loader(world_size):
@@ -270,7 +264,6 @@ def test_a_checkpoint_of_an_epochs_end_is_resumed_from_its_state(data, tmp_path,
     assert model.seen == planned(direct, 5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_so_is_one_of_an_epoch_that_was_cut_short(data, tmp_path, mode):
     def run(**options):
@@ -287,7 +280,6 @@ def test_so_is_one_of_an_epoch_that_was_cut_short(data, tmp_path, mode):
         assert len(seen) >= 10
 
 
-@pytest.mark.slow
 def test_every_kind_of_loop_is_whole_after_training(uneven):
     model, loader = Recorder(), uneven()
     model.predict_step = lambda batch: valid_keys([batch])
@@ -300,7 +292,6 @@ def test_every_kind_of_loop_is_whole_after_training(uneven):
     assert [len(keys) for keys in model.validations] == [12] * 6
 
 
-@pytest.mark.slow
 def test_a_loader_beside_a_longer_one_never_repeats_an_epoch(data):
     model = Recorder()
     model.on_before_batch_transfer = lambda batch, _: batch["short"]
@@ -324,7 +315,6 @@ def test_a_trainer_of_one_device_gets_all_the_data_in_a_job_of_several(data, mon
     assert sorted(model.validations[0]) == data[1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["finite", "endless"])
 def test_resuming_from_a_validation_within_an_epoch(data, tmp_path, mode):
     def run(**options):

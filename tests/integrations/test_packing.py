@@ -10,6 +10,8 @@ from tests.integrations.launch import keys_of, run_ranks, steps
 from tests.paths import ROOT
 from tests.samples import MIXED_SHAPES, triple, write_set, write_tar
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_gradient_equals_that_of_the_same_samples_one_by_one(tmp_path):
     example = runpy.run_path(str(ROOT / "examples/packed_model.py"))
@@ -31,6 +33,5 @@ def test_the_gradient_equals_that_of_the_same_samples_one_by_one(tmp_path):
     torch.testing.assert_close(gradient(packed), gradient(alone))
 
 
-@pytest.mark.slow
 def test_two_ranks_train_on_each_sample_once(data):
     assert sorted(keys_of(steps(run_ranks("train_packed.py", data[0])))) == sorted(data[1])

@@ -54,6 +54,7 @@ def test_both_ranks_learn_of_another_option(job, data, option):
         next(iter(loaders[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_ranks_that_were_each_given_their_own_shards_are_refused(job, data, workers):
     shards = sorted(data[0].glob("*.tar"))
@@ -94,6 +95,7 @@ def test_a_loader_of_one_rank_alone_and_a_look_at_a_batch_trip_nothing(job, data
     assert sorted(seen) == data[1]
 
 
+@pytest.mark.slow
 def test_one_line_may_make_loaders_in_another_order_on_each_rank(job, data):
     sets = [wl.Shards(data[0], where=[("frames", op, 1)]) for op in ("==", ">")]
     loaders = [[make(one) for one in sets[:: 1 - 2 * rank]] for rank in job.ranks()]
@@ -101,6 +103,7 @@ def test_one_line_may_make_loaders_in_another_order_on_each_rank(job, data):
     assert sorted(seen[0] + seen[1]) == data[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [[0, 3, 1, 2], [1, 2, 3, 0]])
 def test_groups_of_the_users_own_may_differ(job, data, order):
     job.size, seen = 4, []
@@ -109,12 +112,14 @@ def test_groups_of_the_users_own_may_differ(job, data, order):
     assert sorted(seen) == sorted(data[1] * 2)
 
 
+@pytest.mark.slow
 def test_a_new_loader_for_each_epoch_trips_nothing_if_a_rank_is_ahead(job, data):
     for _ in job.ranks():
         for epoch in range(2):
             assert list(make(data[0], seed=epoch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_order", [[0, 1], [1, 0]])
 @pytest.mark.parametrize(
     "attempts",

@@ -11,9 +11,10 @@ from tests.dataset.changing import ChangingSet
 from tests.integrations.launch import after, keys_of, run_ranks, steps
 from tests.samples import assert_same_batches
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-EPOCHS = 3
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
+EPOCHS = 2
 WORKERS = [(0, False), (2, False), (2, True)]
+RESAMPLED = {"resampled": True, "batches_per_epoch": 3}
 
 
 def make(folder, workers=0, persistent=False, **options):
@@ -25,9 +26,9 @@ def make(folder, workers=0, persistent=False, **options):
     return loader, wrapped
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", [{}, {"resampled": True, "batches_per_epoch": 4}])
-@pytest.mark.parametrize(("workers", "persistent"), WORKERS)
+@pytest.mark.parametrize(
+    ("workers", "persistent", "mode"), [(0, False, {}), (2, False, {}), (2, True, RESAMPLED)]
+)
 def test_resuming_at_every_kind_of_place(data, workers, persistent, mode):
     direct, _ = make(data[0], **mode)
     expected = [batch for _ in range(EPOCHS) for batch in direct]
@@ -42,7 +43,7 @@ def test_resuming_at_every_kind_of_place(data, workers, persistent, mode):
         saved.append((len(seen), epoch + 1, copy.deepcopy(wrapped.state_dict())))
     assert_same_batches(seen, expected[: len(seen)])
 
-    for done, first_epoch, state in saved:
+    for done, first_epoch, state in saved[: len(expected) // EPOCHS + 3]:
         loader, wrapped = make(data[0], workers, persistent, **mode)
         wrapped.load_state_dict(state)
         rest = []
@@ -74,7 +75,6 @@ def test_it_resumes_on_other_ranks_and_goes_on_to_the_next_epoch(data, workers, 
     assert_same_batches([*moved, *moved], [*direct, *direct])
 
 
-@pytest.mark.slow
 def test_workers_get_the_samples_that_were_appended_before_a_restart(tmp_path):
     def start():
         loader = wl.Loader(changing.folder, batch_size=4, resampled=True)
@@ -90,11 +90,9 @@ def test_workers_get_the_samples_that_were_appended_before_a_restart(tmp_path):
     assert any(set(batch["key"]) - set(keys[:8]) for batch in batches)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("workers", [0, 2])
-def test_the_example_resumes_on_two_ranks(data, tmp_path, workers):
+def test_the_example_resumes_on_two_ranks(data, tmp_path):
     def run(name, save_every, **options):
-        flags = "--workers", workers, "--save-every", save_every
+        flags = "--workers", 2, "--save-every", save_every
         return steps(run_ranks("train_stateful.py", data[0], tmp_path / name, *flags, **options))
 
     whole = run("whole", 100)

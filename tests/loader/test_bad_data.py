@@ -50,6 +50,7 @@ def test_a_failed_sample_is_a_reported_filler_that_shows_a_real_one(tmp_path, ca
     assert loader.stats()["skips"] == {"source is truncated": 2}
 
 
+@pytest.mark.slow
 def test_fillers_keep_the_planned_shape_and_are_the_same_under_workers(tmp_path):
     tar = with_broken(tmp_path, 8, {0, 2, 4, 6, 7})
     planned = [batch["size"][0].tolist() for batch in wl.Loader(tar, batch_size=1).plan()]

@@ -33,6 +33,7 @@ def test_mixed_batches_hold_each_sample_padded_and_masked(mixed):
             assert batch["fps"][row] == (10 if f > 1 else 0)
 
 
+@pytest.mark.slow
 def test_recycled_buffers_leave_nothing_in_the_padding_and_never_change_a_kept_view(mixed):
     def loader():
         return wl.Loader(mixed[0], resize=wl.Area(128, 128), batch_size=2, bucket=False)
@@ -49,6 +50,7 @@ def test_recycled_buffers_leave_nothing_in_the_padding_and_never_change_a_kept_v
         assert np.array_equal(view, expected[number]["source"][1, ::2, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("normalize", [None, (0, 1), ((0.4, 0.5, 0.6), (0.2, 0.3, 0.25))])
 def test_floats_are_the_normalised_levels(images, dtype, normalize):

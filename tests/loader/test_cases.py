@@ -10,6 +10,8 @@ import torch
 import wdsloader as wl
 from tests.paths import CASES, SHARED
 
+pytestmark = pytest.mark.slow
+
 _PUBLIC = SHARED / "cases/expected.json"
 _ALL = [(CASES, case) for case in json.loads((CASES / "expected.json").read_text())["cases"]]
 if _PUBLIC.exists():

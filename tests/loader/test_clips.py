@@ -40,6 +40,7 @@ def test_frame_selection(tmp_path, frames, expected, fps):
     assert batch["fps"].item() == pytest.approx(fps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pick", ["random_start", "random"])
 def test_random_picks_are_shared_and_vary_with_the_seed(tmp_path, pick):
     clip, seen = clock_clip(20), set()

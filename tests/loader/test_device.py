@@ -27,6 +27,7 @@ def tar(tmp_path):
     return write_tar(tmp_path / "a.tar", members)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.uint8])
 def test_staged_batches_equal_the_hosts(tar, monkeypatch, device, dtype):

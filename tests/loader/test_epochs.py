@@ -23,7 +23,10 @@ BATCHING = [{"batch_size": 3}, {"max_tokens": 24}]
 
 
 @pytest.mark.parametrize("batching", BATCHING)
-@pytest.mark.parametrize(("world_size", "accumulate"), [(1, 1), (2, 2), (5, 1), (32, 1)])
+@pytest.mark.parametrize(
+    ("world_size", "accumulate"),
+    [(2, 2), *(pytest.param(ranks, 1, marks=pytest.mark.slow) for ranks in (1, 5, 32))],
+)
 def test_ranks_share_each_sample_once_in_equal_steps(mixed, batching, world_size, accumulate):
     folder, keys = mixed
     options = {"world_size": world_size, "accumulate": accumulate, **batching, **RANDOM}
@@ -46,6 +49,7 @@ def test_stored_order(mixed):
     assert valid_keys(wl.Loader(folder, batch_size=4, shuffle=False, bucket=False)) == keys
 
 
+@pytest.mark.slow
 def test_threads_and_prefetch_change_nothing_but_the_seed_does(mixed):
     def run(**options):
         return list(wl.Loader(mixed[0], batch_size=3, **RANDOM, **options))
@@ -54,6 +58,7 @@ def test_threads_and_prefetch_change_nothing_but_the_seed_does(mixed):
     assert valid_keys(run(seed=1)) != valid_keys(run())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode", [*BATCHING, {"batch_size": 2, "resampled": True, "batches_per_epoch": 7}]
 )
@@ -97,7 +102,8 @@ def test_the_position_moves_only_with_batches_that_are_handed_over(images):
     assert_same_batches(loader, second)
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(("saved_at", "first_epoch"), [(2, 0), (4, 1), (5, 1), (5, 0), (6, 1)])
 def test_the_usual_loop_trains_no_epoch_twice_after_a_resume(
     images, workers, saved_at, first_epoch
@@ -113,7 +119,8 @@ def test_the_usual_loop_trains_no_epoch_twice_after_a_resume(
     assert_same_batches(rest, batches[saved_at + 1 :])
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("saved_at", [1, 2])
 def test_so_does_one_that_loads_the_state_after_set_epoch(images, workers, saved_at):
     options = {"batch_size": -(-len(images[1]) // 3)}
@@ -167,6 +174,7 @@ def test_a_state_names_what_changed_and_survives_a_move(tmp_path):
     assert len(valid_keys(changed)) == 21
 
 
+@pytest.mark.slow
 def test_weighted_mixing(images, mixed):
     sets = [wl.Shards(images[0], name="a", weight=3), wl.Shards(mixed[0], name="b", weight=1)]
     loader = wl.Loader(
@@ -182,6 +190,7 @@ def test_weighted_mixing(images, mixed):
         wl.Loader(sets, batch_size=8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variables",
     [
@@ -199,6 +208,7 @@ def test_ranks_come_from_the_launcher(images, monkeypatch, variables):
     assert_same_batches(wl.Loader(images[0], batch_size=2), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variables",
     [
@@ -214,6 +224,7 @@ def test_a_script_that_runs_alone_gets_all_the_data(images, monkeypatch, variabl
     assert sorted(valid_keys(wl.Loader(images[0], batch_size=2))) == images[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variables",
     [

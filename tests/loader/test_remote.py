@@ -12,6 +12,8 @@ import wdsloader as wl
 from tests.samples import MIXED_SHAPES, assert_same_batches, valid_keys, write_set
 from tests.servers import HttpServer, bucket, s3_server  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"resize": wl.Area(32, 32, crop="random"), "batch_size": 3}
 
 
@@ -33,7 +35,6 @@ def assert_as_local(batches, folder):
 
 
 @pytest.mark.parametrize("name", ["set/manifest.json", "set", "set/shard-{000..002}.tar"])
-@pytest.mark.slow
 def test_a_quarter_of_the_requests_may_fail(folder, name):
     with HttpServer(folder.parent, failing=0.25) as server:
         with wl.Loader(
@@ -55,7 +56,6 @@ def test_ranks_together_fetch_each_byte_about_once(folder):
 
 
 @pytest.mark.parametrize(("workers", "method"), [(0, None), (2, "fork"), (1, "spawn")])
-@pytest.mark.slow
 def test_s3(folder, s3_server, bucket, workers, method):  # noqa: F811
     s3_server.upload(folder, f"{bucket}/set")
     with wl.Loader(f"{bucket}/set", storage_options=s3_server.options, **OPTIONS) as loader:
@@ -69,10 +69,11 @@ def test_an_outage_raises_without_the_secret_and_the_run_can_go_on(folder):
     with HttpServer(folder) as server:
         url, transfer = f"{server.url}/manifest.json?signature=SECRET", wl.Transfer(retries=1)
         with wl.Loader(url, transfer=transfer, prefetch_bytes=1, **OPTIONS) as loader:
-            batches = list(itertools.islice(loader, 2))
+            stream = iter(loader)
+            batches = list(itertools.islice(stream, 2))
             server.failing, server.faults = 1, ["503"]
             with pytest.raises(wl.DataError, match=r"shard-\d+\.tar.*503") as raised:
-                batches.extend(loader)
+                batches.extend(stream)
             server.failing = 0
             batches.extend(loader)
     assert "SECRET" not in f"{raised.value} {batches}"
@@ -88,7 +89,6 @@ def test_a_break_ends_every_thread_even_while_the_server_stalls(folder):
         assert {thread.name for thread in set(threading.enumerate()) - before} <= {"test-server"}
 
 
-@pytest.mark.slow
 def test_a_dead_mount_is_named_and_the_run_can_go_on(folder, monkeypatch, caplog):
     pread, alive = os.pread, threading.Event()
     transfer = wl.Transfer(timeout=0.5)

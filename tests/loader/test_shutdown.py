@@ -14,6 +14,8 @@ import wdsloader as wl
 from wdsloader.runtime.feed import Feed, Resources
 from wdsloader.runtime.report import Reporter
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import sys, torch, wdsloader as wl
 loader = wl.Loader(sys.argv[1], resize=wl.Cover(128, 128), batch_size=4, resampled=True)

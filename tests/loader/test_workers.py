@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader
 import wdsloader as wl
 from tests.samples import assert_same_batches, valid_keys
 
+pytestmark = pytest.mark.slow
+
 
 def make(folder, **options):
     policy = wl.Area(96, 96, crop="random")
@@ -33,7 +35,6 @@ def test_workers_give_the_same_batches_and_follow_the_parent(mixed, workers, met
     assert_same_batches(wrapped, first[3:])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "persistent"), [(1, False), (2, False), (2, True)])
 @pytest.mark.parametrize("mode", [{}, {"resampled": True, "batches_per_epoch": 3}])
 def test_workers_go_on_to_the_next_epoch_by_themselves(images, workers, persistent, mode):
