@@ -27,5 +27,5 @@ def run_facts(loader: Loader) -> dict[str, Any]:
         "ranks_per_node": cluster.ranks_per_node,
         "accumulate": cluster.accumulate,
         "endless": options.is_endless,
-        "data_samples": sum(selection.size for selection in planner.selections),
+        "data_samples": sum(data.size for data in planner.sets),
     }

@@ -249,7 +249,7 @@ class ChangingRun:
             self.resume(sets, rng.choice([0, 1, 2, 3, 7]))
             if self.epoch and not self.resampled:  # The epoch must end with all sets listed.
                 self.state, self.delivered = saved[0], defaultdict(Counter, saved[1])
-        # A pass is finished once nothing that is selected is left, so later ones count from here.
+        # A stream's pass ends once nothing that is selected is left, so the open ones count.
         plan = planner(self.sets, batch_size=1, resampled=self.resampled)
         start = plan.decode(self.state, new_mix=True).start if self.state else plan.start(0).start
         open_passes = [own.pass_number for own in start.progress]

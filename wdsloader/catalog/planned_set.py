@@ -48,6 +48,7 @@ class PlannedSet(PlanSet):
         self.measurer, self._number, self._reporter = measurer, number, reporter
         self._passed_over: str | None = None  # the first unusable sample, and why
         self._identities: dict[int, str] = {}
+        self._selections: dict[str, np.ndarray] = {}
 
     def identity(self, shards: int) -> str:
         if shards not in self._identities:
@@ -55,6 +56,11 @@ class PlannedSet(PlanSet):
         return self._identities[shards]
 
     def selected_by(self, filter: str) -> np.ndarray:
+        if filter not in self._selections:
+            self._selections[filter] = self._select(filter)
+        return self._selections[filter]
+
+    def _select(self, filter: str) -> np.ndarray:
         """The present version stands in for one that is gone, and then the present filter."""
         where, version = json.loads(filter, object_hook=_read_date)
         for tried in (version, self.dataset.version):

@@ -37,7 +37,7 @@ class Batches:
     real: np.ndarray
     shape: np.ndarray  # before pad_to
     pixels: np.ndarray
-    home: np.ndarray  # the node whose window it came from
+    node: np.ndarray  # the one whose window it came from
 
     def __len__(self) -> int:
         return len(self.first)
@@ -92,12 +92,12 @@ class Batches:
 _BY_BATCH = [field.name for field in fields(Batches)][2:]
 
 
-def assemble(samples: Samples, members: np.ndarray, rows: np.ndarray, home: np.ndarray) -> Batches:
+def assemble(samples: Samples, members: np.ndarray, rows: np.ndarray, node: np.ndarray) -> Batches:
     """Batches of `rows` successive members each."""
     first = run_starts(rows)
     shape = np.maximum.reduceat(samples.size.take(members, axis=0), first)
     pixels = np.add.reduceat(samples.pixels[members], first)
-    return Batches(samples, members, first, rows, rows, shape, pixels, home)
+    return Batches(samples, members, first, rows, rows, shape, pixels, node)
 
 
 def joined(parts: Sequence[Batches]) -> Batches:
@@ -140,4 +140,4 @@ def filled(batches: Batches, slots: int, full_rows: np.ndarray) -> Batches:
     shape = batches.shape.copy()
     shape[is_empty] = samples.size[repeat[is_empty]]
     pixels = np.where(is_empty, 0, batches.pixels)
-    return Batches(samples, members, run_starts(rows), rows, real, shape, pixels, batches.home)
+    return Batches(samples, members, run_starts(rows), rows, real, shape, pixels, batches.node)

@@ -14,7 +14,7 @@ _GOLDEN_RATIO = 0x9E3779B9  # of 2**32
 
 def step_order(
     cost: np.ndarray,
-    home: np.ndarray,
+    node: np.ndarray,
     short: np.ndarray,
     slots: int,
     options: PlanOptions,
@@ -30,7 +30,7 @@ def step_order(
         level = _cost_classes(cost, slots, options.pack)
     level[short] = level.max() + 1
 
-    group = level * (home.max() + 1) + home
+    group = level * (node.max() + 1) + node
     order = stable_order(group)
     order = order[stable_order(level[order] << 32 | spread(run_lengths(group[order])))]
     if balance:
@@ -60,21 +60,21 @@ def _cost_classes(cost: np.ndarray, slots: int, packed: bool) -> np.ndarray:
     return len(ceilings) - 1 - np.searchsorted(ceilings, cost)
 
 
-def rank_order(home: np.ndarray, step_slots: StepSlots, accumulate: int) -> np.ndarray:
+def rank_order(node: np.ndarray, step_slots: StepSlots, accumulate: int) -> np.ndarray:
     """Reorder whole steps of batches so that rank r takes places r * accumulate onwards of each.
 
-    A batch goes to its home node while that has room, and otherwise to any free slot.
+    A batch goes to the node of its window while that has room, and otherwise to any free slot.
     """
     slots, per_node = step_slots
-    step_start = np.arange(len(home)) // slots * slots
-    wish = step_start + home * per_node
+    step_start = np.arange(len(node)) // slots * slots
+    wish = step_start + node * per_node
     order = stable_order(wish)
     turn = places(run_lengths(wish[order]))
     place = wish[order] + turn
-    at_home = (turn < per_node) & (place < step_start + slots)
+    has_room = (turn < per_node) & (place < step_start + slots)
     placed = np.full(len(order), -1)
-    placed[place[at_home]] = order[at_home]
-    placed[placed < 0] = order[~at_home]
+    placed[place[has_room]] = order[has_room]
+    placed[placed < 0] = order[~has_room]
     # A node's ranks take its batches in turn, so that none gets all the costly ones.
     slot = np.arange(slots)
     turns = np.argsort(np.lexsort((slot % accumulate, slot // per_node)))

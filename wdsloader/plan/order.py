@@ -95,4 +95,6 @@ def shuffled_pieces(count: int, key: int) -> np.ndarray:
 
 
 def are_set(bits: np.ndarray, place: np.ndarray) -> np.ndarray:
-    return (bits[place >> 3] << (place & 7).astype(np.uint8)) >= 128
+    """Of bits as `np.packbits` gives them, where the highest of each byte comes first."""
+    byte, bit = bits[place >> 3], (place & 7).astype(np.uint8)
+    return (byte << bit) >= 128

@@ -89,7 +89,7 @@ class Planner(Rounds):
         return at
 
     def _samples_of_pass(self) -> int:
-        return sum(selection.size * selection.data.repeats for selection in self.selections)
+        return sum(data.size * data.repeats for data in self.sets)
 
     def _estimated_steps(self, at: Position) -> int:
         """To the end of a finite epoch. It is exact where `is_regular`."""
@@ -147,8 +147,14 @@ class Planner(Rounds):
 
     def shapes(self, epoch: int, position: Position | None = None) -> list[tuple[int, ...]]:
         """All ranks' distinct batch shapes in an epoch, or in a nominal pass if endless."""
-        runs = self.rest_of_epoch(self.start(epoch, position))
+        if position is None or epoch != position.epoch or not self._is_costly_to_rewind(position):
+            position = self.start(epoch, position)
+        runs = self.rest_of_epoch(position)
         return sorted({shape for run in runs for shape in run.batches.shapes(self.options)})
+
+    def _is_costly_to_rewind(self, at: Position) -> bool:
+        """In the epoch in which a stream was resumed, that takes planning the whole run again."""
+        return bool(self.epoch_steps) and at.epoch > 0 and at.epoch_start is None
 
     # States
 

@@ -37,7 +37,7 @@ class RoundStart:
     micro: int  # Above 0 if a change came in the middle of a step. The round then only ends that.
     slots: StepSlots  # They outlive a change of nodes, so that each step keeps its samples.
     progress: tuple[Progress, ...]  # of each data set
-    dealt: int = 0  # the turns that the data sets' `Shares` have dealt, in this epoch or stream
+    dealt: int = 0  # the units that the data sets' `Shares` have dealt, in this epoch or stream
     mean: LossMean = field(default_factory=LossMean)
     absent: tuple[SavedSet, ...] = ()  # data sets that have left the list, and may come back
 

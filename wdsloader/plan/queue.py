@@ -1,12 +1,11 @@
 """A data set's undelivered samples, in their order."""
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from wdsloader.errors import DataError
-from wdsloader.plan.order import Pieces, are_set
+from wdsloader.plan.order import are_set
 from wdsloader.plan.ordering import ranges, run_starts
 from wdsloader.plan.progress import PASS, Progress
 from wdsloader.plan.samples import Samples, check_fit, concatenated, measured
@@ -18,46 +17,22 @@ _FEWEST_DONE = 4096
 _MOST_UNUSABLE = 2**20  # in a row
 
 
-class Selection:
-    """A data set's pieces, and how many samples each has. All rounds and stages share it."""
-
-    def __init__(self, number: int, data: PlanSet) -> None:
-        self.number, self.data = number, data
-        self.pieces = Pieces(data.rows)
-        self.counts = self.pieces.count(data.selected)
-        self.size = int(self.counts.sum())
-        self._earlier: dict[str, np.ndarray] = {}
-
-    @cached_property
-    def typical_piece(self) -> int:
-        """The samples in the piece of a random sample."""
-        return int((self.counts**2).sum()) // max(self.size, 1)
-
-    def size_of(self, shards: int) -> int:
-        return int(self.counts[: self.pieces.in_shards(shards)].sum())
-
-    def selected_by(self, filter: str) -> np.ndarray:
-        if filter not in self._earlier:
-            self._earlier[filter] = self.data.selected_by(filter)
-        return self._earlier[filter]
-
-
 class Pass:
     """What is left of one pass. `number` counts from the first that `progress` has open."""
 
-    def __init__(self, selection: Selection, progress: Progress, number: int) -> None:
-        pieces, order = selection.pieces, progress.order_of(progress.pass_number + number)
+    def __init__(self, data: PlanSet, progress: Progress, number: int) -> None:
+        pieces, order = data.pieces, progress.order_of(progress.pass_number + number)
         self._pieces, self._ahead = pieces, progress.ahead
         self._key = order.key(progress.pass_number + number)
         self._order = pieces.shuffled(order.shards, self._key)
         self._lengths = pieces.length[self._order]
         self._starts = number * PASS + run_starts(self._lengths)  # as indexes
 
-        self._wanted, counts = selection.data.selected, selection.counts
+        self._wanted, counts = data.selected, data.counts
         if number == 0 and progress.earlier:
             for filter, done in progress.earlier:
                 passed = pieces.bits_of(self._order[self._starts < done])
-                self._wanted = self._wanted & ~(passed & selection.selected_by(filter))
+                self._wanted = self._wanted & ~(passed & data.selected_by(filter))
             counts = pieces.count(self._wanted)
         # By piece: the samples that have yet to be delivered, and whether any that were delivered
         # are no longer selected.
@@ -122,20 +97,24 @@ class Queue:
     """
 
     def __init__(
-        self, selection: Selection, progress: Progress, options: PlanOptions, stage: int
+        self, number: int, data: PlanSet, progress: Progress, options: PlanOptions, stage: int
     ) -> None:
-        self._selection, self._options, self._stage = selection, options, stage
+        self._dataset, self._data, self._options, self._stage = number, data, options, stage
         self.progress = progress
         self._passes: dict[int, Pass] = {}
         self._slide()
-        self._number = 0  # of the pass that it reads on in
+        self._open_pass = 0  # of the pass that it reads on in
         self._ready: Samples | None = None
         self._counted = np.zeros(0, np.int64)  # where in `_ready` those that count are
 
     def _slide(self) -> None:
         """Leave the finished passes behind, and move `done` as far as it goes."""
         progress, finished = self.progress, 0
-        while finished < progress.passes_begun and not self._pass(finished).left:
+        may_finish = progress.passes_begun
+        if not self._options.resampled:
+            # An epoch's last pass stays open, in case a wider filter finds more in it.
+            may_finish = min(may_finish, self._data.repeats - progress.repeated - 1)
+        while finished < may_finish and not self._pass(finished).left:
             finished += 1
         if finished:
             self.progress, self._passes = progress.after_passes(finished), {}
@@ -146,24 +125,23 @@ class Queue:
 
     def _pass(self, number: int) -> Pass:
         if number not in self._passes:
-            self._passes[number] = Pass(self._selection, self.progress, number)
+            self._passes[number] = Pass(self._data, self.progress, number)
         return self._passes[number]
 
     def left_of_epoch(self) -> int:
         """Of a finite one, before any are taken."""
         progress = self.progress
-        passes = max(self._selection.data.repeats - progress.repeated, 0)
+        passes = max(self._data.repeats - progress.repeated, 0)
         begun = min(passes, progress.passes_begun)
-        whole_pass = self._selection.size_of(progress.orders[-1].shards)
-        return (
-            sum(self._pass(number).left for number in range(begun)) + (passes - begun) * whole_pass
-        )
+        whole_pass = self._data.size_of(progress.orders[-1].shards)
+        left_of_begun = sum(self._pass(number).left for number in range(begun))
+        return left_of_begun + (passes - begun) * whole_pass
 
     def left_of_pass(self, exact_up_to: int) -> int:
         """Of the pass that the next sample belongs to. A higher count may be too high."""
         next_index = int(self.peek(1).index[-1])
         number = next_index // PASS
-        unread = self._pass(number).left if number == self._number else 0
+        unread = self._pass(number).left if number == self._open_pass else 0
         if unread and len(self._counted) + unread <= exact_up_to:
             self._read(unread)
             unread = 0
@@ -171,14 +149,15 @@ class Queue:
         return unread + int(self._ready.index[self._counted].searchsorted((number + 1) * PASS))
 
     def peek(self, count: int) -> Samples:
+        """The next `count` samples, and in a stream the unusable ones among them."""
         in_vain = 0
         while (had := len(self._counted)) < count:
             in_vain += self._read(max(count - had, min(in_vain, 2**14)))
             if len(self._counted) > had:
                 in_vain = 0
-            elif in_vain > min(2 * self._selection.size + 64, _MOST_UNUSABLE):
+            elif in_vain > min(2 * self._data.size + 64, _MOST_UNUSABLE):
                 raise DataError(
-                    f"data set {self._selection.data.name!r}: resize or frames refuses "
+                    f"data set {self._data.name!r}: resize or frames refuses "
                     f"{in_vain:,} samples in a row. Change them, or leave those out with where="
                 )
         assert self._ready
@@ -195,19 +174,18 @@ class Queue:
         """Measure at least so many more samples, and say how many."""
         parts: list[tuple[np.ndarray, np.ndarray]] = []
         while count > 0:
-            while not self._pass(self._number).left:
+            while not self._pass(self._open_pass).left:
                 self._leave_pass()
-            taken = self._pass(self._number).take(count)
+            taken = self._pass(self._open_pass).take(count)
             count -= sum(len(index) for index, _ in taken)
             parts += taken
         index, place = map(np.concatenate, zip(*parts, strict=True))
         parts.clear()
         passes = self.progress.pass_number + index // PASS
-        selection = self._selection
-        table = selection.data.measure(place, passes, self._stage)
-        new = measured(selection.number, index, place, table, self._options)
+        table = self._data.measure(place, passes, self._stage)
+        new = measured(self._dataset, index, place, table, self._options)
         del table
-        check_fit(new, selection.data, self._options)
+        check_fit(new, self._data, self._options)
         self._ready = concatenated([self._ready, new]) if self._ready else new
         if self._options.resampled:
             self._counted = np.flatnonzero(self._ready.pixels)
@@ -217,7 +195,7 @@ class Queue:
 
     def _leave_pass(self) -> None:
         shards = self.progress.orders[-1].shards
-        if self._number >= self.progress.passes_begun and not self._selection.size_of(shards):
-            raise DataError(f"data set {self._selection.data.name!r} has no sample left")
-        del self._passes[self._number]
-        self._number += 1
+        if self._open_pass >= self.progress.passes_begun and not self._data.size_of(shards):
+            raise DataError(f"data set {self._data.name!r} has no sample left")
+        del self._passes[self._open_pass]
+        self._open_pass += 1

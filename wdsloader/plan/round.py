@@ -16,7 +16,6 @@ from wdsloader.plan.dealing import rank_order, step_order
 from wdsloader.plan.ordering import noise, ranges, run_starts, spread, stable_order
 from wdsloader.plan.position import LossMean, RoundStart, Schedule
 from wdsloader.plan.progress import PASS
-from wdsloader.plan.queue import Queue
 from wdsloader.plan.quotas import Mixture, Quotas
 from wdsloader.plan.samples import Samples, concatenated, lend_shape
 from wdsloader.plan.spans import Spans
@@ -62,7 +61,7 @@ def plan_round(mixture: Mixture, start: RoundStart, accumulate: int) -> Round:
     if start.micro and steps > 1:
         batches = batches.take(slice(slots.slots))
         steps, dealt, ends_epoch = 1, dealt // steps, False
-    batches = batches.take(rank_order(batches.home, slots, accumulate))
+    batches = batches.take(rank_order(batches.node, slots, accumulate))
     start = replace(start, progress=tuple(queue.progress for queue in draft.queues))
     samples, turn = batches.samples, _turns(batches, slots.slots, accumulate)
     edges = samples.dataset.searchsorted(np.arange(len(start.progress) + 1)).tolist()
@@ -72,7 +71,7 @@ def plan_round(mixture: Mixture, start: RoundStart, accumulate: int) -> Round:
         for number, own in enumerate(by_set):
             unusable = own.take(np.flatnonzero(own.pixels == 0))
             passes = start.progress[number].pass_number + unusable.index // PASS
-            data = mixture.selections[number].data
+            data = mixture.sets[number]
             data.report_drawn(len(own.place), unusable.place, passes, mixture.stage)
     indexes = tuple(Spans.of(own.index) for own in by_set)
     schedule = Schedule(indexes, turn, steps, dealt, mean)
@@ -109,10 +108,7 @@ class _Draft:
     def __init__(self, mixture: Mixture, start: RoundStart, slots: StepSlots) -> None:
         self._mixture, self._options, self._slots = mixture, mixture.options, slots
         self._dealt = start.dealt
-        self.queues = [
-            Queue(selection, progress, mixture.options, mixture.stage)
-            for selection, progress in zip(mixture.selections, start.progress, strict=True)
-        ]
+        self.queues = mixture.queues(start)
         self._key = 0
         if self._options.shuffle:
             self._key = mix(self._options.seed, self.queues[0].progress.pass_number, start.dealt)
@@ -130,7 +126,7 @@ class _Draft:
             dealt = steps // -(-steps // longest) * quotas.per_step
             counts = quotas.counts(0, dealt)
             if not self._options.shuffle:
-                counts = quotas.samples_of(quotas.shares.in_turn(dealt))
+                counts = quotas.samples_of(quotas.shares.one_after_another(dealt))
         counts = {number: count for number, count in counts.items() if count}
         if self._options.mix != "step":
             return self._steps(counts, self._key), dealt, is_last
@@ -164,7 +160,7 @@ class _Draft:
     def of_stream_by_step(self) -> tuple[Batches, int]:
         """The shares name each step's data set, which gives a step of a stream of its own."""
         quotas = self._mixture.of_stream(self._slots)
-        steps = max(_FEWEST_STEPS_OF_STEP_MIX, quotas.turns_of_pass)
+        steps = max(_FEWEST_STEPS_OF_STEP_MIX, quotas.units_of_pass)
         steps = min(steps, self._mixture.longest_round(quotas, self._slots))
         owners = [quotas.shares.owner(self._dealt + step) for step in range(steps)]
         parts = []
@@ -189,24 +185,25 @@ class _Draft:
         return parts
 
     def _to_end_of_pass(self, quotas: Quotas, first: int, most: int) -> int:
-        """The turns to deal, from `first` on. Where rows are constant, they make whole steps."""
-        if quotas.turns_of_pass < 2 * quotas.per_step:
+        """The units to deal, from `first` on. Where rows are constant, they make whole steps."""
+        if quotas.units_of_pass < 2 * quotas.per_step:
             return _STEPS_OF_TINY_PASSES * quotas.per_step
 
-        def samples_in(turns: int) -> int:
-            return quotas.count(quotas.largest, first, turns)
+        def samples_in(units: int) -> int:
+            return quotas.count(quotas.largest, first, units)
 
         left = self.queues[quotas.largest].left_of_pass(exact_up_to=samples_in(2 * most))
-        turns = bisect_right(range(min(2 * quotas.turns_of_pass, 2**62)), left, key=samples_in) - 1
+        candidates = range(min(2 * quotas.units_of_pass, 2**62))
+        units = bisect_right(candidates, left, key=samples_in) - 1
         # What is too little for a step makes one with the start of the next pass.
         if self._mixture.has_constant_rows:
-            return max(turns - turns % quotas.per_step, quotas.per_step)
-        return max(turns, self._slots.slots)
+            return max(units - units % quotas.per_step, quotas.per_step)
+        return max(units, self._slots.slots)
 
     def _without_fillers(
         self, quotas: Quotas, first: int, dealt: int, key: int
     ) -> tuple[Batches, int]:
-        """Steps of these turns' samples, or of fewer if those are too few to fill every slot."""
+        """Steps of these units' samples, or of fewer if those are too few to fill every slot."""
         counts = quotas.counts(first, dealt)
         batches = self._steps(counts, key)
         if not self._mixture.has_constant_rows and not batches.real.all():
@@ -223,7 +220,7 @@ class _Draft:
         parts = [self.queues[number].peek(count) for number, count in counts.items()]
         samples = concatenated(parts)
         lengths = [len(part.index) for part in parts] if options.apart else [len(samples.index)]
-        home = np.zeros(len(samples.index), np.int32)
+        node = np.zeros(len(samples.index), np.int32)
         cuts = []
         for number, first, length in zip(counts, run_starts(np.array(lengths)), lengths):  # noqa: B905
             own = samples.take(slice(first, first + length))
@@ -234,7 +231,7 @@ class _Draft:
                 lend_shape(own)
             limits = mixture.options_of(number)
             windows = Windows(samples, mixture.pieces, limits, slots, mix(key, number))
-            cuts.append(windows.batched(chosen, home))
+            cuts.append(windows.batched(chosen, node))
         members, rows = map(np.concatenate, zip(*cuts, strict=True))
 
         if not mixture.has_constant_rows:
@@ -245,7 +242,7 @@ class _Draft:
                 samples.tokens, members, rows, wanted, slots.slots, limits
             )
         middle = members[run_starts(rows) + rows // 2]
-        batches = assemble(samples, members, rows, home[middle].astype(np.int64))
+        batches = assemble(samples, members, rows, node[middle].astype(np.int64))
         short = rows < mixture.full_rows[samples.dataset[middle]]
-        order = step_order(batches.cost(options), batches.home, short, slots.slots, options, key)
+        order = step_order(batches.cost(options), batches.node, short, slots.slots, options, key)
         return filled(batches.take(order), slots.slots, mixture.full_rows)

@@ -12,7 +12,6 @@ from wdsloader.geometry.draws import mix
 from wdsloader.plan.batches import Batches
 from wdsloader.plan.position import LossMean, PlannedBatch, Position, RoundStart
 from wdsloader.plan.progress import PASS, Order, Progress
-from wdsloader.plan.queue import Queue, Selection
 from wdsloader.plan.quotas import Mixture
 from wdsloader.plan.round import Round, plan_round
 from wdsloader.plan.spans import Spans
@@ -28,7 +27,7 @@ class Step:
 
     batches: list[list[PlannedBatch]]
     cost: np.ndarray
-    home: np.ndarray  # the node whose window the batch came from
+    node: np.ndarray  # the one whose window the batch came from
 
 
 class StepRun(NamedTuple):
@@ -51,7 +50,6 @@ class Rounds:
 
     def __init__(self, sets: Sequence[PlanSet], options: PlanOptions, cluster: Cluster) -> None:
         self.sets, self.options, self.cluster = sets, options, cluster
-        self.selections = [Selection(number, data) for number, data in enumerate(sets)]
         self.slots = StepSlots.of(cluster)
         self.epoch_steps = -(-(options.batches_per_epoch or 0) // cluster.accumulate)
         self.stage_steps = [stage.step for stage in options.stages]
@@ -67,7 +65,7 @@ class Rounds:
     def mixture_at(self, step: int) -> Mixture:
         stage = self.stage_at(step)
         if stage not in self._mixtures:
-            self._mixtures[stage] = Mixture(self.selections, self.options, stage)
+            self._mixtures[stage] = Mixture(self.sets, self.options, stage)
         return self._mixtures[stage]
 
     def fresh(self, epoch: int, step: int, slots: StepSlots) -> Position:
@@ -91,8 +89,7 @@ class Rounds:
 
     def left_of_epoch(self, start: RoundStart) -> list[int]:
         """The samples of each data set that a finite epoch has yet to deliver."""
-        pairs = zip(self.selections, start.progress, strict=True)
-        return [Queue(*pair, self.options, 0).left_of_epoch() for pair in pairs]
+        return [queue.left_of_epoch() for queue in self.mixture_at(start.step).queues(start)]
 
     def plan(self, start: RoundStart) -> Round:
         last = self._last
@@ -174,11 +171,11 @@ class Rounds:
             accumulate = run.round.accumulate
             slots = world_size * accumulate
             cost = run.batches.cost(self.options).reshape(-1, world_size, accumulate)
-            home = run.batches.home.reshape(cost.shape)
+            node = run.batches.node.reshape(cost.shape)
             for step in range(run.steps):
                 batches = list(self._planned(run, step * slots + np.arange(slots)))
                 by_rank = [batches[at : at + accumulate] for at in range(0, slots, accumulate)]
-                yield Step(by_rank, cost[step], home[step])
+                yield Step(by_rank, cost[step], node[step])
 
     def _planned(self, run: StepRun, which: np.ndarray) -> Iterator[PlannedBatch]:
         """Some of the run's batches, gathered together because that is faster."""
@@ -218,7 +215,7 @@ class Rounds:
         """The shard and the row of each sample."""
         shard, row = np.empty_like(place), np.empty_like(place)
         for number in np.flatnonzero(np.bincount(dataset)).tolist():
-            own, starts = dataset == number, self.selections[number].pieces.shard_starts
+            own, starts = dataset == number, self.sets[number].pieces.shard_starts
             shard[own] = starts.searchsorted(place[own], "right") - 1
             row[own] = place[own] - starts[shard[own]]
         return shard, row

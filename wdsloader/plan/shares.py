@@ -6,7 +6,7 @@ from itertools import accumulate
 
 
 class Shares:
-    """Deals turns to data sets, each as near to its share as can be, however many are dealt.
+    """Deals units to data sets, each as near to its share as can be, however many are dealt.
 
     A count is divided between two halves of the list, and so on within each. That way no data
     set's part ever falls as the count grows, and one number says how far the dealing has come.
@@ -24,7 +24,7 @@ class Shares:
         return cls([-(-weight * 2**40 // total) for weight in exact])
 
     def part(self, count: int, number: int) -> int:
-        """How many of the first `count` turns go to one data set."""
+        """How many of the first `count` units go to one data set."""
         low, high = 0, len(self.shares)
         while count and high - low > 1:
             middle = (low + high) // 2
@@ -36,26 +36,27 @@ class Shares:
         return count
 
     def parts(self, first: int, count: int) -> list[int]:
-        """How many of `count` turns, from the turn `first` on, go to each data set."""
+        """How many of `count` units, from the unit `first` on, go to each data set."""
         numbers = range(len(self.shares))
         return [self.part(first + count, n) - self.part(first, n) for n in numbers]
 
-    def in_turn(self, count: int) -> list[int]:
+    def one_after_another(self, count: int) -> list[int]:
         """As `parts`, but each data set has all of its share before the next has any."""
         return [
             min(max(count - before, 0), share)
             for before, share in zip(self._sums, self.shares, strict=False)
         ]
 
-    def owner(self, turn: int) -> int:
+    def owner(self, unit: int) -> int:
+        """The data set that gets this unit."""
         low, high = 0, len(self.shares)
         while high - low > 1:
             middle = (low + high) // 2
-            to_left = self._to_left(turn, low, middle, high)
-            if self._to_left(turn + 1, low, middle, high) > to_left:
-                turn, high = to_left, middle
+            to_left = self._to_left(unit, low, middle, high)
+            if self._to_left(unit + 1, low, middle, high) > to_left:
+                unit, high = to_left, middle
             else:
-                turn, low = turn - to_left, middle
+                unit, low = unit - to_left, middle
         return low
 
     def _to_left(self, count: int, low: int, middle: int, high: int) -> int:

@@ -24,20 +24,25 @@ _MOST_UNPACKED = 2**31  # bytes
 
 
 class Head(NamedTuple):
-    """The run's options, its round's `RoundStart`, and the samples and facts of its `Schedule`."""
+    """What all states of a round have in common."""
 
+    # The run's options, to say what has changed
     words: dict[str, str]
     stages: int  # a checksum of those that have begun
     loss_unit: str
     accumulate: int
+
+    # The round's `RoundStart`, which explains these
     slots: StepSlots
-    sets: list[SavedSet]
+    sets: list[SavedSet]  # each with what it had delivered before the round
     absent: list[SavedSet]
     step: int
     micro: int
     dealt: int
     mean: LossMean
-    indexes: list[Spans] = []  # noqa: RUF012 - empty until the round has begun
+
+    # From the round's `Schedule`, once it has begun
+    indexes: list[Spans] = []  # noqa: RUF012 - the round's samples, by data set
     round_steps: int = 0
     round_dealt: int = 0
     round_mean: LossMean = LossMean()

@@ -4,9 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+
+from wdsloader.plan.order import Pieces
 
 Shape = tuple[int, int, int]
 Leftovers = Literal["pad", "short"]
@@ -105,8 +108,9 @@ class StepSlots(NamedTuple):
 
     def edges(self, count: int, rows: int | None) -> list[int]:
         """Divide samples into a window for each node, of whole batches if `rows` is constant."""
-        count, unit, firsts = int(count), rows or 1, range(0, self.slots, self.per_node)
-        return [count // unit * slot // self.slots * unit for slot in firsts] + [count]
+        rows = rows or 1
+        batches, first_slots = int(count) // rows, range(0, self.slots, self.per_node)
+        return [batches * slot // self.slots * rows for slot in first_slots] + [int(count)]
 
 
 class Column(IntEnum):
@@ -135,6 +139,23 @@ class PlanSet(ABC):
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, among `PlanOptions`
     words: Mapping[str, str] = field(default_factory=dict)  # as in `PlanOptions`
     filter: str = ""  # what `selected_by` needs to find `selected` again
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        return Pieces(self.rows)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The selected samples of each piece."""
+        return self.pieces.count(self.selected)
+
+    @cached_property
+    def size(self) -> int:
+        return int(self.counts.sum())
+
+    def size_of(self, shards: int) -> int:
+        """The selected samples of the first shards."""
+        return int(self.counts[: self.pieces.in_shards(shards)].sum())
 
     @abstractmethod
     def identity(self, shards: int) -> str:

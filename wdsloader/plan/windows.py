@@ -28,8 +28,8 @@ class Windows(NamedTuple):
     slots: StepSlots
     key: int
 
-    def batched(self, chosen: np.ndarray, home: np.ndarray) -> Cut:
-        """Batches of the `chosen` samples. Sets each one's `home` to the node of its window."""
+    def batched(self, chosen: np.ndarray, nodes: np.ndarray) -> Cut:
+        """Batches of the `chosen` samples. Notes the node of each one's window in `nodes`."""
         windows = self._windows(chosen)
         # Small windows are bucketed together, or most of their samples would be leftovers.
         together = -(-SMALLEST_WINDOW * len(windows) // len(chosen))
@@ -37,7 +37,7 @@ class Windows(NamedTuple):
         for first in range(0, len(windows), together):
             shuffled = []
             for node, window in enumerate(windows[first : first + together], first):
-                home[window] = node
+                nodes[window] = node
                 if len(window):
                     shuffled.append(self._shuffled(window, mix(self.key, node)))
             if shuffled:

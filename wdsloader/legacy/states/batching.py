@@ -100,13 +100,13 @@ def assembled(samples: Samples, cut: Cut, home: np.ndarray, crops: np.ndarray | 
 def completed(last: Batches, slots: int, full_rows: Sequence[int | None]) -> Batches:
     """With fillers, whose batches were at home in the last slot."""
     last = filled(last, slots, np.array([rows or 1 for rows in full_rows]))
-    return replace(last, home=np.where(last.real == 0, slots - 1, last.home))
+    return replace(last, node=np.where(last.real == 0, slots - 1, last.node))
 
 
 def at_home_slots(batches: Batches, built_for: StepSlots, slots: StepSlots) -> Batches:
     """From each batch's window to a slot on its node. Windows kept their relative place."""
-    low = batches.home * built_for.per_node
+    low = batches.node * built_for.per_node
     width = np.minimum(built_for.per_node, built_for.slots - low)
     within = (np.arange(len(batches)) * _GOLDEN_RATIO % 2**32) >> 16
     home = ((low << 16) + width * within) * slots.slots // (built_for.slots << 16)
-    return replace(batches, home=home)
+    return replace(batches, node=home)

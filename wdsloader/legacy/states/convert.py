@@ -18,7 +18,7 @@ from wdsloader.legacy.states.data import TAG_PRIME, OldSet
 from wdsloader.legacy.states.mixture import OldMixture
 from wdsloader.legacy.states.replay import delivered_in_rounds
 from wdsloader.legacy.states.saved import OldState, Version, brief, read_old_state
-from wdsloader.legacy.states.stream import Origin, Stream, integer_shares
+from wdsloader.legacy.states.stream import OldStream, StreamStart, integer_shares
 from wdsloader.plan.order import Pieces
 from wdsloader.plan.ordering import run_starts
 from wdsloader.plan.planner import Planner
@@ -100,7 +100,7 @@ class _Conversion:
             number: (self._open(number, version), until)
             for number, (version, until) in state.unfinished.items()
         }
-        self._origin = Origin(state.epoch, state.changes, self._carried(), unfinished)
+        self._origin = StreamStart(state.epoch, state.changes, self._carried(), unfinished)
 
     def _check_options(self) -> None:
         state, words, options = self._state, self.words, self._planner.options
@@ -243,12 +243,12 @@ class _Conversion:
     def _progress(
         self,
         number: int,
-        stream: Stream,
+        stream: OldStream,
         first_pass: int,
         delivered: Mapping[int, list[np.ndarray]],
     ) -> Progress:
         """`delivered` has the numbers of the samples, by pass."""
-        pieces, table = self._planner.selections[number].pieces, self._sets[number].table
+        pieces, table = self._planner.sets[number].pieces, self._sets[number].table
         seed, _ = self._planner.order_now(number)
         versions = {stream.version_in(number, at) for at in (first_pass, first_pass + 1)}
         places = {old: places_now(self._storage, old.table, table) for old in versions}

@@ -32,7 +32,7 @@ _SLOWEST_WAIT = 16  # rounds; samples that would have waited longer were left to
 _MOST_UNUSABLE = 2**16  # in a row
 
 
-class Waiting(NamedTuple):
+class WaitingSamples(NamedTuple):
     """Samples that a round was planned with and did not deliver. The stream goes on at `taken`."""
 
     samples: Samples | None
@@ -51,7 +51,9 @@ class _Lane(NamedTuple):
 
 
 class DrawnRound:
-    def __init__(self, mixture: OldMixture, state: OldState, leg: int, waiting: Waiting) -> None:
+    def __init__(
+        self, mixture: OldMixture, state: OldState, leg: int, waiting: WaitingSamples
+    ) -> None:
         self._mixture, self._options, self._stream = mixture, mixture.options, mixture.stream
         self._sifts, self._layout = state.sifts, state.legs[leg].built_for
         self._rounds_before = state.changes + leg
@@ -220,7 +222,7 @@ class DrawnRound:
         crops = np.array([one.one_template for one in self._mixture.options_of])
         batches = assembled(samples, (members, rows), window[middle], crops[dataset])
         short = rows < np.array([own or 0 for own in full_rows])[dataset]
-        order = step_order(batches.cost(options), batches.home, short, slots, options, self._key)
+        order = step_order(batches.cost(options), batches.node, short, slots, options, self._key)
         batches = at_home_slots(batches.take(order), self._layout, self._layout)
         whole = int((~short).sum()) // slots * slots
         if whole == len(batches):

@@ -11,7 +11,7 @@ import numpy as np
 
 from wdsloader.legacy.states.batching import SMALLEST_WINDOW
 from wdsloader.legacy.states.data import OldSet
-from wdsloader.legacy.states.stream import Origin, Slice, Stream, integer_shares
+from wdsloader.legacy.states.stream import OldStream, Slice, StreamStart, integer_shares
 from wdsloader.plan.costs import constant_rows
 from wdsloader.plan.ordering import ranges
 from wdsloader.plan.quotas import mean_rows
@@ -32,15 +32,15 @@ class OldMixture:
         weights: Sequence[float | None],
         options: PlanOptions,
         measure: Measure,
-        origin: Origin,
+        origin: StreamStart,
     ) -> None:
         self.sets, self.weights, self.options, self._measure = sets, weights, options, measure
         self.options_of = [
             replace(options, **own) if options.apart else options for own in own_options
         ]
         self.shares = integer_shares(sets, weights)
-        self.stream = Stream(sets, self.shares, options, origin)
-        self.first_stream = Stream(sets, self.shares, options, Origin(0, 0, {}, {}))
+        self.stream = OldStream(sets, self.shares, options, origin)
+        self.first_stream = OldStream(sets, self.shares, options, StreamStart(0, 0, {}, {}))
         typical = [int((one.pieces.length**2).sum()) // one.size for one in sets]
         weighted = sum(length * share for length, share in zip(typical, self.shares, strict=True))
         self.window = max(SMALLEST_WINDOW, 64 * weighted // sum(self.shares))
@@ -52,7 +52,7 @@ class OldMixture:
         samples = min(max(ceil(self.window * nodes), ample, ceil(16 * pace)), 2**21)
         return ceil(max(samples, ceil(SMALLEST_WINDOW * nodes)) / pace)
 
-    def measured(self, slices: Sequence[Slice], stream: Stream | None = None) -> Samples:
+    def measured(self, slices: Sequence[Slice], stream: OldStream | None = None) -> Samples:
         dataset, passes, start, stop = np.array(slices, np.int64).T
         lengths = stop - start
         columns = np.repeat(dataset, lengths), np.repeat(passes, lengths), ranges(start, lengths)
@@ -63,7 +63,7 @@ class OldMixture:
         dataset: np.ndarray,
         passes: np.ndarray,
         numbers: np.ndarray,
-        stream: Stream | None = None,
+        stream: OldStream | None = None,
     ) -> Samples:
         parts, positions = [], []
         for number in np.unique(dataset).tolist():

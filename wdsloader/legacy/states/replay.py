@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from wdsloader.legacy.states.drawn import DrawnRound, Waiting
+from wdsloader.legacy.states.drawn import DrawnRound, WaitingSamples
 from wdsloader.legacy.states.mixture import OldMixture
-from wdsloader.legacy.states.rounds import Stretch
+from wdsloader.legacy.states.rounds import StretchRound
 from wdsloader.legacy.states.saved import Leg, OldState
 from wdsloader.plan.batches import Batches
 from wdsloader.plan.dealing import rank_order
@@ -18,7 +18,7 @@ def delivered_in_rounds(
 ) -> list[Samples]:
     """Since each data set had given `taken` samples. `mixture_of` takes a leg's number."""
     delivered: list[Samples] = []
-    waiting = Waiting(None, list(taken))
+    waiting = WaitingSamples(None, list(taken))
     for number, leg in enumerate(state.legs):
         is_last = number == len(state.legs) - 1
         micro = state.micro if is_last else 0
@@ -29,12 +29,12 @@ def delivered_in_rounds(
         if is_drawn or (state.sifts and mixture.draws_unusable()):
             round = DrawnRound(mixture, state, number, waiting).plan()
         else:
-            round = Stretch(mixture, leg, state.start).plan()
+            round = StretchRound(mixture, leg, state.start).plan()
         batches = round.batches
         is_taken = _are_taken(batches, leg, micro, state.accumulate)
         delivered += [*round.delivered, _samples_of(batches.take(is_taken))]
         due = _samples_of(batches.take(~is_taken))
-        waiting = Waiting(concatenated([due, *round.waiting]), round.taken, len(due.place))
+        waiting = WaitingSamples(concatenated([due, *round.waiting]), round.taken, len(due.place))
     return delivered
 
 
@@ -43,7 +43,7 @@ def _are_taken(batches: Batches, leg: Leg, micro: int, accumulate: int) -> np.nd
     whole = len(batches) if leg.steps < 0 else leg.steps * slots.slots
     is_taken = np.arange(len(batches)) < whole
     if micro:
-        home = batches.home[whole : whole + slots.slots] // slots.per_node
+        home = batches.node[whole : whole + slots.slots] // slots.per_node
         by_rank = rank_order(home, slots, accumulate).reshape(-1, accumulate)
         is_taken[whole + by_rank[:, :micro]] = True
     return is_taken

@@ -18,7 +18,7 @@ from wdsloader.legacy.states.batching import (
 )
 from wdsloader.legacy.states.mixture import OldMixture
 from wdsloader.legacy.states.saved import Leg
-from wdsloader.legacy.states.stream import Stream
+from wdsloader.legacy.states.stream import OldStream
 from wdsloader.plan.batches import Batches, joined
 from wdsloader.plan.buckets import in_whole_steps
 from wdsloader.plan.costs import constant_rows
@@ -32,7 +32,7 @@ _MOST_CLUSTER_CHANGES = 8  # After so many within a round, its order stayed.
 
 
 class OldRound(NamedTuple):
-    batches: Batches  # in whole steps; `home` is a slot
+    batches: Batches  # in whole steps; `node` is a slot
     taken: list[int]  # of each data set's samples, by its end
     delivered: list[Samples]  # by earlier clusters
     waiting: list[Samples]  # for the next round
@@ -42,7 +42,7 @@ class _Bounds:
     """Cuts each pass of a stream into equal rounds of whole steps, of `pace` samples each."""
 
     def __init__(
-        self, mixture: OldMixture, stream: Stream, slots: StepSlots, pace: Fraction
+        self, mixture: OldMixture, stream: OldStream, slots: StepSlots, pace: Fraction
     ) -> None:
         self._stream, self._pace = stream, pace
         self._steps = mixture.round_steps(slots, pace)
@@ -78,7 +78,7 @@ class _Bounds:
         return start + self.sample_at(following) - self.sample_at(step)
 
 
-class Stretch:
+class StretchRound:
     def __init__(self, mixture: OldMixture, leg: Leg, start: int) -> None:
         self._mixture, self._options, self._stream = mixture, mixture.options, mixture.stream
         self._leg, self._start, self._rows = leg, start, constant_rows(mixture.options)
@@ -106,7 +106,7 @@ class Stretch:
         options, short = self._options, batches.rows < (self._rows or 0)
         key = mix(self._stream.key, self._start) if options.shuffle else 0
         cost = batches.cost(options)
-        return batches.take(step_order(cost, batches.home, short, slots, options, key))
+        return batches.take(step_order(cost, batches.node, short, slots, options, key))
 
     def _batches(self) -> tuple[Batches, int]:
         """The round's batches, and where it ends."""
@@ -129,7 +129,7 @@ class Stretch:
         return assembled(samples, (members, rows), window, options.one_template), stop
 
     def _cut(
-        self, stream: Stream, start: int, stop: int
+        self, stream: OldStream, start: int, stop: int
     ) -> tuple[Samples, list[int], np.ndarray, np.ndarray]:
         edges = self._leg.built_for.edges(stop - start, self._rows)
         samples = self._mixture.measured(stream.slices([start + edge for edge in edges]), stream)
@@ -138,7 +138,7 @@ class Stretch:
     def _last_step(self, left: Batches, stop: int) -> tuple[Batches, int]:
         """A step of the batches left over, with the stream's next samples or else fillers."""
         options, stream, slots = self._options, self._stream, self._leg.dealt_to.slots
-        samples, rows, home = left.contents(), left.rows, np.repeat(left.home, left.rows)
+        samples, rows, home = left.contents(), left.rows, np.repeat(left.node, left.rows)
         members = np.arange(len(home))
         lacking = slots * self._rows - len(home) if self._rows else slots - len(left)
         if stream.length is not None:

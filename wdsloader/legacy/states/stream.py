@@ -26,7 +26,7 @@ class Slice(NamedTuple):
     stop: int
 
 
-class Origin(NamedTuple):
+class StreamStart(NamedTuple):
     """Where the data sets stood when the mix or their versions last changed, and how often."""
 
     epoch: int
@@ -42,11 +42,15 @@ def integer_shares(sets: Sequence[OldSet], weights: Sequence[float | None]) -> l
     return [max(round(weight / sum(exact) * 2**40), 1) if weight else 0 for weight in exact]
 
 
-class Stream:
+class OldStream:
     """Passes over each data set, mixed by share. Unless resampled, it ends after `length`."""
 
     def __init__(
-        self, sets: Sequence[OldSet], shares: Sequence[int], options: PlanOptions, origin: Origin
+        self,
+        sets: Sequence[OldSet],
+        shares: Sequence[int],
+        options: PlanOptions,
+        origin: StreamStart,
     ) -> None:
         self._sets, self._options, self._unfinished = sets, options, origin.unfinished
         self._first_pass = origin.epoch
