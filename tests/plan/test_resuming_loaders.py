@@ -130,13 +130,14 @@ def check_a_stream(case, folder):
         weights = [1, *(run.rng.choice([0, 0.3, 2]) for _ in names[1:])]
         data = [wl.Shards(folder / n, weight=w) for n, w in zip(names, weights, strict=True)]
         run.go_on(data, batches_per_epoch=run.rng.choice([None, 4, 50]))
-    # Taken one at a time, the samples that passes still owe come before those of later passes.
+    # Unbucketed on one rank, what each pass still owes comes before any later pass.
     for name, size in SIZES.items():
-        counts = Counter({key: run.seen[key] for key in keys_of(name)})
-        rest = run.loader(folder / name, batch_size=1, bucket=False).plan()
-        for passes in (12, 13):
-            counts.update(valid_keys(islice(rest, passes * size - counts.total())))
-            assert min(counts.values()) == passes, "a sample was lost or repeated"
+        before = [key for key in run.seen.elements() if key[0] == name]
+        rest = run.loader(folder / name, batch_size=400, bucket=False).plan()
+        keys = before + valid_keys(islice(rest, 2))
+        for passes in (400 // size, 400 // size + 1):
+            counts = Counter(keys[: passes * size])
+            assert counts == dict.fromkeys(keys_of(name), passes), "a sample was lost or repeated"
 
 
 @pytest.mark.usefixtures("both_kinds_of_state")

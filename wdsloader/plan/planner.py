@@ -238,9 +238,12 @@ class Planner(Rounds):
             return None
         progress = tuple(self.setting.progress_now(*pair) for pair in enumerate(head.sets))
         absent = tuple(head.absent)
-        round = self.plan(
-            RoundStart(head.step, head.micro, head.slots, progress, head.dealt, head.mean, absent)
+        start = RoundStart(
+            head.step, head.micro, head.slots, progress, head.dealt, head.mean, absent
         )
+        if self._has_ended(start):
+            return None
+        round = self.plan(start)
         at = replace(self._position(saved, round.start), schedule=round.schedule)
         is_taken = round.schedule.turn < at.turns_taken(accumulate)
         is_same = list(round.schedule.indexes) == head.indexes and (is_taken == saved.taken).all()
@@ -267,9 +270,13 @@ class Planner(Rounds):
         # With another number of batches in a step, the step that was begun begins again.
         micro = counters.micro if head.accumulate == self.cluster.accumulate else 0
         start = RoundStart(counters.step, micro, slots, tuple(progress), dealt, mean, absent)
-        if not self.options.resampled and not any(self.left_of_epoch(start)):
+        if self._has_ended(start):
             return self.fresh(counters.epoch + 1, counters.step, slots)
         return replace(self._position(saved, start), micro=micro)
+
+    def _has_ended(self, start: RoundStart) -> bool:
+        """Whether the samples that a finite epoch had left are all gone."""
+        return not self.options.resampled and not any(self.left_of_epoch(start))
 
     def _position(self, saved: Saved, start: RoundStart) -> Position:
         """Each rank finishes its count of batches, whatever its steps now hold."""
