@@ -22,11 +22,16 @@ NULL_FLAGS = {f"p{number:02d}" for number in range(0, 44, 3)}  # `!=` did not ke
 STREAM_SAMPLES = 600  # enough to finish three passes over each data set
 
 
-def stored(name):
+def stored(name, quick_one_in=1):
     return [
-        pytest.param(file.parent, run, id=f"{file.parts[-3]}-{run.get('name', 'workers')}")
+        pytest.param(
+            file.parent,
+            run,
+            id=f"{file.parts[-3]}-{run.get('name', 'workers')}",
+            marks=[pytest.mark.slow] if number % quick_one_in else [],
+        )
         for file in sorted(FORMATS.glob(f"*/resumed/{name}"))
-        for run in json.loads(file.read_text())
+        for number, run in enumerate(json.loads(file.read_text()))
     ]
 
 
@@ -77,10 +82,10 @@ def check_remaining(folder, run, found):
         assert {key for key, counts in found.items() if counts} == passes
 
 
-@pytest.mark.parametrize(("folder", "run"), stored("states.json"))
+@pytest.mark.parametrize(("folder", "run"), stored("states.json", quick_one_in=6))
 def test_the_rest_of_each_pass_arrives_once_on_any_number_of_ranks(folder, run, tmp_path):
-    world_size = 1 + len(run["name"]) % 3
-    check_remaining(folder, run, planned_by_pass(folder, run, tmp_path, world_size))
+    for world_size in {1, run["world_size"], 5}:
+        check_remaining(folder, run, planned_by_pass(folder, run, tmp_path, world_size))
 
 
 def named(name):

@@ -19,7 +19,7 @@ TARGET = {"target": "tgt"}
 
 def build(folder, numbers, **options):
     rows = [
-        {"key": f"k{n}", "tgt": Image.new("RGB", (8 + n % 3 * 8, 8), n), "caption": "old"}
+        {"key": f"k{n}", "tgt": Image.new("RGB", (8 + n % 3 * 8, 8), n), "note": "old"}
         for n in numbers
     ]
     shard_tools.build(rows, folder, shard_samples=4, workers=1, **options)
@@ -122,14 +122,14 @@ def test_a_recaption_loses_no_sample_and_keeps_the_budget(data, tmp_path, is_joi
         return found if is_joined else found | {"tgt": batch["target"]}
 
     def precompute():
-        fields = {"prompt": "column:caption"} | ({} if is_joined else TARGET)
+        fields = {"prompt": "column:note"} | ({} if is_joined else TARGET)
         shard_tools.precompute(data, tmp_path / "text", encode, fields=fields, batch_size=4)
 
     shards = wl.Shards(data, join=[tmp_path / "text"]) if is_joined else tmp_path / "text"
     options = {"fields": TARGET | {"emb": "t5"}, "tokens": ["emb"], "max_tokens": 40}
     precompute()
     first, state = begun(make(shards, **options))
-    shard_tools.annotate(data, [{"key": key, "caption": "x" * 30} for key in keys(range(1, 16))])
+    shard_tools.annotate(data, [{"key": key, "note": "x" * 30} for key in keys(range(1, 16))])
     precompute()
     rest = list(make(shards, state, **options))
     assert sorted(first + valid_keys(rest)) == keys(range(16))

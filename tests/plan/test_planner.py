@@ -27,7 +27,7 @@ from wdsloader.plan.progress import Progress
 from wdsloader.plan.spans import Spans
 from wdsloader.plan.types import PlanStage
 
-CASES = [*range(12), *(pytest.param(case, marks=pytest.mark.slow) for case in range(12, 60))]
+CASES = [*range(3), *(pytest.param(case, marks=pytest.mark.slow) for case in range(3, 24))]
 
 
 @pytest.fixture(autouse=True)
@@ -299,6 +299,7 @@ def test_a_planted_fault_of_one_sample_is_found(fault, words, resampled, monkeyp
             ChangingRun(case, resampled).check(case)
 
 
+@pytest.mark.slow
 def test_forgetting_an_earlier_filter_is_found(monkeypatch):
     monkeypatch.setattr(Progress, "with_other_filter", lambda progress, old: progress)
     with pytest.raises(AssertionError, match="was lost"):

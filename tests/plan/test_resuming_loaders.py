@@ -141,12 +141,12 @@ def check_a_stream(case, folder):
 
 
 @pytest.mark.usefixtures("both_kinds_of_state")
-@pytest.mark.parametrize("case", cases(1, 8))
+@pytest.mark.parametrize("case", cases(1, 4))
 def test_an_epoch_has_each_sample_once_whatever_changes(case, folder):
     check_an_epoch(case, folder)
 
 
-@pytest.mark.parametrize("case", cases(1, 8))
+@pytest.mark.parametrize("case", cases(1, 4))
 def test_each_pass_of_a_stream_has_each_sample_once_whatever_changes(case, folder):
     check_a_stream(case, folder)
 

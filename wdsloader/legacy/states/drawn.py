@@ -137,7 +137,7 @@ class DrawnRound:
         elif options.shuffle:
             parts = Shares(shares).parts(0, count)
         else:
-            parts = Shares(shares).in_turn(count)
+            parts = Shares(shares).one_after_another(count)
         counts = [parts[n] * lots[n] for n in self._sets]
         return counts, parts if by_step and options.resampled else unfixed
 

@@ -86,7 +86,7 @@ class OldStream:
     def taken(self, at: int) -> list[int]:
         """How many samples each data set has given by `at`."""
         is_mixed = self._options.shuffle or self._options.resampled
-        counts = self._shares.parts(0, at) if is_mixed else self._shares.in_turn(at)
+        counts = self._shares.parts(0, at) if is_mixed else self._shares.one_after_another(at)
         return [offset + count for offset, count in zip(self._offsets, counts, strict=True)]
 
     def slices(self, edges: Sequence[int]) -> list[Slice]:
