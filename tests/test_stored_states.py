@@ -82,7 +82,7 @@ def check_remaining(folder, run, found):
         assert {key for key, counts in found.items() if counts} == passes
 
 
-@pytest.mark.parametrize(("folder", "run"), stored("states.json", quick_one_in=6))
+@pytest.mark.parametrize(("folder", "run"), stored("states.json", quick_one_in=15))
 def test_the_rest_of_each_pass_arrives_once_on_any_number_of_ranks(folder, run, tmp_path):
     for world_size in {1, run["world_size"], 5}:
         check_remaining(folder, run, planned_by_pass(folder, run, tmp_path, world_size))
@@ -94,6 +94,7 @@ def named(name):
     return folder, next(run for run in runs if run["name"] == name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [

@@ -65,6 +65,7 @@ def ranks(count, *data, **options):
     return [wl.Loader(*data, rank=rank, world_size=count, **options) for rank in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pictures", "latents"])
 @pytest.mark.parametrize("way", [{}, {"bucket": False}, {"pack": True}, {"leftovers": "short"}])
 def test_the_budget_holds_over_all_fields_and_the_plan_knows_each_row(data, kind, way):
@@ -191,6 +192,7 @@ def test_area_can_keep_small_pictures_small():
     assert policy.geometry(100, 300) == wl.Area(64, 64).geometry(100, 300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [{}, {"batches_per_epoch": 5}])
 def test_unusable_samples_do_not_fill_a_stream(tmp_path, sets, epochs, caplog):
     members = {}

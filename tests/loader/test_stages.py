@@ -55,6 +55,7 @@ def test_only_stages_that_lie_ahead_can_change_at_a_resume(sets):
     assert resumed(SMALL, wl.Stage(4, batch_size=4), new_mix=True) == [(2, 4)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mix", ["sample", "step"])
 @pytest.mark.parametrize("accumulates", [(4, 1, 1, 1, 2, 1), (1, 4, 1, 2, 4, 1)])
 def test_steps_are_counted_through_changes_of_accumulate(sets, accumulates, mix):
@@ -71,6 +72,7 @@ def test_steps_are_counted_through_changes_of_accumulate(sets, accumulates, mix)
     assert found == [(step + 1) // 2 for step in range(18)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_stages", [True, False])
 @pytest.mark.parametrize(("was", "now"), [(None, 5), (5, None), (5, 3), (3, 50)])
 def test_steps_are_counted_through_a_change_of_batches_per_epoch(sets, was, now, has_stages):
@@ -137,6 +139,7 @@ def test_a_data_set_of_weight_zero_need_not_fit_a_stage(sets, caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_error", ["skip", "raise"])
 @pytest.mark.parametrize("way", ["stages", "new_mix"])
 def test_nudging_the_weights_repeats_and_skips_nothing(sets, way, on_error):

@@ -106,6 +106,7 @@ def test_a_state_is_refused_on_samples_that_were_built_anew_in_another_order(dat
         make(data, state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"max_tokens": 4}, {"resampled": True}])
 def test_a_state_outlives_all_of_its_samples(data, options):
     _, state = begun(make(data, **options))
@@ -178,6 +179,7 @@ def test_variants_that_differ_in_shape_are_planned_as_they_come(data, tmp_path, 
     assert sorted(first + valid_keys(rest)) == keys(range(16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

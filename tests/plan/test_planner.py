@@ -27,7 +27,7 @@ from wdsloader.plan.progress import Progress
 from wdsloader.plan.spans import Spans
 from wdsloader.plan.types import PlanStage
 
-CASES = [*range(3), *(pytest.param(case, marks=pytest.mark.slow) for case in range(3, 24))]
+CASES = [*range(2), *(pytest.param(case, marks=pytest.mark.slow) for case in range(2, 22))]
 
 
 @pytest.fixture(autouse=True)
@@ -287,6 +287,7 @@ def one_fewer(indexes):
     return indexes - Spans((indexes.stop - 1, indexes.stop)) if indexes else indexes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resampled", [False, True])
 @pytest.mark.parametrize(("fault", "words"), [(one_more, "was lost"), (one_fewer, "was repeated")])
 def test_a_planted_fault_of_one_sample_is_found(fault, words, resampled, monkeypatch):

@@ -21,9 +21,7 @@ SIDES = [(32, 48), (48, 32), (32, 32)]
 FILTERS = [None, None, [("score", "<", 7)], [("score", ">=", 4)], [("score", "in", [0, 5])]]
 FIELDS = {"target": "tgt"}
 
-
-def cases(quick, slow):
-    return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, slow))]
+pytestmark = pytest.mark.slow
 
 
 def rows(name, numbers):
@@ -141,26 +139,24 @@ def check_a_stream(case, folder):
 
 
 @pytest.mark.usefixtures("both_kinds_of_state")
-@pytest.mark.parametrize("case", cases(1, 4))
+@pytest.mark.parametrize("case", range(4))
 def test_an_epoch_has_each_sample_once_whatever_changes(case, folder):
     check_an_epoch(case, folder)
 
 
-@pytest.mark.parametrize("case", cases(1, 4))
+@pytest.mark.parametrize("case", range(4))
 def test_each_pass_of_a_stream_has_each_sample_once_whatever_changes(case, folder):
     check_a_stream(case, folder)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("check", [check_an_epoch, check_a_stream])
 def test_a_planted_loss_of_one_sample_is_found(check, folder, monkeypatch):
-    mark, planted = Progress.with_delivered, []
+    mark = Progress.with_delivered
 
     def mark_one_more(progress, indexes):
-        if indexes and not planted:
-            planted.append(next(n for n in range(99) if not indexes.holds(np.array(n))))
-        if progress.pass_number == 0 and not progress.ahead:
-            indexes |= Spans((planted[0], planted[0] + 1)) if planted else Spans()
+        """When a data set's first samples are marked, so is one that was not delivered."""
+        if indexes and progress.pass_number == 0 and not progress.ahead:
+            indexes |= Spans.of(np.flatnonzero(~indexes.holds(np.arange(99)))[:1])
         return mark(progress, indexes)
 
     monkeypatch.setattr(Progress, "with_delivered", mark_one_more)
@@ -168,7 +164,6 @@ def test_a_planted_loss_of_one_sample_is_found(check, folder, monkeypatch):
         check(0, folder)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("both_kinds_of_state")
 @pytest.mark.parametrize("case", range(3))
 def test_an_epoch_has_each_sample_once_while_tools_change_the_data(case, folder, tmp_path):

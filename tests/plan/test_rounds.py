@@ -25,6 +25,7 @@ from wdsloader.plan.summary import summarise
 LIMITS = [{"batch_size": 4}, {"max_tokens": 120}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", LIMITS)
 @pytest.mark.parametrize(("world", "per_node", "accumulate"), [(32, 8, 1), (10, 4, 1), (8, 2, 4)])
 def test_steps_are_balanced_unpadded_and_read_at_home(limit, world, per_node, accumulate):

@@ -168,6 +168,13 @@ def test_appended_samples_wait_for_the_next_pass_and_change_no_batch():
     assert len(keys(*flat(epoch_steps(grown, rest[-1][-1].after)))) == 150
 
 
+def test_a_stream_takes_appended_samples_into_the_next_pass_even_in_the_same_round():
+    (data,) = datasets([6], shapes=SHAPES[:1])
+    grown = planner([replace(data, rows=[6, 1])], **OPTIONS)
+    rest = flat(take_steps(grown, 4, grown.decode(state_after(1, [data]))))
+    assert sorted(keys(*rest)[2:9]) == every_key(grown.sets)
+
+
 def test_epochs_of_a_stream_go_on_from_where_it_is_after_a_change_of_cluster():
     options = OPTIONS | {"batches_per_epoch": 10}
     large, small = planner(DATA, 8, **options), planner(DATA, 2, **options)

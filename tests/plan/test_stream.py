@@ -71,6 +71,7 @@ def test_part_of_a_shard_comes_from_all_over_it():
     assert len(quarters) >= 3
 
 
+@pytest.mark.slow
 def test_any_sample_of_a_tiny_data_set_can_come_first_or_last():
     plan = planner(datasets([6]), batch_size=1, bucket=False)
     orders = np.array(draws(plan, 6 * 300)).reshape(300, 6, 2)[..., 1]
@@ -78,6 +79,7 @@ def test_any_sample_of_a_tiny_data_set_can_come_first_or_last():
         assert np.bincount(orders[:, column], minlength=6).min() > 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"batch_size": 16}, {"max_tokens": 60}])
 @pytest.mark.parametrize(("world", "first"), [(1, [1000] * 90), (16, [700]), (4, [10])])
 def test_the_mix_follows_the_weights(world, limit, first):
@@ -103,6 +105,7 @@ def test_the_mix_of_unlike_costs_is_exact_at_the_end_of_each_round():
     assert ends >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [3, 16])
 @pytest.mark.parametrize("limit", LIMITS)
 @pytest.mark.parametrize("counts", [[[50] * 20], [[37] * 150, [501], [10]]])
@@ -115,6 +118,7 @@ def test_each_nominal_pass_sees_nearly_every_sample(world, limit, counts):
         assert len(set(drawn[pass_number * total : (pass_number + 1) * total])) >= total - 8 * world
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("limit", [{"batch_size": 8}, {"max_tokens": 32}])
 def test_short_epochs_leave_nothing_out_of_a_pass_over_data_sorted_by_size(limit, shuffle):
@@ -128,6 +132,7 @@ def test_short_epochs_leave_nothing_out_of_a_pass_over_data_sorted_by_size(limit
     assert sorted(seen[:7680]) == every_key([data])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"batch_size": 1}, {"max_tokens": 20, "form": "packed"}])
 @pytest.mark.parametrize("world", [2, 128])
 def test_under_step_mixing_weights_are_shares_of_the_steps(limit, world):
@@ -137,6 +142,7 @@ def test_under_step_mixing_weights_are_shares_of_the_steps(limit, world):
     assert all(abs(sum(sets[:count]) - count * 2 / 3) < 1 for count in range(301))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"batch_size": 2}, {"max_tokens": 60}])
 def test_under_step_mixing_passes_overlap_by_one_step_at_most(limit):
     data = datasets([100] * 3, [130], weights=[1, 2])
@@ -159,6 +165,7 @@ def test_under_step_mixing_a_pixel_of_each_data_set_weighs_the_same():
     )
 
 
+@pytest.mark.slow
 def test_a_rare_data_set_gets_its_share_though_the_weights_change_every_few_steps():
     stages = tuple(PlanStage(n * 5, {}, {"set1": 0.002 + n % 2 * 1e-4}, "") for n in range(1, 120))
     data = datasets([50] * 4, [50], weights=[1, 0.002], shapes=SHAPES[:1])
@@ -182,6 +189,7 @@ def test_a_stream_with_no_usable_sample_is_refused():
         take_steps(plan, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", LIMITS)
 def test_a_data_set_smaller_than_a_batch_fills_it_evenly(limit):
     plan = planner(datasets([3], shapes=[(1, 32, 32)]), 2, resampled=True, **limit)

@@ -236,6 +236,9 @@ class Planner(Rounds):
             return None
         if self.stage_at(head.step) != self.stage_at(counters.step):
             return None
+        has_grown = [entry.shards for entry in head.sets] != [len(data.rows) for data in self.sets]
+        if has_grown and self.options.resampled:  # Its round may hold passes that have not begun.
+            return None
         progress = tuple(self.setting.progress_now(*pair) for pair in enumerate(head.sets))
         absent = tuple(head.absent)
         start = RoundStart(
