@@ -31,6 +31,7 @@ def read(
     *,
     fields: FieldsOption | None = None,
     on_error: OnError = "skip",
+    max_errors: float | None = None,
     storage_options: Mapping[str, Any] | None = None,
     transfer: Transfer | None = None,
 ) -> Iterator[dict[str, Any]]:
@@ -40,7 +41,7 @@ def read(
     options are those of `Loader`.
     """
     sets = [with_default_fields(shards, fields) for shards in split_data(data)]
-    return _read_all(Storage(storage_options, transfer), sets, Reporter(on_error))
+    return _read_all(Storage(storage_options, transfer), sets, Reporter(on_error, max_errors))
 
 
 def _read_all(
@@ -59,7 +60,9 @@ def _read_all(
                     for sample in _read_some(storage, dataset, reading, some):
                         if isinstance(sample, Skip):
                             reporter.warn_or_raise(sample)
+                            reporter.losses.count_rows({}, [(dataset.name, sample)])
                         else:
+                            reporter.losses.count_rows({dataset.name: 1}, [])
                             yield sample
 
 

@@ -56,6 +56,9 @@ class ArraySurvey:
         label, fields = self._dataset.label, self._dataset.fields
         check_guessed_arrays(label, fields, self._guessed, self._forms, readings[0].recipe.tokens)
         usual = usual_features(label, fields, self._forms)
+        for name, field in fields.items():
+            if isinstance(kind := kind_of(field), Array) and field.null is not None:
+                kind.check_null(name, field, usual.get(name))
         for reading in readings:
             reading.usual_features.update(usual)
             if any(field.kind == "picture" for field in fields.values()):

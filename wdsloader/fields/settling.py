@@ -1,12 +1,12 @@
 """Settles the fields that every batch of a run has."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field, Layout
 from wdsloader.fields.kind import BatchField
 from wdsloader.fields.kinds import kind_of
-from wdsloader.fields.member_matching import match_layout
+from wdsloader.fields.member_matching import find_members, match_layout
 from wdsloader.fields.pairing import aligned_fields
 from wdsloader.fields.recipe import Recipe
 
@@ -24,7 +24,7 @@ def check_leads(fields: Mapping[str, Field], label: str) -> None:
 
 
 def batch_fields(
-    sets: Sequence[tuple[Mapping[str, Field], Iterable[Layout]]], recipe: Recipe
+    sets: Sequence[tuple[Mapping[str, Field], Collection[Layout]]], recipe: Recipe
 ) -> dict[str, BatchField]:
     """From each data set's fields, and the layouts that its samples have."""
     specs: dict[str, Field] = {}
@@ -32,6 +32,8 @@ def batch_fields(
     for own, layouts in sets:
         for name, field in own.items():
             _check_alike(name, specs.setdefault(name, field), field)
+            if field.weights:
+                _check_has_choice(name, field, layouts)
         pictures = {name for name, field in own.items() if _is_picture(field)}
         for layout in layouts:
             places, faulty_field, _ = match_layout(own, layout)
@@ -76,6 +78,15 @@ def _check_alike(name: str, first: Field, other: Field) -> None:
             raise ValueError(f"the field {name} needs one {setting} in all data sets")
     if other.columns and "text" not in kind.member_kinds and "json" not in kind.member_kinds:
         raise ValueError(f"the field {name} reads a column, so it is a text or a value")
+
+
+def _check_has_choice(name: str, field: Field, layouts: Collection[Layout]) -> None:
+    kinds = {layout[place].kind for layout in layouts for place in find_members(field, layout)}
+    if kinds == {"text"} and not (field.is_pattern or field.columns):
+        raise ValueError(
+            f"the field {name} has weights, but {field.member!r} is one text. Name a list, such as "
+            '"json:captions", or several members, such as "caption*"'
+        )
 
 
 def _check_recipe(fields: Mapping[str, BatchField], recipe: Recipe) -> None:

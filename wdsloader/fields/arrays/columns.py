@@ -80,6 +80,10 @@ class TensorKind(Kind):
         """The part of its mask that is true when dropout has left zeros."""
         return None
 
+    def starts_with_one(self, field: BatchField, shape: ArrayShape) -> bool:
+        """Whether the zeros that dropout leaves have a 1 in their first place."""
+        return False
+
     def extent(self, shape: ArrayShape) -> tuple[int, ...]:
         """A count, and the F, H and W of each of those."""
         raise NotImplementedError(f"a {self.name} has no tokens")
@@ -119,6 +123,8 @@ class _Arrays(BatchColumn):
                 for place in range(row * slots, (row + 1) * slots):
                     if field and field.null is None and (extent := marked[place]) is not None:
                         marked[place] = self._kind.marked_when_zeros(extent)
+                        if self._kind.starts_with_one(self.field, layout.shapes[place] or ()):
+                            flat[layout.starts[place]] = 1
         for row in rows.invalid:
             marked[row * slots : (row + 1) * slots] = [None] * slots
         return layout.keys(self.field, flat, marked, rows)
@@ -254,7 +260,18 @@ class DecodedArrays(_Arrays):
         value = sample.get(self.name)
         if value is not None:
             value = list(map(_as_array, value)) if self.field.many else _as_array(value)
+        if self.name in self.rows.recipe.tokens:
+            before, after = self._cells(self.values[row]), self._cells(value)
+            if after > before:
+                raise ValueError(
+                    f"transform made {self.name} larger, from {before:,} to {after:,}, but batches "
+                    "were planned by its stored size. Store it at the size that you train on, or "
+                    "return it under another key"
+                )
         self.values[row] = value
+
+    def _cells(self, value: Any) -> int:
+        return sum(math.prod(self._kind.extent(array.shape)) for array in as_list(value))
 
     def settle(self, some: range) -> None:
         loaders = self._kind.loaders_dtype(self.rows.readings[0])

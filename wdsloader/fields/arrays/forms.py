@@ -14,6 +14,8 @@ from wdsloader.fields.member_matching import leading_fields
 from wdsloader.fields.table import BatchTable, Form
 from wdsloader.limits import LossLimit
 
+_LEAST_MAP_SIDE = 16  # A smaller array may have a picture's proportions by chance.
+
 # By field of arrays, for each of the samples: the form of its first member, or None.
 Forms = Mapping[str, Sequence[Form | None]]
 
@@ -73,18 +75,33 @@ def check_guessed_arrays(
     forms: Forms,
     tokens: Sequence[str],
 ) -> None:
-    """An array of three axes or more may be a latent, which matters where its tokens count."""
+    """Refuse arrays that may as well be latents as tokens, where their tokens count."""
     for name in forms:
-        if name not in guessed or fields[name].kind != "array":
+        if name not in guessed:
             continue
-        shapes = [shape for shape in _shapes("array", forms[name]) if shape is not None]
-        is_counted = name in tokens or not leading_fields(fields)
-        if is_counted and shapes and all(len(shape) >= 3 for shape in shapes):
-            field = f"wl.Field({fields[name].member!r}"
+        if fields[name].kind == "array":
+            shapes = [shape for shape in _shapes("array", forms[name]) if shape is not None]
+            is_counted = name in tokens or not leading_fields(fields)
+            is_doubtful = is_counted and shapes and all(len(shape) >= 3 for shape in shapes)
+        else:
+            is_doubtful = name in tokens and _may_be_tokens(name, fields, forms)
+        if is_doubtful:
+            shape = next(form.shape for form in forms[name] if form)
             raise DataError(
-                f"{label}: {name} is {shapes[0]}, which may be a latent. Say so with {field}, "
-                'kind="latent"), or with kind="array" that its first axis holds tokens.'
+                f"{label}: {name} is {shape}, which may be a latent. Say so with wl.Field("
+                f'{fields[name].member!r}, kind="latent"), or with kind="array" that its first '
+                "axis, after any batch axis, holds tokens."
             )
+
+
+def _may_be_tokens(name: str, fields: Mapping[str, Field], forms: Forms) -> bool:
+    """(1, L, D) has one channel or a batch axis. It is a latent if a wider one has its sides."""
+    shapes = [form.shape for form in forms[name] if form]
+    if not shapes or any(len(shape) != 3 or shape[0] != 1 for shape in shapes):
+        return False
+    latents = [forms[other] for other in forms if fields[other].kind == "latent"]
+    wider = [shape for own in latents for shape in _shapes("latent", own) if shape and shape[0] > 1]
+    return not {shape[1:] for shape in shapes} & {shape[2:] for shape in wider}
 
 
 def usual_features(
@@ -113,26 +130,40 @@ def usual_features(
 
 def refuse_arrays_left_behind(label: str, table: BatchTable, guessed: Collection[str]) -> None:
     """An array that has its picture's size would no longer match it after a resize or a flip."""
-    reading, rows = table.readings[0], table.rows
+    reading = table.readings[0]
     if not reading.leading or reading.fields[reading.leading[0]].kind != "picture":
         return
-    is_moved = (rows["canvas"][:, 1:] != rows["original"]) | (rows["resized"] != rows["original"])
-    stored_frames = table.members[reading.leading[-1]]["frames"][:, 0]
-    is_cut = rows["size"][:, 0] < stored_frames
     for name, field in reading.fields.items():
         if field.kind != "array" or name not in guessed:
             continue
-        found = []
-        for row in table.are_read(name)[:, 0].nonzero()[0].tolist():
-            shape, size = table.members[name]["form"][row, 0].shape, tuple(rows["original"][row])
-            if size not in (shape[-2:], shape[-3:-1]):
-                break
-            is_cut_too = is_cut[row] and stored_frames[row] in shape[:-2]
-            found.append(reading.recipe.flip or is_moved[row].any() or is_cut_too)
-        else:
-            if any(found):
-                raise DataError(
-                    f"{label}: {name} has its picture's size, but an array is not resized, cut or "
-                    f'flipped with it. For a region, use wl.Field({field.member!r}, kind="mask"). '
-                    'Store other maps as pictures, or take it as it is stored with kind="array".'
-                )
+        rows = table.are_read(name)[:, 0].nonzero()[0].tolist()
+        maps = [row for row in rows if _is_map(table, name, row)]
+        if len(maps) > len(rows) / 2 and any(_is_left_behind(table, name, row) for row in maps):
+            raise DataError(
+                f"{label}: {name} has its picture's size, but an array is not resized, cut or "
+                f'flipped with it. For a region, use wl.Field({field.member!r}, kind="mask"). '
+                'Store other maps as pictures, or take it as it is stored with kind="array".'
+            )
+
+
+def _is_map(table: BatchTable, name: str, row: int) -> bool:
+    """Whether it has the size of a leading picture. For a flip, a half, quarter or eighth too."""
+    reading, shape = table.readings[0], table.members[name]["form"][row, 0].shape
+    sizes = []
+    for picture in reading.leading:
+        member = table.member(picture, row)
+        sizes.append((member.height, member.width))
+        for scale in (2, 4, 8) if reading.recipe.flip else ():
+            if min(member.height, member.width) >= scale * _LEAST_MAP_SIDE:
+                sizes.append((member.height // scale, member.width // scale))
+    return shape[-2:] in sizes or shape[-3:-1] in sizes
+
+
+def _is_left_behind(table: BatchTable, name: str, row: int) -> bool:
+    reading, sample = table.readings[0], table.rows[row]
+    shape = table.members[name]["form"][row, 0].shape
+    stored_frames = table.member(reading.leading[-1], row).frames
+    is_cut = sample["size"][0] < stored_frames and stored_frames in shape[:-2]
+    sizes = {tuple(size) for size in (sample["canvas"][1:], sample["resized"])}
+    stays = len(sizes) == 1 and sizes & {shape[-2:], shape[-3:-1]}
+    return bool(reading.recipe.flip or is_cut or not stays)

@@ -57,7 +57,8 @@ def check_finite(array: np.ndarray, may_be_bias: bool) -> None:
     if (array.dtype.kind != "f" and array.dtype != BFLOAT16) or is_finite(array):
         return
     tensor = to_tensor(array.copy())
-    if not (may_be_bias and ((tensor == 0) | tensor.isneginf()).all()):
+    is_zero = tensor == 0
+    if not (may_be_bias and is_zero.any() and (is_zero | tensor.isneginf()).all()):
         raise SampleFault("holds NaN or infinity")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,13 +24,15 @@ from wdsloader.fields.arrays.values import (
     check_fits,
     torch_dtype,
 )
-from wdsloader.fields.field import KindName
+from wdsloader.fields.field import Field, KindName
 from wdsloader.fields.kind import ALL_ROWS, BatchColumn, BatchField, Candidates, PlannedSamples
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import BatchTable, Form, Reading
 from wdsloader.fields.tensors import to_array, to_tensor
 from wdsloader.lazy import torch
 from wdsloader.media.arrays import view_array
+
+_ATTENTION_MASK = re.compile("mask|attn|attention")
 
 
 class Array(TensorKind):
@@ -47,6 +50,17 @@ class Array(TensorKind):
     def check(self, field: BatchField, fields: Any, recipe: Any) -> None:
         if field.spec.null is not None and not _is_array(field.spec.null):
             raise TypeError(f"the field {field.name} is an array, so its null must be a tensor")
+
+    def check_null(self, name: str, field: Field, usual: tuple[int, ...] | None) -> None:
+        """When the loader is made, since the first dropped row may come much later."""
+        null = to_array(torch.as_tensor(field.null))
+        try:
+            if not null.size:
+                raise SampleFault("is empty, and attention over no token gives NaN")
+            check_finite(null, self.may_be_bias)
+            self._check_features(self._null_shape(null, usual[0] if usual else None), usual)
+        except SampleFault as fault:
+            raise ValueError(f"the null of {name} {fault}") from None
 
     # Shapes.
 
@@ -81,6 +95,11 @@ class Array(TensorKind):
     def marked_when_zeros(self, extent: ArrayShape) -> ArrayShape | None:
         """One token. Attention over none gives NaN, and more would tell the prompt's length."""
         return (*extent[:-1], 1) if extent else extent
+
+    def starts_with_one(self, field: BatchField, shape: ArrayShape) -> bool:
+        """A tokeniser's own mask must keep a true token too."""
+        names = f"{field.name} {field.spec.member}".lower()
+        return len(shape) == 1 and shape[0] > 0 and bool(_ATTENTION_MASK.search(names))
 
     def extent(self, shape: ArrayShape) -> tuple[int, ...]:
         return (*shape, 1)[0], 1, 1, 1  # A scalar is one token.

@@ -1,6 +1,5 @@
 """The kinds that come as Python values: text, and anything from JSON or the index's columns."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,7 +26,7 @@ class Value(Kind):
 
     def claims(self, found: Candidates) -> bool:
         is_value = (found.has("json") or found.field.is_column) and not found.has("text")
-        return is_value and found.name != "prompt"
+        return is_value and found.name != "prompt" and not found.field.weights
 
     def is_many(self, field: Field) -> bool:
         return field.is_pattern
@@ -39,7 +38,10 @@ class Value(Kind):
 
 
 class Text(Value):
-    """Of several members, or a list, each pass takes the next. With `weights` it draws one."""
+    """Of several members, or a list, each pass takes the next. With `weights` it draws one.
+
+    An entry that is null or blank is passed over, unless there is no other.
+    """
 
     name = "text"
     settings = ("null", "weights")
@@ -54,27 +56,18 @@ class Text(Value):
         if not isinstance(field.spec.null, str | None):
             raise TypeError(f"the field {field.name} is text, so its null must be a str")
 
-    def decode(
-        self, name: str, rows: BatchRows, row: int, *, takes_first: bool = False
-    ) -> str | None:
-        members, slot = 1, 0
-        if rows.table.members[name].shape[1] > 1 and not takes_first:
-            members = max(1, len(rows.slots(name, row)))
-            slot = _chosen(name, rows, row, members, 1)
-        value = _first_value(name, rows, row, slot)
-        if isinstance(value, list) and value:
-            value = value[0 if takes_first else _chosen(name, rows, row, len(value), members)]
-        elif value is None:
-            return None
-        if not isinstance(value, str):
-            raise SampleFault(f"is not text: it holds {value!r:.80}")
-        return clean_text(value)
+    def decode(self, name: str, rows: BatchRows, row: int) -> str | None:
+        texts = _texts(name, rows, row)
+        if len(texts) > 1:
+            return texts[_chosen(name, rows, row, texts)]
+        return next(iter(texts), None)
 
     def column(self, field: BatchField, rows: BatchRows) -> BatchColumn:
         return TextColumn(field, rows)
 
     def read(self, name: str, rows: BatchRows, row: int) -> str | None:
-        return self.decode(name, rows, row, takes_first=True)
+        texts = _texts(name, rows, row)
+        return texts[_filled(texts)[0]] if texts else None
 
     def blank(self, name: str, rows: BatchRows, row: int) -> str:
         return rows.field(name, row).null or ""
@@ -83,18 +76,39 @@ class Text(Value):
         return {field.name: ["" if text is None else text for text in values]}
 
 
-def _chosen(name: str, rows: BatchRows, row: int, count: int, passes_each: int) -> int:
-    """One of `count` entries. Without weights, each stays for `passes_each` passes."""
-    weights: Sequence[float] | None = rows.field(name, row).weights
-    if count == 1:
-        return 0
-    if weights is None or passes_each > 1:
-        return rows.table.rows["turn"].item(row) // passes_each % count
-    if len(weights) != count:
-        raise SampleFault(f"does not match its weights: it has {count} entries, not {len(weights)}")
-    bounds = np.cumsum(weights)
+def _texts(name: str, rows: BatchRows, row: int) -> list[str]:
+    """The entries of all of a row's members and lists, in order."""
+    entries = []
+    for slot in rows.slots(name, row) or [0]:
+        value = _first_value(name, rows, row, slot)
+        entries += value if isinstance(value, list) else [value]
+    if all(entry is None for entry in entries):
+        if rows.field(name, row).optional:
+            return []
+        raise SampleFault(f"is missing: {rows.field(name, row).member!r} has no value")
+    for entry in entries:
+        if not isinstance(entry, str | None):
+            raise SampleFault(f"is not text: it holds {entry!r:.80}")
+    return [clean_text(entry or "") for entry in entries]
+
+
+def _filled(texts: list[str]) -> list[int]:
+    """The places of those that are not blank, or else of the first."""
+    return [place for place, text in enumerate(texts) if text.strip()] or [0]
+
+
+def _chosen(name: str, rows: BatchRows, row: int, texts: list[str]) -> int:
+    weights, places = rows.field(name, row).weights, _filled(texts)
+    if weights and len(weights) != len(texts):
+        raise SampleFault(
+            f"does not match its weights: it has {len(texts)} entries, not {len(weights)}"
+        )
+    odds = [weights[place] for place in places] if weights else []
+    if not any(odds):
+        return places[rows.table.rows["turn"].item(row) % len(places)]
+    bounds = np.cumsum(odds)
     drawn = Draws(rows.table.rows["draws"].item(row)).uniform(f"{name} entry") * bounds[-1]
-    return int(np.searchsorted(bounds[:-1], drawn, side="right"))
+    return places[np.searchsorted(bounds[:-1], drawn, side="right")]
 
 
 def _first_value(name: str, rows: BatchRows, row: int, slot: int) -> Any:
