@@ -6,7 +6,7 @@ import torch
 
 import wdsloader as wl
 from tests.loader.test_fields import one_batch, ones
-from tests.samples import npy_bytes, valid_keys, write_tar
+from tests.samples import image_bytes, noise, npy_bytes, valid_keys, write_tar
 
 PATCH = {"token_size": (1, 2, 2)}
 
@@ -92,3 +92,65 @@ def test_embeddings_load_alone(tmp_path):
     for batch in batches:
         assert batch["tokens"].sum() <= 8
         assert batch["tokens"].equal(torch.tensor([len(one) for one in batch["emb"]]))
+
+
+def test_a_token_axis_after_a_batch_axis_is_not_taken_for_a_latent(tmp_path):
+    members = samples(1, tgt=(4, 8, 8), emb=(1, 7, 32), region=(1, 8, 8))
+    fields = {"target": "tgt", "text_latents": "emb"}
+    with pytest.raises(wl.DataError, match=r"text_latents is \(1, 7, 32\), which may be a latent"):
+        one_batch(tmp_path, members, 1, fields=fields, tokens=list(fields), **PATCH)
+    fields = {"target": "tgt", "region_latent": "region"}
+    batch = one_batch(tmp_path, members, 1, fields=fields, tokens=list(fields), **PATCH)
+    assert batch["tokens"].tolist() == [32]
+
+
+@pytest.mark.parametrize(
+    ("null", "cause"),
+    [
+        (torch.full((1, 8), torch.nan), "holds NaN"),
+        (torch.zeros(0, 8), "is empty"),
+        (torch.zeros(1, 9), "is unlike that of other samples"),
+    ],
+)
+def test_an_unusable_null_is_refused_at_the_start(tmp_path, null, cause):
+    tar = write_tar(tmp_path / "a.tar", samples(2, emb=(3, 8)))
+    fields, dropout = {"emb": wl.Field("emb", null=null)}, wl.Dropout(0.001, "emb")
+    with pytest.raises(ValueError, match=f"the null of emb {cause}"):
+        wl.Loader(tar, fields=fields, batch_size=2, dropout=dropout)
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+def test_a_tokenisers_mask_keeps_a_true_token_when_dropped(tmp_path, transform):
+    members = {"0.ids.npy": npy_bytes(np.arange(1, 4)), "0.attn.npy": npy_bytes(np.ones(3, "i8"))}
+    fields = {"ids": "ids", "attention": "attn"}
+    options = {"dropout": wl.Dropout(1, list(fields)), "transform": transform}
+    batch = one_batch(tmp_path, members, 1, fields=fields, **options)
+    assert batch["attention"].tolist() == [[1, 0, 0]] and batch["ids"].tolist() == [[0, 0, 0]]
+
+
+def test_minus_infinity_throughout_is_no_attention_bias(tmp_path):
+    members = {f"{n}.bias.npy": npy_bytes(np.float32([0, -np.inf])) for n in range(2)}
+    members["2.bias.npy"] = npy_bytes(np.float32([-np.inf] * 2))
+    batch = one_batch(tmp_path, members, 3, fields={"bias": "bias"})
+    assert sorted(valid_keys([batch])) == ["0", "1"]
+
+
+@pytest.mark.parametrize("shape", [(32, 48), (64, 96, 2), (2, 16, 24)])
+def test_a_map_of_either_picture_is_not_left_behind_by_a_flip(tmp_path, shape):
+    members = samples(3, depth=shape) | {"0.depth.npy": ones(*[side - 1 for side in shape])}
+    for n in range(3):
+        members[f"{n}.src.png"] = image_bytes(noise(32, 48))
+        members[f"{n}.tgt.png"] = image_bytes(noise(64, 96))
+    tar = write_tar(tmp_path / "a.tar", sorted(members.items()))
+    fields = {"source": "src", "target": "tgt", "depth": "depth"}
+    with pytest.raises(wl.DataError, match="depth has its picture's size"):
+        wl.Loader(tar, fields=fields, batch_size=1, flip=0.5)
+
+
+def test_a_transform_may_not_add_tokens(tmp_path):
+    options = {"fields": {"emb": "emb"}, "tokens": "emb"}
+    members = samples(1, emb=(5, 8))
+    batch = one_batch(tmp_path, members, 1, transform=lambda s: {"emb": s["emb"][:2]}, **options)
+    assert batch["tokens"].tolist() == [2]
+    with pytest.raises(ValueError, match="transform made emb larger, from 5 to 250"):
+        one_batch(tmp_path, members, 1, transform=lambda _: {"emb": torch.ones(250, 8)}, **options)

@@ -63,3 +63,32 @@ def test_a_pattern_of_values_gives_all_in_order(tmp_path):
     (batch,) = wl.Loader(tar, fields=fields, batch_size=3, shuffle=False, bucket=False)
     assert batch["turns"] == [[{"a": 1}, "last"], [], ["only"]]
     assert [sample["turns"] for sample in wl.read(tar, fields=fields)] == batch["turns"]
+
+
+@pytest.mark.parametrize("weights", [None, [5, 1, 5]])
+def test_a_blank_caption_is_passed_over(tmp_path, weights):
+    members = {f"{n}.json": json.dumps({"captions": [" ", "b", None]}) for n in range(9)}
+    fields = {"prompt": wl.Field("json:captions", weights=weights)}
+    (batch,) = wl.Loader(write_tar(tmp_path / "a.tar", members), fields=fields, batch_size=9)
+    assert batch["prompt"] == ["b"] * 9 and batch["valid"].all()
+
+
+def test_weights_make_a_list_a_text_under_any_name(tmp_path):
+    tar, member = captioned(tmp_path, 2, False)
+    (batch,) = wl.Loader(tar, fields={"caption": wl.Field(member, weights=[0, 1, 0])}, batch_size=2)
+    assert batch["caption"] == ["b", "b"]
+
+
+@pytest.mark.parametrize("member", ["long.txt", "long.txt;short.txt"])
+def test_weights_need_a_choice(tmp_path, member):
+    tar = write_tar(tmp_path / "a.tar", {"0.long.txt": "long", "0.short.txt": "short"})
+    with pytest.raises(ValueError, match=r"has weights, but .* is one text"):
+        wl.Loader(tar, fields={"prompt": wl.Field(member, weights=[1, 3])}, batch_size=1)
+
+
+def test_read_obeys_the_limit_on_loss(tmp_path):
+    members = {f"{n:03}.json": '{"a": "x"}' if n % 10 == 0 else "{}" for n in range(130)}
+    tar, fields = write_tar(tmp_path / "a.tar", members), {"prompt": "json:a"}
+    with pytest.raises(wl.DataError, match="max_errors allows 100"):
+        list(wl.read(tar, fields=fields))
+    assert len(list(wl.read(tar, fields=fields, max_errors=1.0))) == 13

@@ -116,6 +116,7 @@ def test_padding_dropout_and_packing_need_no_copy(tmp_path, copies, way):
     assert sum(int(batch["valid"].sum()) for batch in direct) >= 8
     for one, other in zip(direct, decoded, strict=True):
         words = [name for name in one if name in ("key", "shard", "dataset", "state")]
+        words.append("field_info")
         assert [one.pop(name) for name in words] == [other.pop(name) for name in words]
         torch.testing.assert_close(one, other, rtol=0, atol=0)
 

@@ -68,7 +68,7 @@ class HeldBytes:
 
     def fill(self, reads: Reads, arrived: Arrived) -> "HeldBytes":
         for number, (row, key, _) in enumerate(reads.files):
-            parts = reads.parts(number)
+            (parts,) = reads.parts([number])
             copy_into(parts, self._contents[int(row)][key])
             arrived(number, parts)
         self._contents = []

@@ -96,7 +96,6 @@ class PictureColumn(BatchColumn):
         self._bind_plain = None
         if is_ordinary:
             self._bind_plain = recipe.decoder.plain_binder(self._buffer.format)
-        self._are_plain = ~self._are_clips & ~self._dropped[:, None]
 
     def is_slow(self, row: int) -> bool:
         return self._has_clips[row]
@@ -119,31 +118,34 @@ class PictureColumn(BatchColumn):
         stopwatch.lap("video" if self._has_clips[some.start] else "image")
 
     def _bind_all(self, some: range) -> list[tuple[int, int, BoundCall, bool]]:
-        rows, bind_plain, calls = self.rows, self._bind_plain, []
-        at = self._present[some.start : some.stop].nonzero()
-        at = at[0] + some.start, at[1]
-        pictures, members = self._pictures, self._members
-        places = (at[0] * members.shape[1] + at[1]).tolist()
+        """Each picture's row, slot and call, and whether that goes the quick way."""
+        rows, slots = self._present[some.start : some.stop].nonzero()
+        rows += some.start
+        calls = []
+        for row, slot, quick in zip(
+            rows.tolist(), slots.tolist(), self._bind_quickly(rows, slots), strict=True
+        ):
+            try:
+                calls.append((row, slot, quick or self._bind(row, slot), quick is not None))
+            except Exception as error:
+                self.rows.blame(row, self.name, error)
+        return calls
+
+    def _bind_quickly(self, rows: np.ndarray, slots: np.ndarray) -> list[BoundCall | None]:
+        """It passes over dropped pictures, which were not read."""
+        if not self._bind_plain or self._are_clips[rows, slots].any():
+            return [None] * len(rows)
+        pictures, members, at = self._pictures, self._members, (rows, slots)
         plain = zip(
-            rows.data.all_of(self.name, places),
+            self.rows.data.all_of(self.name, (rows * members.shape[1] + slots).tolist()),
             zip(members["height"][at].tolist(), members["width"][at].tolist(), strict=True),
-            self._buffer.views(*at, self._drawn[at]),
+            self._buffer.views(rows, slots, self._drawn[at]),
             pictures["geometry"][at].tolist(),
-            rows.table.rows["flip"][at[0]].tolist(),
+            self.rows.table.rows["flip"][rows].tolist(),
             pictures["box"][at].tolist(),
             strict=True,
         )
-        for row, slot, is_plain, arguments in zip(
-            at[0].tolist(), at[1].tolist(), self._are_plain[at].tolist(), plain, strict=True
-        ):
-            try:
-                call = None
-                if is_plain and bind_plain and arguments[0] is not None:
-                    call = bind_plain(*arguments)
-                calls.append((row, slot, call or self._bind(row, slot), call is not None))
-            except Exception as error:
-                rows.blame(row, self.name, error)
-        return calls
+        return self._bind_plain(plain)
 
     def _bind(self, row: int, slot: int) -> BoundCall:
         rows, outputs = self.rows, self._make_outputs(row, slot)

@@ -114,29 +114,33 @@ class ReadPlan:
 
     def check(self, read: int, parts: list[memoryview]) -> None:
         """A member must match its checksum, or without one, have the header that was indexed."""
-        edges, room, opens_member = self.reads.edges, self.room, self._opens_member
-        for use in range(edges[read] // 3, edges[read + 1] // 3):
-            part, checksum = 3 * use - edges[read], self._checksums[use]
-            before, numbers, after = parts[part : part + 3]
+        edges, opens_member = self.reads.edges, self._opens_member
+        first_part = edges[read]
+        for use in range(first_part // 3, edges[read + 1] // 3):
             if opens_member[use]:
-                first, body, digest = use, self.body[use], xxhash.xxh3_64()
-                before = room[body : self.reads.lasts[3 * use]]
-            if checksum:
-                digest.update(before)
-                digest.update(numbers)
-                digest.update(after)
+                first, part = use, 3 * use - first_part
+                head = self.room[self.body[use] : self.reads.lasts[3 * use]]
             if not opens_member[use + 1]:
                 continue
+            if checksum := self._checksums[use]:
+                digest = xxhash.xxh3_64(head)
+                for piece in filter(None, parts[part + 1 : 3 * use + 3 - first_part]):
+                    digest.update(piece)
             if not checksum or digest.intdigest() != checksum:
-                header = room[body - self._header_sizes[first] : body]
-                if header and zlib.crc32(header) != self._checks[use]:
-                    self.faults |= dict.fromkeys(range(first, use + 1), STALE)
-                elif checksum:
-                    self.faults |= dict.fromkeys(range(first, use + 1), DAMAGED)
+                self._look_at_header(range(first, use + 1))
             for sharer in range(first, use + 1) if self._copies else ():
                 if sharer in self._copies:
                     memory, start = self._copies[sharer]
-                    copy_into([memory], room[body + start :])
+                    copy_into([memory], self.room[self.body[first] + start :])
+
+    def _look_at_header(self, uses: range) -> None:
+        """Of a member that has no checksum, or doesn't match it."""
+        first, body = uses.start, self.body[uses.start]
+        header = self.room[body - self._header_sizes[first] : body]
+        if header and zlib.crc32(header) != self._checks[first]:
+            self.faults |= dict.fromkeys(uses, STALE)
+        elif self._checksums[first]:
+            self.faults |= dict.fromkeys(uses, DAMAGED)
 
 
 def _uses(

@@ -17,6 +17,7 @@ from wdsloader.runtime.assembly import Assembly
 from wdsloader.runtime.buffers import BufferPool, Leases
 from wdsloader.runtime.device import DeviceStage
 from wdsloader.runtime.occupancy import Usage
+from wdsloader.solo import solo
 from wdsloader.storage import FileChanged
 
 _MOVES = 4  # A purge moves a tar twice.
@@ -78,7 +79,8 @@ class BatchJob:
 
     def _assemble(self, table: BatchTable, is_stand_in: bool = False) -> Assembly:
         _, shape, fields, source = self.request[:4]
-        return Assembly(table, shape, fields, source, self.leases.array, is_stand_in)
+        with solo():
+            return Assembly(table, shape, fields, source, self.leases.array, is_stand_in)
 
     def start(self, clip_threads: int, together: int) -> list[Callable[[], None]]:
         """Take buffers. Each call that it returns has up to `together` rows."""
@@ -154,7 +156,8 @@ class BatchJob:
         if assembly.has_failed and self.request.stand_ins is not None:
             batch, _ = self._stand_in(self.request.stand_ins, rows.skips[0]).batch(self._table)
         elif not assembly.has_failed:
-            batch, usage = assembly.batch(self._table)
+            with solo():
+                batch, usage = assembly.batch(self._table)
         self._batch = self._stage.upload(batch) if batch and self._stage else batch
 
         are_fillers = self._table.rows["filler"].tolist()

@@ -1,18 +1,20 @@
 """Reads parts of files into memory that the caller has chosen, such as the rows of a batch."""
 
-import math
 import operator
 import os
+import statistics
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wdsloader import stopwatch
+from wdsloader.solo import solo
 from wdsloader.storage import faults
 from wdsloader.storage.local.files import BYTES_PER_TIMEOUT, LocalFiles
 from wdsloader.storage.local.read_ahead import Call
@@ -29,6 +31,8 @@ _COPIED_WITH_THE_GIL = 2**17
 _BATCHES_IN_FLIGHT = 8  # These share `Transfer.connections`.
 # A mount is slow if each read of a call took this much longer than copying its bytes would.
 _SLOW_SECONDS, _FAST_BYTES_A_SECOND = 0.0005, 2e9
+_CACHED_SECONDS = 0.0001  # If most took no longer than this, they came from the page cache.
+_BRIEF_BYTES = 2**19  # Cached reads of less than this are mostly Python's work.
 
 
 class Reads(NamedTuple):
@@ -54,10 +58,14 @@ class Reads(NamedTuple):
         stops = list(map(operator.add, starts, sizes))
         return cls([file] * count, starts, stops, range(count + 1), views, [0] * count, sizes)
 
-    def parts(self, read: int) -> list[memoryview]:
-        own = slice(self.edges[read], self.edges[read + 1])
-        bounds = map(slice, self.firsts[own], self.lasts[own])
-        return list(map(operator.getitem, self.buffers[own], bounds))
+    def parts(self, reads: Iterable[int]) -> list[list[memoryview]]:
+        """Those of each of these reads."""
+        found = []
+        for read in reads:
+            own = slice(self.edges[read], self.edges[read + 1])
+            bounds = map(slice, self.firsts[own], self.lasts[own])
+            found.append(list(map(operator.getitem, self.buffers[own], bounds)))
+        return found
 
 
 class Filling:
@@ -130,24 +138,29 @@ class Filling:
 def _reading(files: LocalFiles, reads: Reads, numbers: list[int], arrived: Arrived) -> Call[None]:
     """One call for several reads. After a transient error it goes on where it was."""
     left = deque(numbers)
+    longest = max(map(operator.sub, reads.stops, reads.starts))
 
     def read() -> None:
-        least_delay = math.inf
-        while left and (call := own_call()):
-            number = left[0]
-            (url, size, _), parts = reads.files[number], reads.parts(number)
-            start, stop = reads.starts[number], reads.stops[number]
-            call.url, began = url, time.perf_counter()
-            files.read_into(url, size, start, stop, parts)
-            delay = time.perf_counter() - began - (stop - start) / _FAST_BYTES_A_SECOND
-            least_delay = min(least_delay, delay)
-            arrived(left.popleft(), parts)
-            call.progress += 1
-        files.is_slow = least_delay > _SLOW_SECONDS
-        for url, size, _ in set(map(reads.files.__getitem__, numbers)):
-            files.check_now(url, size)  # afterwards, to cover the reads themselves
+        delays = []
+        is_brief = files.calls.is_cached and longest < _BRIEF_BYTES
+        with solo() if is_brief else nullcontext():
+            for parts in reads.parts(left):
+                if not (call := own_call()):
+                    return
+                number = left[0]
+                url, size, _ = reads.files[number]
+                start, stop = reads.starts[number], reads.stops[number]
+                call.url, began = url, time.perf_counter()
+                files.read_into(url, size, start, stop, parts)
+                delays.append(time.perf_counter() - began - (stop - start) / _FAST_BYTES_A_SECOND)
+                arrived(left.popleft(), parts)
+                call.progress += 1
+            for url, size, _ in set(map(reads.files.__getitem__, numbers)):
+                files.check_now(url, size)  # afterwards, to cover the reads themselves
+        if delays:
+            files.is_slow = min(delays) > _SLOW_SECONDS
+            files.calls.is_cached = statistics.median_low(delays) < _CACHED_SECONDS
 
-    longest = max(map(operator.sub, reads.stops, reads.starts))
     call = Call(reads.files[numbers[0]][0], read, 1 + longest // BYTES_PER_TIMEOUT)
     own_call = weakref.ref(call)
     return call
@@ -164,7 +177,7 @@ class _Copy:
     def wait(self) -> None:
         with self._lock:
             if self._pending:
-                parts = self._reads.parts(self._number)
+                (parts,) = self._reads.parts([self._number])
                 copy_into(parts, self._pending.result())
                 self._arrived(self._number, parts)
                 self._pending = None

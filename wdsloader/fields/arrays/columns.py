@@ -113,9 +113,10 @@ class _Arrays(BatchColumn):
         padded = tuple(map(max, zip(least, *distinct, strict=True)))
         return ArrayLayout(shapes, slots, padded, masked)
 
-    def _keys(self, flat: torch.Tensor) -> dict[str, Any]:
+    def _keys(self, flat: np.ndarray) -> dict[str, Any]:
         rows, layout = self.rows, self._layout
-        marked = [None if shape is None else shape[layout.masked] for shape in layout.shapes]
+        masked = {shape: shape and shape[layout.masked] for shape in set(layout.shapes)}
+        marked = list(map(masked.__getitem__, layout.shapes))
         slots = layout.slots
         if self.name in rows.table.dropped:
             for row in rows.table.dropped[self.name].nonzero()[0].tolist():
@@ -124,7 +125,7 @@ class _Arrays(BatchColumn):
                     if field and field.null is None and (extent := marked[place]) is not None:
                         marked[place] = self._kind.marked_when_zeros(extent)
                         if self._kind.starts_with_one(self.field, layout.shapes[place] or ()):
-                            flat[layout.starts[place]] = 1
+                            to_tensor(flat)[layout.starts[place]] = 1
         for row in rows.invalid:
             marked[row * slots : (row + 1) * slots] = [None] * slots
         return layout.keys(self.field, flat, marked, rows)
@@ -182,11 +183,11 @@ class DirectArrays(_Arrays):
     def wanted(self) -> Wanted:
         layout, itemsize = self._layout, self._stored_dtype.itemsize
         self._stored = self.rows.lease((layout.size,), self._stored_dtype)
-        starts, sizes, at = [], [], []
-        for place in self._are_read.ravel().nonzero()[0].tolist():
-            starts.append(self._forms[place].start)
-            sizes.append(math.prod(self._forms[place].shape) * itemsize)
-            at.append(layout.starts[place] * itemsize)
+        places = self._are_read.ravel().nonzero()[0].tolist()
+        forms = list(map(self._forms.__getitem__, places))
+        size_of = {form: math.prod(form.shape) * itemsize for form in set(forms)}
+        starts, sizes = [form.start for form in forms], list(map(size_of.__getitem__, forms))
+        at = [layout.starts[place] * itemsize for place in places]
         into = Destination(self._stored.view(np.uint8).data, starts, sizes, at)
         return Wanted(self._are_read, into)
 
@@ -246,7 +247,7 @@ class DirectArrays(_Arrays):
                 by_row[row] = by_row[shown]
                 own = layout.shapes[shown * slots : (shown + 1) * slots]
                 layout.shapes[row * slots : (row + 1) * slots] = own
-        return self._keys(to_tensor(flat))
+        return self._keys(flat)
 
 
 class DecodedArrays(_Arrays):
@@ -302,7 +303,7 @@ class DecodedArrays(_Arrays):
         loaders = self._kind.loaders_dtype(rows.readings[0]) if are_floats else ""
         if (dtype := batch_dtype(self.field.spec, stored, loaders)) != stored:
             flat = rows.empty([layout.size], dtype).copy_(flat)
-        return self._keys(flat)
+        return self._keys(to_array(flat))
 
 
 def as_list(value: Any) -> list[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from wdsloader.fields.kind import BatchField
 from wdsloader.fields.rows import BatchRows
+from wdsloader.fields.tensors import to_tensor
 from wdsloader.lazy import torch
 
 ArrayShape = tuple[int, ...]
@@ -33,10 +34,10 @@ class ArrayLayout:
     ) -> None:
         self.shapes, self.slots, self.padded, self.masked = list(shapes), slots, padded, masked
         if padded is None:
-            self._sizes = [0 if shape is None else math.prod(shape) for shape in shapes]
+            sizes = [0 if shape is None else math.prod(shape) for shape in shapes]
         else:
-            self._sizes = [math.prod(padded)] * len(shapes)
-        self.starts = [0, *itertools.accumulate(self._sizes)]
+            sizes = [math.prod(padded)] * len(shapes)
+        self.starts = [0, *itertools.accumulate(sizes)]
         self.size = self.starts[-1]
 
     def room(self, flat: np.ndarray, place: int) -> np.ndarray:
@@ -67,7 +68,7 @@ class ArrayLayout:
     def keys(
         self,
         field: BatchField,
-        flat: torch.Tensor,
+        flat: np.ndarray,
         marked: Sequence[ArrayShape | None],
         rows: BatchRows,
     ) -> dict[str, Any]:
@@ -90,7 +91,7 @@ class ArrayLayout:
         lead = (count // self.slots, self.slots) if field.many else (count,)
         mask = mask.reshape(*lead, *self._mask_shape(self.padded))
         return {
-            field.name: flat.view(*lead, *self.padded),
+            field.name: to_tensor(flat.reshape(*lead, *self.padded)),
             f"{field.name}_mask": torch.from_numpy(mask),
         }
 
@@ -98,11 +99,12 @@ class ArrayLayout:
         return (1, *shape[self.masked]) if self.masked.start else shape[self.masked]
 
     def _packed(
-        self, flat: torch.Tensor, marked: Sequence[ArrayShape | None]
+        self, flat: np.ndarray, marked: Sequence[ArrayShape | None]
     ) -> tuple[list[Any], list[Any]]:
         values: list[Any] = []
         masks: list[Any] = []
-        for shape, part, extent in zip(self.shapes, flat.split(self._sizes), marked, strict=True):
+        whole = to_tensor(flat)  # so that all rows have one storage, which a worker sends once
+        for place, (shape, extent) in enumerate(zip(self.shapes, marked, strict=True)):
             if shape is None:
                 values.append(None)
                 masks.append(None)
@@ -110,7 +112,7 @@ class ArrayLayout:
             mask = np.zeros(self._mask_shape(shape), bool)
             if extent is not None:
                 mask[..., *map(slice, extent)] = True
-            values.append(part.view(shape))
+            values.append(whole[self.starts[place] : self.starts[place + 1]].view(shape))
             masks.append(torch.from_numpy(mask))
         return values, masks
 

@@ -1,13 +1,13 @@
 """Still pictures: bytes to upright sRGB pixels."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from wdsloader.errors import SampleFault
-from wdsloader.geometry.geometry import EXACT_FILTERS, WHOLE, Box, Geometry, Size
+from wdsloader.geometry.geometry import EXACT_FILTERS, WHOLE, Box, Size
 from wdsloader.limits import MAX_PIXELS
 from wdsloader.media.formats import CLIP_FORMATS, Data, identify, looks_like_picture
 from wdsloader.media.image import compiled
@@ -18,7 +18,7 @@ from wdsloader.media.image.pillow import decode_with_pillow, read_pillow_header
 from wdsloader.media.image.png import decode_png
 from wdsloader.media.masks import Layers, MaskReader
 from wdsloader.media.orientation import UPRIGHT, turn_upright, upright_size
-from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainBinder
+from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainBinder, PlainPicture
 from wdsloader.media.packing import gunzipped
 from wdsloader.media.resample.render import bind_render, bind_render_file, is_one_step, render
 from wdsloader.media.resample.scaling import file_drawing
@@ -75,23 +75,28 @@ def plain_jpeg_binder(format: PixelFormat, jpeg_margin: float) -> PlainBinder | 
     draw, mix, encoding = file_drawing(compiled.MODULES["jpeg"].decoder, format)
     whole = list(WHOLE)
 
-    def bind(
-        data: Data, size: Size, out: np.ndarray, geometry: Geometry, flip: bool, edges: list[float]
-    ) -> Any:
-        is_plain = is_one_step(geometry) and geometry.fill is None and len(out) == 3
-        if not (is_plain and size[0] * size[1] <= MAX_PIXELS and is_bare(data, size)):
-            return None
-        shown: tuple[float, float] = size
-        part: tuple[Any, ...] = ()
-        if edges != whole:
-            box = Box(*edges).in_pixels(*size)
-            shown = box.size
-            part = shown, box[:2]
-        resized, filter = geometry.resized, geometry.filter
-        reduction, as_ycbcr = _jpeg_scale(size, shown, (*resized,), filter, jpeg_margin)
-        own_mix = mix if as_ycbcr else b""
-        window = out[:, 0], resized, geometry.offset, filter, flip, own_mix, encoding, *part
-        return functools.partial(draw, data, size, reduction, (window,))
+    def bind(pictures: Iterable[PlainPicture]) -> list[BoundCall | None]:
+        calls: list[BoundCall | None] = []
+        last_geometry, is_plain = None, False
+        for data, size, out, geometry, flip, edges in pictures:
+            if geometry is not last_geometry:
+                last_geometry, is_plain = geometry, is_one_step(geometry) and geometry.fill is None
+            can_draw = is_plain and len(out) == 3 and size[0] * size[1] <= MAX_PIXELS
+            if data is None or not (can_draw and is_bare(data, size)):
+                calls.append(None)
+                continue
+            shown: tuple[float, float] = size
+            part: tuple[Any, ...] = ()
+            if edges != whole:
+                box = Box(*edges).in_pixels(*size)
+                shown = box.size
+                part = shown, box[:2]
+            resized, filter = geometry.resized, geometry.filter
+            reduction, as_ycbcr = _jpeg_scale(size, shown, (*resized,), filter, jpeg_margin)
+            own_mix = mix if as_ycbcr else b""
+            window = out[:, 0], resized, geometry.offset, filter, flip, own_mix, encoding, *part
+            calls.append(functools.partial(draw, data, size, reduction, (window,)))
+        return calls
 
     return bind
 

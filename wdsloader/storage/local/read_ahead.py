@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 # What NFS, Lustre and FUSE report while a server fails over or restarts.
 TRANSIENT_ERRORS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN}
+_CACHED_THREADS = 2  # More would only wait for the GIL and for memory.
 
 
 class Call(Task[T]):
@@ -41,6 +42,7 @@ class ReadAhead:
         self._closing = closing
         self._retries = Retries(transfer)
         self._pool = ThreadPool("wdsloader-read", 1, self._execute)
+        self.is_cached = False  # as the last reads of a batch found it
 
     def submit(self, calls: Iterable[Call[Any]]) -> None:
         if self._pool.backlog:
@@ -117,6 +119,8 @@ class ReadAhead:
         call.unfinished.release()
 
     def _resize(self, width: int) -> None:
+        if self.is_cached:
+            width = min(width, _CACHED_THREADS)
         self._pool.width = max(1, min(width, self._transfer.connections))
         self._pool.submit([])
 
