@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 from shard_tools.cli.conditions import WhereOption
 from shard_tools.cli.console import counted
 from shard_tools.inspect.prompts import StoredPrompts
-from shard_tools.inspect.reading import chosen_samples, measured_fields
+from shard_tools.inspect.reading import chosen_samples, label_of, measured_fields
+from wdsloader import DataError
 from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.shapes import stored_shapes
 from wdsloader.dataset.resolve.resolver import open_set
@@ -58,9 +59,7 @@ def export(
     result, types = ExportResult(redact(url)), _column_types(storage, source)
     given = parse_fields(fields).get("prompt") if fields else None
     stored = None if given is None or given.is_column else given
-    # Where `annotate` has mended a prompt, that is the one that a loader delivers.
-    is_mended = given is None and bool(settle_fields(storage, source, None)["prompt"].columns)
-    is_mended &= types.get("prompt") == pa.string()
+    is_mended = given is None and types.get("prompt") == pa.string() and _mends(storage, source)
     if is_mended:
         del types["prompt"]
     names = {name: _free_name(name, types) for name in types}
@@ -92,6 +91,14 @@ def export(
         result.notes.append(f"{counted(prompts.unreadable, 'prompt')} could not be read")
     result.columns = {column.name: str(column.type) for column in schema}
     return result
+
+
+def _mends(storage: Storage, data: Table) -> bool:
+    """Whether a loader delivers the column `prompt` in place of the stored text."""
+    try:
+        return bool(settle_fields(storage, label_of(data), data, None)["prompt"].columns)
+    except DataError:  # It can't tell, so the user gets to see both.
+        return False
 
 
 def _column_types(storage: Storage, data: Table) -> dict[str, pa.DataType]:
