@@ -9,6 +9,7 @@ import pytest
 import wdsloader as wl
 from shard_tools import annotate, build, precompute, remove, verify, versions
 from tests.samples import valid_keys
+from tests.servers import bucket, s3_server  # noqa: F401
 from tests.tools.encoders import text_encoder, vae
 from tests.tools.making import snapshot
 from tests.tools.precomputing import rows
@@ -64,6 +65,30 @@ def test_a_computed_set_that_cant_be_reached_is_named(data, out, tmp_path):
     assert keys(out) == keys(data)
     shutil.rmtree(out)
     assert remove(data, ["04"], forget=out).computed == remove(data, ["05"]).computed == []
+
+
+def test_a_takedown_in_a_copy_reaches_only_what_was_copied_with_it(data, out, tmp_path):
+    precompute(data, out, vae, batch_size=12)
+    beside, both = shutil.copytree(data, tmp_path / "beside"), tmp_path / "both"
+    for folder in (data, out):
+        shutil.copytree(folder, both / folder.name)
+    assert remove(beside, ["01"], purge=True).computed == []
+    assert remove(both / "data", ["02"]).computed == [str(both / "out")]
+    assert (len(keys(out)), len(keys(both / "out"))) == (12, 11)
+    assert remove(data.rename(tmp_path / "renamed"), ["03"]).computed == [str(out)]
+
+
+def test_a_takedown_reaches_results_that_were_uploaded_with_their_data(
+    data,
+    out,
+    s3_server,
+    bucket,  # noqa: F811
+):
+    precompute(data, out, vae, batch_size=12)
+    for folder in (data, out):
+        s3_server.upload(folder, f"{bucket}/{folder.name}")
+    result = remove(f"{bucket}/data", ["01"], storage_options=s3_server.options)
+    assert (result.computed, len(keys(out))) == ([f"{bucket}/out"], 12)
 
 
 def test_a_purge_erases_what_a_killed_append_left(data):

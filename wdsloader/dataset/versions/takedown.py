@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsloader.dataset.computed.provenance import Provenance, relative, resolved
 from wdsloader.dataset.format.columns import KEY_HASH, PURGED
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.table import Table, is_taken_down
@@ -48,9 +49,7 @@ class Followed(NamedTuple):
 
 def register_computed(storage: Storage, origin: str, folder: str, source: str) -> None:
     """`source` is that of the manifest in `folder`. A read-only origin is left alone."""
-    places = [redact(folder)]
-    if not (is_remote(origin) or is_remote(folder)):
-        places.insert(0, os.path.relpath(os.path.realpath(folder), os.path.realpath(origin)))
+    places = list(dict.fromkeys([relative(_real(origin), _real(folder)), redact(folder)]))
     name = hashlib.sha256(os.fsencode(places[0])).hexdigest()[:16]
     url = join(origin, f"{COMPUTED}/{name}.json")
     data = json.dumps({"places": places, "source": source}).encode()
@@ -76,17 +75,15 @@ def registered_sets(storage: Storage, origin: str) -> list[Registered]:
         if url.endswith(".json") and (data := storage.read_file(url, 2**16)):
             try:
                 stored = json.loads(data)
-                places = [_resolved(origin, place) for place in stored["places"]]
+                places = [resolved(_real(origin), place) for place in stored["places"]]
                 found.append(Registered(url, list(dict.fromkeys(places)), stored["source"]))
             except (ValueError, LookupError, TypeError):
                 raise DataError(f"{redact(url)}: it is damaged. Delete it.") from None
     return found
 
 
-def _resolved(origin: str, place: str) -> str:
-    if scheme(place) != "file" or is_remote(origin):
-        return place
-    return os.path.normpath(os.path.join(os.path.realpath(origin), place))
+def _real(folder: str) -> str:
+    return folder if is_remote(folder) else os.path.realpath(folder)
 
 
 def pass_on(storage: Storage, origin: str, *, erase: bool) -> list[Followed]:
@@ -104,6 +101,8 @@ def _pass_on(storage: Storage, origin: str, erase: bool, seen: set[str]) -> Iter
             if folder is None or folder in seen:
                 continue
             takedowns = _Takedowns(storage, origin)
+            if takedowns.are_of_a_copy(folder):
+                continue
             takedowns.remove_from(folder)
             if erase:
                 takedowns.purge_from(folder, registered.source)
@@ -161,6 +160,20 @@ class _Takedowns:
         places = table.places([n for n, shard in enumerate(table.shards) if shard.record.removed])
         status = table.status(storage, places)
         self.places, self._purged = places[is_taken_down(status)], places[status == PURGED]
+
+    def are_of_a_copy(self, folder: str) -> bool:
+        """Whether the set in `folder` follows another copy of the origin, which lacks some of them.
+
+        A copied origin still lists the computed sets of the original.
+        """
+        storage = self._storage
+        provenance = Provenance.of(read_newest(storage, folder) or Manifest(), redact(folder))
+        own = provenance.origin(folder) if provenance else None
+        if own is None or not isinstance(own.data, str) or not storage.is_folder(own.data):
+            return False
+        theirs = _Takedowns(storage, own.data)
+        is_same_set = theirs._table.lineage == self._table.lineage
+        return is_same_set and not np.isin(self.places, theirs.places).all()
 
     def remove_from(self, folder: str) -> Manifest:
         def remove(draft: Draft) -> None:
