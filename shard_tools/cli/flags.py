@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-Data = Annotated[
+DataArgument = Annotated[
     str,
     typer.Argument(metavar="DATA", help="A manifest, a folder, a tar, a pattern or a URL."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Fields = Annotated[
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+FieldsFlag = Annotated[
     list[str] | None,
     typer.Option(
         "--field",
@@ -18,7 +18,7 @@ Fields = Annotated[
         help="A field to read, as in the loader's `fields`. Repeat it for each.",
     ),
 ]
-StorageOptions = Annotated[
+StorageFlag = Annotated[
     list[str] | None,
     typer.Option(
         "--storage-option",
@@ -26,7 +26,7 @@ StorageOptions = Annotated[
         help="An option of the remote file system, such as anon=true. May be repeated.",
     ),
 ]
-Where = Annotated[
+WhereFlag = Annotated[
     list[str] | None,
     typer.Option(
         "--where",
@@ -34,30 +34,32 @@ Where = Annotated[
         help="Take only the samples that meet it, such as 'score >= 0.5'. May be repeated.",
     ),
 ]
-Set = Annotated[str, typer.Argument(metavar="SET", help="The data set's folder, local or remote.")]
-Index = Annotated[
+SetArgument = Annotated[
+    str, typer.Argument(metavar="SET", help="The data set's folder, local or remote.")
+]
+IndexFlag = Annotated[
     str | None,
     typer.Option(metavar="FOLDER", help="Where `wdsloader index --out` put the indexes of DATA."),
 ]
-Version = Annotated[
+VersionFlag = Annotated[
     int | None,
     typer.Option(
         "--version", metavar="N", help="A version of the data set.  [default: the newest]"
     ),
 ]
-Workers = Annotated[
+WorkersFlag = Annotated[
     int | None,
     typer.Option(metavar="N", help="Tasks to run at once.  [default: the usable cores]"),
 ]
-Engine = Annotated[
+EngineFlag = Annotated[
     str,
     typer.Option(metavar="local|ray", help="Where tasks run. Ray joins RAY_ADDRESS if it is set."),
 ]
-Part = Annotated[
+PartFlag = Annotated[
     str | None,
     typer.Option(metavar="I/N", help="Do one of N shares of the shards, I from 0 to N-1."),
 ]
-Merge = Annotated[
+MergeFlag = Annotated[
     bool, typer.Option("--merge", help="Write the manifest, once every --part has finished.")
 ]
 

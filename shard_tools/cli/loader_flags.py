@@ -6,7 +6,7 @@ import typer
 
 from wdsloader.checks import check_int
 
-Data = Annotated[
+DataOrRecipe = Annotated[
     str | None,
     typer.Argument(
         metavar="[DATA]",
@@ -14,17 +14,17 @@ Data = Annotated[
         show_default=False,
     ),
 ]
-Config = Annotated[
+ConfigFlag = Annotated[
     str | None,
     typer.Option(
         metavar="RECIPE", help="A YAML recipe, or the name of a ready one such as univideo."
     ),
 ]
-BatchSize = Annotated[
+BatchSizeFlag = Annotated[
     int | None,
     typer.Option(metavar="N", help="Rows in a batch.  [default: the recipe's, or 8; 2 with clips]"),
 ]
-Settings = Annotated[
+SetFlag = Annotated[
     list[str] | None,
     typer.Option(
         "--set",
@@ -32,7 +32,7 @@ Settings = Annotated[
         help="Any option of the Loader, its value written as in a recipe. May be repeated.",
     ),
 ]
-State = Annotated[
+StateFlag = Annotated[
     str | None,
     typer.Option(
         "--state",
@@ -40,11 +40,11 @@ State = Annotated[
         help="Begin at a saved loader state: the text of batch['state'], or a file that holds it.",
     ),
 ]
-Ranks = Annotated[
+RanksFlag = Annotated[
     int | None,
     typer.Option(metavar="N", help="How many ranks train together.  [default: the state's, or 1]"),
 ]
-RanksPerNode = Annotated[
+RanksPerNodeFlag = Annotated[
     int | None,
     typer.Option(metavar="N", help="How many share a machine.  [default: the state's, or 8]"),
 ]

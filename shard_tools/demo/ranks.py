@@ -15,14 +15,14 @@ from typing import Any
 RANKS = 2
 
 
-class Ranks:
+class RankProcesses:
     """The ranks import torch from the start, and train once `reports` is called."""
 
     def __init__(self, folder: Path, steps: int) -> None:
         self._folder, self._steps = folder, steps
         self._processes: dict[Any, Any] = {}  # by our end of each one's pipe
 
-    def __enter__(self) -> "Ranks":
+    def __enter__(self) -> "RankProcesses":
         context = multiprocessing.get_context("spawn")
         with contextlib.ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="wdsloader-demo-"))

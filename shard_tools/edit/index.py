@@ -55,7 +55,7 @@ class _Indexed(NamedTuple):
     tar: FoundTar
 
 
-class _Settings(NamedTuple):
+class _IndexSettings(NamedTuple):
     storage: Storage
     force: bool
     merge: bool
@@ -120,7 +120,7 @@ def index(
     result, errors, indexed = IndexResult(shards=len(own)), [], []
     with Engine(engine, workers) as pool:
         outcomes = pool.map(
-            partial(_index_shard, _Settings(storage, force, merge, has_old_digests)), own
+            partial(_index_shard, _IndexSettings(storage, force, merge, has_old_digests)), own
         )
         for outcome in track(outcomes, "Indexing", len(own)):
             if isinstance(outcome, str):
@@ -184,7 +184,7 @@ def _matching(storage: Storage, pattern: str) -> dict[str, str]:
     return dict(sorted(zip(paths, urls, strict=True)))
 
 
-def _index_shard(settings: _Settings, task: tuple[str, str, bool]) -> _Indexed | str:
+def _index_shard(settings: _IndexSettings, task: tuple[str, str, bool]) -> _Indexed | str:
     storage, (url, file, wants_checksums) = settings.storage, task
     try:
         found = _earlier_index(storage, file)

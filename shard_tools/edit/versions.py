@@ -12,7 +12,7 @@ from wdsloader.checks import check_int
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.dataset.versions.clean import clean_versions
-from wdsloader.dataset.versions.history import Version, list_versions
+from wdsloader.dataset.versions.history import ListedVersion, list_versions
 from wdsloader.storage import Storage, file_name, parent
 
 _DAYS = 90  # longer than most jobs
@@ -61,7 +61,7 @@ def versions(
     return result
 
 
-def _oldest_kept(keep: int, days: float, found: Sequence[Version]) -> int:
+def _oldest_kept(keep: int, days: float, found: Sequence[ListedVersion]) -> int:
     since = time.time() - days * 86_400
     recent = [
         one.number

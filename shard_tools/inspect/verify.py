@@ -48,7 +48,7 @@ class VerifyResult:
     faults: list[str] = field(default_factory=list)
 
 
-class _Settings(NamedTuple):
+class _VerifySettings(NamedTuple):
     storage: Storage
     fields: FieldsOption | None
     decode: bool
@@ -104,7 +104,7 @@ def verify(
     snapshot, urls, stated = _locate(storage, data, index, result.faults)
     urls = [urls[number] for number in share.share(len(urls))]
     table = Table(snapshot.shards() if snapshot else [])
-    settings = _Settings(storage, fields, decode, table.layouts, table.manifest.variants)
+    settings = _VerifySettings(storage, fields, decode, table.layouts, table.manifest.variants)
     tasks = _tasks(storage, table, urls, result.faults)
     columns, held = {}, 0
     with Engine(engine, workers) as pool:
@@ -246,7 +246,7 @@ def _expected(storage: Storage, table: Table, number: int, guests: list[np.ndarr
     return _Expected(rows[is_here], next(hashes), next(hashes), shapes)
 
 
-def _check(settings: _Settings, task: _Task) -> _Outcome:
+def _check(settings: _VerifySettings, task: _Task) -> _Outcome:
     storage, label, record = settings.storage, redact(task.url), task.record
     faults: list[str] = []
     outcome = _Outcome(task.url, faults, bool(record and record.sha256))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from wdsloader.storage.remote.client import Remote
 
 T = TypeVar("T")
-Result = Callable[[], memoryview | bytes]
+AwaitBytes = Callable[[], memoryview | bytes]
 
 _inherited: set[Session] = set()
 _PLAIN_HTTP = "it is on a web server. Change a local copy"
@@ -259,7 +259,7 @@ def _close(sessions: dict[int, Session]) -> None:
     _inherited.update(left for owner, left in sessions.copy().items() if owner != os.getpid())
 
 
-def _start_local(session: Session, ranges: list[ByteRange]) -> dict[ByteRange, Result]:
+def _start_local(session: Session, ranges: list[ByteRange]) -> dict[ByteRange, AwaitBytes]:
     """A command is run, and a compressed file unpacked, by the first thread to want its bytes."""
     files, spool = session.files, session.spool
 
@@ -267,7 +267,7 @@ def _start_local(session: Session, ranges: list[ByteRange]) -> dict[ByteRange, R
         return spool.read_range(wanted, files.calls.result(check))
 
     calls: list[Call[Any]] = []
-    started: dict[ByteRange, Result] = {}
+    started: dict[ByteRange, AwaitBytes] = {}
     for wanted in dict.fromkeys(ranges):
         if wanted.url.startswith("pipe:"):
             started[wanted] = partial(spool.read_range, wanted)
@@ -286,7 +286,7 @@ class _Read:
     """One range. `started` is None if it is empty, or lies outside its file."""
 
     def __init__(
-        self, owner: Storage, session: Session, wanted: ByteRange, started: Result | None
+        self, owner: Storage, session: Session, wanted: ByteRange, started: AwaitBytes | None
     ) -> None:
         self._owner = owner  # which closes the session once it is collected
         self._session = session

@@ -14,7 +14,7 @@ T = TypeVar("T")
 CLOSE_SECONDS = 1.0  # for which closing waits for a thread
 
 
-class Task(Generic[T]):
+class PoolTask(Generic[T]):
     """A function, and what came of it."""
 
     def __init__(self, function: Callable[[], T]) -> None:
@@ -44,18 +44,18 @@ class ThreadPool:
         self._threads: WeakSet[threading.Thread] = WeakSet()
         self._is_closed = False
 
-    def submit(self, tasks: Iterable[Task[Any]]) -> None:
+    def submit(self, tasks: Iterable[PoolTask[Any]]) -> None:
         with self._lock:
             self.backlog.extend(tasks)
         while task := self._next():
             self._start(task)
 
-    def start_now(self, task: Task[Any]) -> None:
+    def start_now(self, task: PoolTask[Any]) -> None:
         """Ahead of the backlog, and beyond the width."""
         self.running.add(task)
         self._start(task)
 
-    def abandon(self, task: Task[Any]) -> None:
+    def abandon(self, task: PoolTask[Any]) -> None:
         """Its thread no longer counts, and `join` won't wait for it."""
         with self._lock:
             self.running.discard(task)
@@ -75,15 +75,15 @@ class ThreadPool:
             self.backlog.clear()
         self.join(time.monotonic() + CLOSE_SECONDS)
 
-    def _next(self) -> Task[Any] | None:
+    def _next(self) -> PoolTask[Any] | None:
         with self._lock:
             if not self.backlog or len(self.running) >= self.width:
                 return None
-            task: Task[Any] = self.backlog.popleft()
+            task: PoolTask[Any] = self.backlog.popleft()
             self.running.add(task)
             return task
 
-    def _start(self, task: Task[Any]) -> None:
+    def _start(self, task: PoolTask[Any]) -> None:
         # In a list that the thread empties, or it would keep the first task's bytes to its end.
         thread = threading.Thread(target=self._work, args=([task],), name=self._name, daemon=True)
         try:
@@ -97,8 +97,8 @@ class ThreadPool:
             if self._is_closed:  # `close` may have looked before it was added.
                 thread.join(CLOSE_SECONDS)
 
-    def _work(self, first: list[Task[Any]]) -> None:
-        task: Task[Any] | None = first.pop()
+    def _work(self, first: list[PoolTask[Any]]) -> None:
+        task: PoolTask[Any] | None = first.pop()
         while task:
             task.thread = threading.current_thread()
             outcome = self._execute(task)
@@ -108,7 +108,7 @@ class ThreadPool:
             self._finish(task, outcome)
             task, outcome = following, None
 
-    def _finish(self, task: Task[Any], outcome: object) -> None:
+    def _finish(self, task: PoolTask[Any], outcome: object) -> None:
         self.finished += 1
         task.outcome.append(outcome)
         task.unfinished.release()
@@ -123,7 +123,7 @@ class Executor(ThreadPoolExecutor):
 
     def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
-        self._pool.submit([Task(partial(_settle, future, partial(call, *args, **kwargs)))])
+        self._pool.submit([PoolTask(partial(_settle, future, partial(call, *args, **kwargs)))])
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

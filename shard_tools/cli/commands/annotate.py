@@ -7,7 +7,7 @@ from shard_tools.cli.console import counted, print_json, say, warn
 
 
 def command(
-    data: flags.Data,
+    data: flags.DataArgument,
     table: Annotated[
         str, typer.Argument(metavar="TABLE", help="CSV, TSV, JSON, JSONL or Parquet, or a pattern.")
     ],
@@ -20,8 +20,8 @@ def command(
         list[str] | None,
         typer.Option(metavar="NAME", help="Copy only this column. May be repeated."),
     ] = None,
-    storage_option: flags.StorageOptions = None,
-    as_json: flags.Json = False,
+    storage_option: flags.StorageFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Add or replace columns by key, to recaption or rescore without rewriting a tar.
 

@@ -10,7 +10,7 @@ _FAULTS_SHOWN = 20
 
 
 def command(
-    data: flags.Set,
+    data: flags.SetArgument,
     against: Annotated[
         list[str] | None,
         typer.Option(
@@ -24,13 +24,13 @@ def command(
             "--page", "-o", metavar="FILE", help="For the worst pairs.  [default: audit.html]"
         ),
     ] = None,
-    field: flags.Fields = None,
-    part: flags.Part = None,
-    merge: flags.Merge = False,
-    workers: flags.Workers = None,
-    engine: flags.Engine = "local",
-    storage_option: flags.StorageOptions = None,
-    as_json: flags.Json = False,
+    field: flags.FieldsFlag = None,
+    part: flags.PartFlag = None,
+    merge: flags.MergeFlag = False,
+    workers: flags.WorkersFlag = None,
+    engine: flags.EngineFlag = "local",
+    storage_option: flags.StorageFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Measure each pair's drift, edit and tint, and find copies.
 

@@ -22,8 +22,8 @@ _COLUMNS = {
 
 
 def command(
-    data: loader_flags.Data = None,
-    config: loader_flags.Config = None,
+    data: loader_flags.DataOrRecipe = None,
+    config: loader_flags.ConfigFlag = None,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time.")] = 5.0,
     batches: Annotated[
         int | None, typer.Option(metavar="N", help="Time this many batches instead.")
@@ -35,10 +35,10 @@ def command(
         int | None,
         typer.Option(metavar="N", help="Decode threads of a rank.  [default: its share of cores]"),
     ] = None,
-    batch_size: loader_flags.BatchSize = None,
-    field: flags.Fields = None,
-    settings: loader_flags.Settings = None,
-    as_json: flags.Json = False,
+    batch_size: loader_flags.BatchSizeFlag = None,
+    field: flags.FieldsFlag = None,
+    settings: loader_flags.SetFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Measure how fast the Loader delivers, and what CPU time and memory that takes.
 

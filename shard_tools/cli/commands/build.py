@@ -60,7 +60,7 @@ def command(
     decimal: Annotated[
         Name, Option(metavar=".|,", help='The mark in numbers like 1,250, or "" for text.')
     ] = None,
-    where: flags.Where = None,
+    where: flags.WhereFlag = None,
     name: Annotated[
         str, Option("--name", metavar="NAME", help="Write wds_NAME_0000.tar and NAME.txt.")
     ] = "data",
@@ -87,12 +87,12 @@ def command(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Bring the set in OUT up to date with the input.")
     ] = False,
-    part: flags.Part = None,
-    merge: flags.Merge = False,
-    workers: flags.Workers = None,
-    engine: flags.Engine = "local",
-    storage_option: flags.StorageOptions = None,
-    as_json: flags.Json = False,
+    part: flags.PartFlag = None,
+    merge: flags.MergeFlag = False,
+    workers: flags.WorkersFlag = None,
+    engine: flags.EngineFlag = "local",
+    storage_option: flags.StorageFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Turn a data set into shuffled, indexed WebDataset shards.
 

@@ -19,7 +19,7 @@ def command(
         Path, typer.Option("--out", "-o", metavar="FOLDER", help="For the shards and the picture.")
     ] = Path("wdsloader-demo"),
     steps: Annotated[int, typer.Option(metavar="N", help="Optimiser steps.")] = 160,
-    as_json: flags.Json = False,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Draw a small data set, write shards, and train a tiny editing model on two ranks.
 
@@ -31,7 +31,7 @@ def command(
     """
     check_int("--steps", steps)
     from shard_tools.build.builder import build
-    from shard_tools.demo.ranks import RANKS, Ranks
+    from shard_tools.demo.ranks import RANKS, RankProcesses
     from shard_tools.demo.scenes import edits
 
     def tell(*lines: str) -> None:
@@ -40,7 +40,7 @@ def command(
 
     result: dict[str, Any] = {"ranks": RANKS, "steps": steps, "losses": []}
     out.mkdir(parents=True, exist_ok=True)
-    with Ranks(out, steps) as ranks:
+    with RankProcesses(out, steps) as ranks:
         for seed, (name, (count, clip_every)) in enumerate(_SETS.items()):
             if (out / name).exists():  # from an earlier run, whose clips may differ by a bit
                 shutil.rmtree(out / name)

@@ -7,14 +7,14 @@ from shard_tools.cli.console import counted, print_json, say, warn
 
 
 def command(
-    data: flags.Data,
+    data: flags.DataArgument,
     table: Annotated[str, typer.Argument(metavar="TABLE", help="The .parquet file to write.")],
-    where: flags.Where = None,
-    field: flags.Fields = None,
-    index: flags.Index = None,
-    version: flags.Version = None,
-    storage_option: flags.StorageOptions = None,
-    as_json: flags.Json = False,
+    where: flags.WhereFlag = None,
+    field: flags.FieldsFlag = None,
+    index: flags.IndexFlag = None,
+    version: flags.VersionFlag = None,
+    storage_option: flags.StorageFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Write one table with each sample's shard, key, prompt, shape and columns.
 

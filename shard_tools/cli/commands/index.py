@@ -21,17 +21,17 @@ def command(
             metavar="FOLDER", help="Write here, not beside the tars. Read with wl.Shards(index=)."
         ),
     ] = None,
-    field: flags.Fields = None,
+    field: flags.FieldsFlag = None,
     checksums: Annotated[
         bool, typer.Option("--checksums", help="Read every member, and record its checksum.")
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Scan unchanged shards too.")] = False,
-    part: flags.Part = None,
-    merge: flags.Merge = False,
-    workers: flags.Workers = None,
-    engine: flags.Engine = "local",
-    storage_option: flags.StorageOptions = None,
-    as_json: flags.Json = False,
+    part: flags.PartFlag = None,
+    merge: flags.MergeFlag = False,
+    workers: flags.WorkersFlag = None,
+    engine: flags.EngineFlag = "local",
+    storage_option: flags.StorageFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Write each tar's index, and the folder's manifest.json.
 

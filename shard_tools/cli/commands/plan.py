@@ -17,10 +17,10 @@ _SHARES = {
 
 
 def command(
-    data: loader_flags.Data = None,
-    config: loader_flags.Config = None,
-    ranks: loader_flags.Ranks = None,
-    ranks_per_node: loader_flags.RanksPerNode = None,
+    data: loader_flags.DataOrRecipe = None,
+    config: loader_flags.ConfigFlag = None,
+    ranks: loader_flags.RanksFlag = None,
+    ranks_per_node: loader_flags.RanksPerNodeFlag = None,
     steps: Annotated[
         int | None, typer.Option(metavar="N", help="Sum up only the first N steps of the epoch.")
     ] = None,
@@ -30,14 +30,14 @@ def command(
             metavar="S", help="List the samples of this step, from 0 at the start or --state."
         ),
     ] = None,
-    state: loader_flags.State = None,
+    state: loader_flags.StateFlag = None,
     rank: Annotated[
         int | None, typer.Option(metavar="R", help="With --step: only this rank's samples.")
     ] = None,
-    batch_size: loader_flags.BatchSize = None,
-    field: flags.Fields = None,
-    settings: loader_flags.Settings = None,
-    as_json: flags.Json = False,
+    batch_size: loader_flags.BatchSizeFlag = None,
+    field: flags.FieldsFlag = None,
+    settings: loader_flags.SetFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Plan a run without reading a sample: steps, shapes, mix, padding and idle time.
 

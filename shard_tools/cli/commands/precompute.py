@@ -36,8 +36,8 @@ def command(
         int | None,
         typer.Option(metavar="N", help="Store N draws of crop, flip, window and caption."),
     ] = None,
-    settings: loader_flags.Settings = None,
-    as_json: flags.Json = False,
+    settings: loader_flags.SetFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Run a VAE or a text encoder over a data set once, and store the results as a data set.
 

@@ -12,8 +12,8 @@ _MOST_SAMPLES, _SIDES = 256, range(32, 1025)
 
 
 def command(
-    data: loader_flags.Data = None,
-    config: loader_flags.Config = None,
+    data: loader_flags.DataOrRecipe = None,
+    config: loader_flags.ConfigFlag = None,
     out: Annotated[
         Path,
         typer.Option("--out", "-o", metavar="FILE", help="A .png contact sheet or an .html page."),
@@ -25,19 +25,19 @@ def command(
     step: Annotated[
         int, typer.Option(metavar="S", help="The step to begin at, from 0 at the start or --state.")
     ] = 0,
-    state: loader_flags.State = None,
+    state: loader_flags.StateFlag = None,
     key: Annotated[
         list[str] | None,
         typer.Option("--key", metavar="KEY", help="Show only this sample. May be repeated."),
     ] = None,
-    where: flags.Where = None,
+    where: flags.WhereFlag = None,
     rank: Annotated[int, typer.Option(metavar="R", help="Whose batches to show.")] = 0,
-    ranks: loader_flags.Ranks = None,
-    ranks_per_node: loader_flags.RanksPerNode = None,
-    batch_size: loader_flags.BatchSize = None,
-    field: flags.Fields = None,
-    settings: loader_flags.Settings = None,
-    as_json: flags.Json = False,
+    ranks: loader_flags.RanksFlag = None,
+    ranks_per_node: loader_flags.RanksPerNodeFlag = None,
+    batch_size: loader_flags.BatchSizeFlag = None,
+    field: flags.FieldsFlag = None,
+    settings: loader_flags.SetFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Show what the model will see: pictures, their difference, masks, padding and prompts.
 

@@ -9,7 +9,7 @@ _UNMATCHED_SHOWN = 20
 
 
 def command(
-    data: flags.Set,
+    data: flags.SetArgument,
     keys: Annotated[
         str | None,
         typer.Argument(metavar="[LIST]", help="A text file with one name a line, or a table."),
@@ -38,8 +38,8 @@ def command(
         list[str] | None,
         typer.Option(metavar="FOLDER", help="A computed set that you have deleted."),
     ] = None,
-    storage_option: flags.StorageOptions = None,
-    as_json: flags.Json = False,
+    storage_option: flags.StorageFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Take samples out of a data set, and out of every set that was computed from it.
 

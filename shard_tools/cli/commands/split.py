@@ -7,7 +7,7 @@ from shard_tools.cli.console import counted, print_json, say, warn
 
 
 def command(
-    data: flags.Set,
+    data: flags.SetArgument,
     fraction: Annotated[
         float | None,
         typer.Option(
@@ -24,8 +24,8 @@ def command(
     source: Annotated[
         str | None, typer.Option(metavar="SUFFIX", help="The source picture.  [default: src]")
     ] = None,
-    storage_option: flags.StorageOptions = None,
-    as_json: flags.Json = False,
+    storage_option: flags.StorageFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Write the column `split`, which is "train" or "val".
 

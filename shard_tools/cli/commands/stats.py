@@ -14,13 +14,13 @@ _FINDINGS = {
 
 
 def command(
-    data: flags.Data,
-    field: flags.Fields = None,
-    where: flags.Where = None,
-    index: flags.Index = None,
-    version: flags.Version = None,
-    storage_option: flags.StorageOptions = None,
-    as_json: flags.Json = False,
+    data: flags.DataArgument,
+    field: flags.FieldsFlag = None,
+    where: flags.WhereFlag = None,
+    index: flags.IndexFlag = None,
+    version: flags.VersionFlag = None,
+    storage_option: flags.StorageFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Show counts, duplicates, doubtful pairs, columns, and histograms of sizes and lengths.
 

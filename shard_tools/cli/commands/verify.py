@@ -7,17 +7,17 @@ from shard_tools.cli.console import counted, print_json, say
 
 
 def command(
-    data: flags.Data,
+    data: flags.DataArgument,
     decode: Annotated[
         bool, typer.Option("--decode", help="Also decode every member, and check arrays for NaN.")
     ] = False,
-    field: flags.Fields = None,
-    index: flags.Index = None,
-    part: flags.Part = None,
-    workers: flags.Workers = None,
-    engine: flags.Engine = "local",
-    storage_option: flags.StorageOptions = None,
-    as_json: flags.Json = False,
+    field: flags.FieldsFlag = None,
+    index: flags.IndexFlag = None,
+    part: flags.PartFlag = None,
+    workers: flags.WorkersFlag = None,
+    engine: flags.EngineFlag = "local",
+    storage_option: flags.StorageFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Check the manifest, the indexes and the checksums against the tars.
 

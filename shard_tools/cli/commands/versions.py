@@ -7,7 +7,7 @@ from shard_tools.cli.console import counted, in_bytes, print_json, say
 
 
 def command(
-    data: flags.Set,
+    data: flags.SetArgument,
     clean: Annotated[
         bool, typer.Option("--clean", help="Delete old versions, and the files only they need.")
     ] = False,
@@ -22,8 +22,8 @@ def command(
             "[default: 90, or 0 with --keep]",
         ),
     ] = None,
-    storage_option: flags.StorageOptions = None,
-    as_json: flags.Json = False,
+    storage_option: flags.StorageFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """List the versions of a data set, or clean up old ones.
 

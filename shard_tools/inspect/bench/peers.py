@@ -10,7 +10,7 @@ import torch.distributed as dist
 _PATIENCE = datetime.timedelta(minutes=10)
 
 
-class Peers:
+class BenchRanks:
     """Without a launcher, this rank is alone. No process group is made: gloo prints on stdout."""
 
     def __init__(self) -> None:

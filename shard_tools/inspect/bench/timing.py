@@ -14,8 +14,8 @@ from shard_tools.cli.console import track
 from shard_tools.cli.loader_setup import describe
 from shard_tools.cli.notices import show_few_warnings
 from shard_tools.inspect.bench.diagnosis import advice, cpu_shares
-from shard_tools.inspect.bench.peers import Peers
-from shard_tools.inspect.bench.usage import Usage
+from shard_tools.inspect.bench.peers import BenchRanks
+from shard_tools.inspect.bench.usage import ResourceMeter
 from shard_tools.inspect.loaders import run_facts
 from wdsloader import DataError, Loader
 from wdsloader.loader import booked_seconds
@@ -34,7 +34,7 @@ def bench(
     The consumer never pauses from the first batch until every rank has finished. So no prefetched
     batches pile up before the timing starts, and no rank is timed on another's idle cores.
     """
-    peers, usage, resampler = Peers(), Usage(), resampler_in_use()
+    peers, usage, resampler = BenchRanks(), ResourceMeter(), resampler_in_use()
     began = time.perf_counter()
     # An endless stream, so that a small set is timed loading and not starting its epochs.
     endless: dict[str, Any] = {"resampled": True, "batches_per_epoch": None}
@@ -107,8 +107,8 @@ class _InWorker(IterableDataset[Any]):
 def _steady_state(
     loader: Loader,
     stream: Iterator[Any],
-    usage: Usage,
-    peers: Peers,
+    usage: ResourceMeter,
+    peers: BenchRanks,
     seconds: float,
     batches: int | None,
     turn: int,

@@ -8,7 +8,7 @@ import psutil
 _PAUSE_FACTOR = 100  # between samples, in the time that one takes: sampling costs 1%
 
 
-class Usage:
+class ResourceMeter:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._due = 0.0

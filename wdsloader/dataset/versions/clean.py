@@ -13,7 +13,7 @@ from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.commit import commit, until_undisturbed
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import (
-    Version,
+    ListedVersion,
     claim_url,
     delete_version,
     list_versions,
@@ -30,7 +30,7 @@ from wdsloader.dataset.versions.sweep import (
 from wdsloader.storage import Storage, join
 
 # Given the versions that exist, the number of the oldest that is to stay.
-OldestKept = Callable[[Sequence[Version]], int]
+OldestKept = Callable[[Sequence[ListedVersion]], int]
 
 
 class Cleaned(NamedTuple):

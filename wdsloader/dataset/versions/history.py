@@ -22,7 +22,7 @@ _MANIFEST_START, _MANIFEST_END = b'{\n "format": "wdsloader-manifest"', b"\n}\n"
 _STUB_START = b'{"cleaned": true'  # of the file that keeps a deleted version's number taken
 
 
-class Version(NamedTuple):
+class ListedVersion(NamedTuple):
     number: int
     time: float | None  # when its manifest was written, in seconds since 1970
     note: str
@@ -143,7 +143,7 @@ def kept_versions(storage: Storage, folder: str, newest: Manifest) -> Iterator[M
     yield newest
 
 
-def list_versions(storage: Storage, folder: str) -> list[Version]:
+def list_versions(storage: Storage, folder: str) -> list[ListedVersion]:
     """Those that can still be opened, oldest first."""
     if (newest := read_newest(storage, folder)) is None:
         raise DataError(
@@ -155,7 +155,7 @@ def list_versions(storage: Storage, folder: str) -> list[Version]:
         info = info or storage.stat(join(folder, MANIFEST_NAME))
         tars = sum(not record.retired for record in one.shards)
         found.append(
-            Version(one.number, info.modified if info else None, one.note, one.samples, tars)
+            ListedVersion(one.number, info.modified if info else None, one.note, one.samples, tars)
         )
     return found
 

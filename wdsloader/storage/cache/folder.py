@@ -29,7 +29,7 @@ BLOCK = 4096
 _SUBFOLDERS = 256
 _COMPARED_ENTRIES = 4096  # by one eviction, or all there are
 
-_Entry = tuple[int, int, str]  # when it was last used, its size on disk and its key
+_CachedFile = tuple[int, int, str]  # when it was last used, its size on disk and its key
 
 # A forked child shares its parent's locks, and would keep them if the parent were killed.
 _lockable: set[int] = set()
@@ -87,12 +87,12 @@ class Cache:
             draft.publish(key)
 
     @contextmanager
-    def claim(self, key: str, patience: float | None = None) -> Iterator["Draft"]:
+    def claim(self, key: str, patience: float | None = None) -> Iterator["NewEntry"]:
         """Become the only writer of `key`. Another may have finished it in the meantime."""
         path = self.path(key) + ".part"
         patience = patience or self._patience
         with self._locked(path, patience) as number:
-            draft = Draft(self, path, number, patience)
+            draft = NewEntry(self, path, number, patience)
             try:
                 os.ftruncate(number, 0)  # what a killed writer left
                 yield draft
@@ -136,7 +136,7 @@ class Cache:
     def _make_room(self, ledger: "_Ledger", more: int) -> bool:
         """Counting millions of entries would hold up every rank, so count a few subfolders."""
         while ledger.total + more > self._room(ledger.total):
-            entries: list[_Entry] = []
+            entries: list[_CachedFile] = []
             for _ in range(_SUBFOLDERS):
                 entries += self._recount(ledger, ledger.next_subfolder())
                 if len(entries) >= _COMPARED_ENTRIES:
@@ -147,7 +147,7 @@ class Cache:
             self._evict(ledger, sorted(entries)[: len(entries) // 10], more)
         return True
 
-    def _evict(self, ledger: "_Ledger", oldest: list[_Entry], more: int) -> None:
+    def _evict(self, ledger: "_Ledger", oldest: list[_CachedFile], more: int) -> None:
         target = int(self._room(ledger.total) * 0.9) - more
         for _, size, key in oldest:
             if ledger.total <= target:
@@ -156,7 +156,7 @@ class Cache:
                 os.unlink(self.path(key))
             ledger.used[int(key[:2], 16)] -= size
 
-    def _recount(self, ledger: "_Ledger", subfolder: int) -> list[_Entry]:
+    def _recount(self, ledger: "_Ledger", subfolder: int) -> list[_CachedFile]:
         """Remove a subfolder's abandoned drafts, and list its entries."""
         used, entries = 0, []
         for path in self.folder.glob(f"{subfolder:02x}/{subfolder:02x}*"):
@@ -226,7 +226,7 @@ class _Ledger:
         write_at(self._number, 0, self._record.tobytes())
 
 
-class Draft:
+class NewEntry:
     """An entry that is being written."""
 
     def __init__(self, cache: Cache, path: str, number: int, patience: float) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, BinaryIO, Protocol
 
 from wdsloader.storage import faults, streams
-from wdsloader.storage.cache.folder import Cache, Draft, key_of
+from wdsloader.storage.cache.folder import Cache, NewEntry, key_of
 from wdsloader.storage.local import files as local
 from wdsloader.storage.local.files import Descriptor, LocalFiles
 from wdsloader.storage.records import ByteRange, FileInfo, Seen
@@ -144,7 +144,7 @@ class Spool:
         if scheme(url) == "pipe":
             return self._output(url)[1]
 
-        def download(draft: Draft) -> None:
+        def download(draft: NewEntry) -> None:
             draft.grow(info.size)
             self._remote().download(url, info.size, Descriptor(os.dup(draft.number)))
 
@@ -162,7 +162,7 @@ class Spool:
             read = partial(local.read_at, stored.number)
         source = io.BufferedReader(RangedFile(read, info.size))
 
-        def unpack(draft: Draft) -> None:
+        def unpack(draft: NewEntry) -> None:
             for chunk in streams.decompress(url, source):
                 if self._stop.is_set():
                     raise faults.closed(url)
@@ -172,7 +172,7 @@ class Spool:
 
         return self._entry(key, unpack)
 
-    def _entry(self, key: str, fill: Callable[[Draft], None]) -> Descriptor:
+    def _entry(self, key: str, fill: Callable[[NewEntry], None]) -> Descriptor:
         if found := self._cache.open(key):
             return found
         with self._cache.claim(key) as draft:
@@ -208,7 +208,7 @@ class Spool:
         return None
 
     def _run(
-        self, url: str, receipt: str, draft: Draft, limit: int | None
+        self, url: str, receipt: str, draft: NewEntry, limit: int | None
     ) -> tuple[FileInfo, Descriptor]:
         began, digest = time.time(), hashlib.sha256()
         with closing(streams.command_output(url, self._timeout, self._stop)) as chunks:

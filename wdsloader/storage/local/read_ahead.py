@@ -16,7 +16,7 @@ from wdsloader.errors import DataError
 from wdsloader.storage import faults
 from wdsloader.storage.retries import Retries
 from wdsloader.storage.settings import Transfer
-from wdsloader.storage.threads import Task, ThreadPool
+from wdsloader.storage.threads import PoolTask, ThreadPool
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ TRANSIENT_ERRORS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN}
 _CACHED_THREADS = 2  # More would only wait for the GIL and for memory.
 
 
-class Call(Task[T]):
+class Call(PoolTask[T]):
     """`function`, which touches the file `url`, and may take `timeouts` times the timeout."""
 
     def __init__(self, url: str, function: Callable[[], T], timeouts: int = 1) -> None:

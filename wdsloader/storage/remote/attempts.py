@@ -24,7 +24,7 @@ PROGRESS_BYTES = 16 * 2**10  # less than this in a whole timeout is a trickle, n
 MAX_RATE_LIMIT_SECONDS = 900  # that one request waits in all: three of the Hub's windows
 
 
-class Progress:
+class AttemptProgress:
     """What the attempts at one request have received."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Progress:
         self.received += PROGRESS_BYTES
 
 
-Attempt = Callable[[Progress], Coroutine[Any, Any, T]]
+Attempt = Callable[[AttemptProgress], Coroutine[Any, Any, T]]
 
 
 class Attempts:
@@ -82,7 +82,7 @@ class Attempts:
         hedge_after: float,
         timeout: float,
     ) -> T:
-        progress, began = Progress(), time.monotonic()
+        progress, began = AttemptProgress(), time.monotonic()
         tries, counted, idle, cause = 0, 0, 0.0, "the server does not answer"
         try_again, held = True, 0.0
         while idle < timeout and (running or self._retries.allow_another(tries)):

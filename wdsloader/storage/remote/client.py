@@ -20,7 +20,7 @@ from wdsloader.storage.faults import Absent
 from wdsloader.storage.local.files import Descriptor
 from wdsloader.storage.merging import extent, requests_for
 from wdsloader.storage.records import ByteRange, FileInfo, Seen
-from wdsloader.storage.remote.attempts import Attempts, Progress
+from wdsloader.storage.remote.attempts import AttemptProgress, Attempts
 from wdsloader.storage.remote.backend import FileSystem, on_answer
 from wdsloader.storage.remote.loop import Loop, gather
 from wdsloader.storage.remote.services import Service, service_for
@@ -166,7 +166,7 @@ class Remote:
                 "such as shard-{0000..0099}.tar",
             )
 
-        async def attempt(progress: Progress) -> T:
+        async def attempt(progress: AttemptProgress) -> T:
             on_answer.set(progress.add_page)
             return await ask(system, url)
 

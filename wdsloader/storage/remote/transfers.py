@@ -15,7 +15,7 @@ from wdsloader.storage import faults, streams
 from wdsloader.storage.faults import Absent
 from wdsloader.storage.local.files import Descriptor, write_at
 from wdsloader.storage.records import FileInfo, Seen
-from wdsloader.storage.remote.attempts import Attempts, Progress
+from wdsloader.storage.remote.attempts import AttemptProgress, Attempts
 from wdsloader.storage.remote.backend import Reader, Reply
 from wdsloader.storage.remote.failures import Transient
 from wdsloader.storage.remote.loop import gather
@@ -49,7 +49,7 @@ class Transfers:
         self._turns: WeakValueDictionary[str, _Turn] = WeakValueDictionary()
 
     async def stat(self, url: str) -> FileInfo | None:
-        async def attempt(progress: Progress) -> FileInfo:
+        async def attempt(progress: AttemptProgress) -> FileInfo:
             async with self._reader(url).get(url, range(0)) as reply:
                 if reply.part:
                     await _receive(reply, progress, _discard)  # keeps the connection
@@ -84,7 +84,7 @@ class Transfers:
             return info
 
     async def read_file(self, url: str, limit: int) -> bytes | None:
-        async def attempt(progress: Progress) -> bytes:
+        async def attempt(progress: AttemptProgress) -> bytes:
             chunks = []
 
             def keep(offset: int, chunk: bytes) -> None:
@@ -121,7 +121,7 @@ class Transfers:
             for piece in pieces:
                 _write(url, target, piece.start, await self.read(url, size, piece))
 
-        async def whole(progress: Progress) -> None:
+        async def whole(progress: AttemptProgress) -> None:
             async with self._reader(url).get(url, None) as reply:
                 self._check(url, size, self._info(reply, size))
                 reply = reply._replace(size=size, part=None)
@@ -140,7 +140,7 @@ class Transfers:
         return memoryview(b"".join(chunk for chunks in pieces for chunk in chunks))
 
     async def _read_piece(self, url: str, size: int, piece: range) -> list[bytes]:
-        async def attempt(progress: Progress) -> list[bytes]:
+        async def attempt(progress: AttemptProgress) -> list[bytes]:
             chunks: list[bytes] = []
             rest = piece
             while rest:  # a server may send less than was asked, and say so
@@ -163,7 +163,7 @@ class Transfers:
 
         return await self._attempts.run(url, attempt)
 
-    async def _ignored(self, url: str, reply: Reply, progress: Progress) -> RangeIgnored:
+    async def _ignored(self, url: str, reply: Reply, progress: AttemptProgress) -> RangeIgnored:
         self._honours_range[origin(url)] = False
         content = None
         if (reply.size or 0) <= PIECE_BYTES and url not in self._seen.unranged:
@@ -201,7 +201,9 @@ class Transfers:
         self._confirmed[url] = time.monotonic()
 
 
-async def _receive(reply: Reply, progress: Progress, take: Callable[[int, bytes], object]) -> int:
+async def _receive(
+    reply: Reply, progress: AttemptProgress, take: Callable[[int, bytes], object]
+) -> int:
     """Hand each chunk and its offset in the body to `take`. Return the checked length."""
     expected = reply.size if reply.part is None else len(reply.part)
     count = 0
