@@ -81,7 +81,7 @@ def test_a_takedown_in_a_copy_reaches_only_what_was_copied_with_it(data, out, tm
 def test_a_takedown_reaches_results_that_were_uploaded_with_their_data(
     data,
     out,
-    s3_server,
+    s3_server,  # noqa: F811
     bucket,  # noqa: F811
 ):
     precompute(data, out, vae, batch_size=12)
