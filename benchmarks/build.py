@@ -5,6 +5,8 @@
 Each run is a fresh process, timed after its imports, from a warm page cache. The contenders take
 turns, and the median is shown. `build` syncs each shard to disk, so the loop runs with and without
 doing the same. Memory is the peak of the largest process. Linux only.
+
+The cost of a row is the CPU time of one worker, on pairs so small that their bytes hardly count.
 """
 
 import argparse
@@ -32,12 +34,12 @@ SHARD_BYTES = 50 * 10**6
 INPUTS = ["csv", "parquet", "tar.gz"]
 
 
-def make_inputs(folder: Path, pairs: int) -> None:
-    """1-megapixel JPEGs of about 170 kB, as files, as a split tar.gz, and in Parquet."""
+def make_inputs(folder: Path, pairs: int, side: int = 1024) -> None:
+    """JPEGs, of about 170 kB at 1024 pixels: as files, as a split tar.gz, and in Parquet."""
     random, jpegs = np.random.default_rng(0), []
     for _ in range(16):
         image = Image.fromarray(random.integers(0, 256, (48, 48, 3), np.uint8))
-        image.resize((1024, 1024), Image.Resampling.BICUBIC).save(
+        image.resize((side, side), Image.Resampling.BICUBIC).save(
             file := io.BytesIO(), "JPEG", quality=88
         )
         jpegs.append(file.getvalue())
@@ -92,10 +94,11 @@ def sync_file(path: str) -> None:
 
 def prepare(contender: str, table: Path, out: Path) -> Callable[[], object]:
     """Import what the contender needs, and return its work."""
-    if contender == "build":
+    if contender.startswith("build"):
         from shard_tools import build
 
-        return lambda: build(table, out, shard_size=SHARD_BYTES)
+        workers = 1 if contender == "build-1" else None
+        return lambda: build(table, out, shard_size=SHARD_BYTES, workers=workers)
     if contender == "unpack+build":
         from shard_tools import build
 
@@ -132,9 +135,9 @@ def prepare(contender: str, table: Path, out: Path) -> Callable[[], object]:
 
 def run_here(contender: str, table: str, out: str) -> None:
     work = prepare(contender, Path(table), Path(out))
-    start = time.perf_counter()
+    start, cpu_before = time.perf_counter(), time.process_time()
     work()
-    seconds = time.perf_counter() - start
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_before
     # Not `ru_maxrss` for this process, which on Linux starts at its parent's.
     own = next(
         int(line.split()[1])
@@ -142,7 +145,7 @@ def run_here(contender: str, table: str, out: str) -> None:
         if line.startswith("VmHWM")
     )
     peak = max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-    print(json.dumps([seconds, peak / 1000]))
+    print(json.dumps([seconds, peak / 1000, cpu]))
 
 
 def run(contender: str, table: Path, out: Path) -> list[float]:
@@ -173,6 +176,30 @@ def measure(folder: Path, pairs: int, inputs: list[str], repeats: int) -> None:
         )
 
 
+def measure_rows(folder: Path, pairs: int, repeats: int) -> None:
+    make_inputs(folder, pairs, side=64)
+    (loose := folder / "loose").mkdir()
+    for number, (source, target, prompt) in enumerate(plain_samples(folder / "pairs.csv")):
+        (loose / f"{number:06d}_source.jpg").write_bytes(source)
+        (loose / f"{number:06d}_target.jpg").write_bytes(target)
+        (loose / f"{number:06d}.txt").write_text(prompt)
+    contenders = {
+        "build from CSV": ("build-1", folder / "pairs.csv"),
+        "build from Parquet": ("build-1", folder / "pairs.parquet"),
+        "build from a folder": ("build-1", loose),
+        "ShardWriter loop from CSV": ("loop", folder / "pairs.csv"),
+    }
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, (contender, input) in contenders.items():
+            times[name].append(run(contender, input, out := folder.with_name("out"))[2])
+            shutil.rmtree(out)
+    for name, seconds in times.items():
+        print(
+            f"{name}: {1000 * statistics.median(seconds) / pairs:.2f} ms of CPU a row", flush=True
+        )
+
+
 def measure_index(out: Path, pairs: int, repeats: int) -> None:
     """Indexing reads only headers, so small pictures allow many pairs in little space."""
     from shard_tools import build
@@ -191,6 +218,7 @@ def main() -> None:
     parser.add_argument("--scales", type=int, nargs="*", default=[1, 10])
     parser.add_argument("--inputs", nargs="+", choices=INPUTS, default=INPUTS)
     parser.add_argument("--index-pairs", type=int, default=20_000, help="0 leaves `index` out")
+    parser.add_argument("--row-pairs", type=int, default=10_000, help="0 leaves a row's cost out")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", help="where to keep the data while it runs")
     parser.add_argument("--keep", action="store_true", help="leave the inputs there, to use again")
@@ -202,6 +230,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             pairs, home = options.pairs * scale, (options.keep and options.folder) or folder
             measure(Path(home, f"{pairs}-pairs"), pairs, options.inputs, options.repeats)
+    if options.row_pairs:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            measure_rows(Path(folder, "rows"), options.row_pairs, options.repeats)
     if options.index_pairs:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             measure_index(Path(folder), options.index_pairs, options.repeats)

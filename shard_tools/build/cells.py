@@ -73,7 +73,7 @@ def files(value: Any, role: str) -> list[File]:
 
 def leading_places(value: Any, role: str) -> Sequence[File | None]:
     """As `places`, where the first has a role that no other can play."""
-    if any(found := places(value, role)) and not found[0]:
+    if (found := places(value, role)) and not found[0] and any(found):
         raise SampleFault(f"{role} has an empty first entry")
     return found
 
@@ -82,10 +82,10 @@ def places(value: Any, role: str) -> Sequence[File | None]:
     """As `files`, with None for an empty cell or entry, so that no file moves up into its place."""
     if isinstance(value, File):
         return [value]
+    if isinstance(value, str):
+        return _files_in_text(text, role) if (text := value.strip()) else [None]
     if is_blank(value):
         return [] if isinstance(value, list) else [None]
-    if isinstance(value, str):
-        return _files_in_text(value.strip(), role)
     if isinstance(value, bytes | bytearray | memoryview):
         return [File(bytes(value))]
     if isinstance(value, Mapping) and ("bytes" in value or "path" in value):
@@ -202,7 +202,7 @@ def prompt_members(value: Any, meta: Content | None, markup: str | None) -> dict
     if isinstance(value, File):
         return {"txt": value.content}
     if isinstance(value, str):
-        if _CAPTION_FILE.fullmatch(value):
+        if value.endswith((".txt", ".caption")) and _CAPTION_FILE.fullmatch(value):
             return {"txt": FileName(value)}
         if markup:
             value = re.sub(markup, "", value)

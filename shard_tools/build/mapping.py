@@ -141,7 +141,7 @@ class RowMapping:
         if source:
             files["src.*"] = source
         for role, name in (("target", "tgt.*"), ("mask", "mask.*")):
-            found = cells.files(chosen.get(role), role)
+            found = cells.files(chosen[role], role) if role in chosen else ()
             if len(found) > 1:
                 raise SampleFault(f"the row has several {role}s: {len(found)}")
             if found:
@@ -149,13 +149,18 @@ class RowMapping:
         if "target" in chosen and "tgt.*" not in files:
             raise SampleFault(_no_target(chosen))
         for name, cell in chosen.items():
+            if name in ROLES or name == "mask":
+                continue
             if reference := _REFERENCE.fullmatch(name):
                 # An empty cell leaves its number out, so that no picture moves up into its place.
                 references += [None] * (int(reference[1] or 0) - len(references))
                 references += cells.places(cell, name)
-            elif name not in ROLES and name != "mask":
+            else:
                 files |= _field(name, cell)
-        return files | {f"ref{number}.*": file for number, file in enumerate(references) if file}
+        for number, file in enumerate(references):
+            if file:
+                files[f"ref{number}.*"] = file
+        return files
 
     def _split(self, chosen: Cells, members: Mapping[str, Any], columns: Mapping[str, Any]) -> Any:
         if self.roles.get("split") != BY_PATH:
@@ -165,9 +170,10 @@ class RowMapping:
 
 def split_of_files(members: Mapping[str, Any]) -> str | None:
     """What the folders of the sample's target say, or those of its first file."""
-    names = (members.get("tgt.*"), *members.values())
-    path = next((name.text for name in names if isinstance(name, FileName)), "")
-    return split_of(path.replace("\\", "/"))
+    for name in (members.get("tgt.*"), *members.values()):
+        if isinstance(name, FileName):
+            return split_of(name.text.replace("\\", "/"))
+    return None
 
 
 def _no_target(chosen: Cells) -> str:
@@ -208,7 +214,7 @@ def _order_by_label(chosen: Cells, label: Any) -> None:
 
 
 def _window(start: Any, end: Any) -> Window | None:
-    if is_blank(start) and is_blank(end):
+    if (start is None and end is None) or (is_blank(start) and is_blank(end)):
         return None
     first = 0.0 if is_blank(start) else cells.seconds(start, "start")
     return first, math.inf if is_blank(end) else cells.seconds(end, "end")

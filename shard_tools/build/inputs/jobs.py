@@ -113,11 +113,8 @@ class Input:
                 roots = Roots(posixpath.join(stream.root, stream.base), self.request.allow)
                 pieces = stream.pieces()
             else:
-                roots, locate = (
-                    Roots(stream.root, self.request.allow),
-                    partial(self._locate, stream),
-                )
-                pieces = in_pieces((_with_files(d, locate) for d in stream.drafts()), self.choices)
+                roots = Roots(stream.root, self.request.allow)
+                pieces = in_pieces(self._located_drafts(stream), self.choices)
             for piece in pieces:
                 is_reusable = not stream.pieces or hasattr(piece, "version")
                 yield Job(piece, roots, stream.label, stream.from_text, is_reusable)
@@ -139,14 +136,17 @@ class Input:
         by_root: dict[str, dict[Group, set[str]]] = defaultdict(lambda: defaultdict(set))
         splits: Counter[str | None] = Counter()
         for stream in (stream for stream in self.streams if not stream.pieces):
+            paths: dict[str, set[str]] = defaultdict(set)  # by member
             for draft in itertools.islice(stream.drafts(), self._most_rows):
                 if draft.members and "split" not in stream.mapping.roles:
                     splits[split_of_files(draft.members) or stream.mapping.split] += 1
                 for member, name in draft.members.items():
                     if isinstance(name, FileName):
-                        self.names_files = True
-                        texts = (self._tidy(stream, file.text) for file in name.frames or [name])
-                        by_root[stream.root][_group(stream, member)].update(filter(None, texts))
+                        paths[member].update([file.text for file in name.frames or [name]])
+            for member, texts in paths.items():
+                self.names_files = True
+                tidied = filter(None, (self._tidy(stream, text) for text in texts))
+                by_root[stream.root][_group(stream, member)].update(tidied)
         if self.choices.split is None and are_mixed(splits):
             counts = ", ".join(f"{n:,} in {split or 'train'}" for split, n in splits.items())
             raise Unclear(
@@ -183,6 +183,12 @@ class Input:
                 self.outside.add(os.path.dirname(path))
                 return None
         return text
+
+    def _located_drafts(self, stream: Stream) -> Iterator[RowDraft]:
+        finder = self.finders.get(stream.root)
+        if not (stream.base or self.choices.rename or (finder and finder.has_searched)):
+            return stream.drafts()
+        return (_with_files(draft, partial(self._locate, stream)) for draft in stream.drafts())
 
     def _locate(self, stream: Stream, member: str, name: FileName) -> FileName:
         if name.frames:

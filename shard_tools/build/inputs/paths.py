@@ -35,7 +35,7 @@ class Roots:
     """Paths are relative to `root`. With `allowed=None` they are trusted, and may lead anywhere."""
 
     def __init__(self, root: str, allowed: Sequence[str] | None) -> None:
-        self._root = root
+        self._root, self._is_remote = root, is_remote(root)
         self._allowed: tuple[str, ...] | None = None
         if allowed is not None:
             real = [f if is_remote(f) else os.path.realpath(f) for f in (root, *allowed)]
@@ -52,7 +52,7 @@ class Roots:
             raise SampleFault(f"is not a path: {text[:200]!r}")
         if "://" not in text:
             text = text.replace("\\", "/")
-            if is_remote(self._root):
+            if self._is_remote:
                 return join(self._root, text)
             return text if text.startswith("/") else f"{self._root}/{text}"
         if is_remote(text) and text.startswith(self._allowed or ()):

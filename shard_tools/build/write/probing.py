@@ -83,9 +83,10 @@ class Checker:
     def check(self, draft: RowDraft) -> list[Checked]:
         """Raises `SampleFault`, with the member's role and file in its message."""
         self._lead = self._numbers = None
+        if not draft.window:
+            return [self._member(name, content, None) for name, content in draft.members.items()]
         names = list(draft.members)
-        if draft.window:
-            names.sort(key=lambda name: (_stem(name) not in _LEADING, file_kind(name) == "sound"))
+        names.sort(key=lambda name: (_stem(name) not in _LEADING, file_kind(name) == "sound"))
         checked = {name: self._member(name, draft.members[name], draft.window) for name in names}
         return [checked[name] for name in draft.members]
 
@@ -111,6 +112,8 @@ class Checker:
             return self._join_frames(member, [FileName(f"{name.places[0]}/{n}") for n in names])
 
     def _locate(self, name: FileName) -> bytes | FilePart:
+        if not name.copies:
+            return self._file(name.text)
         first, *others = [c if isinstance(c, FilePart) else self._file(c) for c in name.places]
         if others and any(_whole(other) != _whole(first) for other in others):
             raise SampleFault(
@@ -121,7 +124,7 @@ class Checker:
 
     def _file(self, text: str) -> bytes | FilePart:
         joined = self._roots.join(text)
-        if is_remote(joined):
+        if self._roots.has_urls and is_remote(joined):
             self.seen["remote"] = 0, 0  # so that a later run looks again
             url = self._roots.resolve(text)
             data = self._fetched.get(url) or self._storage.read_file(url, limits.MAX_MEMBER_BYTES)
@@ -184,8 +187,11 @@ class Checker:
                 from shard_tools.build.write.pictures import check_decodes
 
                 check_decodes(whole(), member.kind)
-            is_still = member.kind == "image" and suffix.count(".") == 1
-            if self._choices.varedit and is_still and _stem(suffix) in _LEADING:
+            if (
+                self._choices.varedit
+                and member.kind == "image"
+                and suffix.rpartition(".")[0] in _LEADING
+            ):
                 suffix = f"{_stem(suffix)}.jpg"
                 described = [member._replace(suffix=suffix)]
         elif member.kind == "json":

@@ -4,7 +4,7 @@ import hashlib
 import tarfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -19,6 +19,7 @@ HEAD_BYTES = 4096  # what `describe_member` is shown of a member
 
 _BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
 _BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])  # without the size's digits
+_OFFSET, _KIND, _CHECKSUM = map(Member._fields.index, ("offset", "kind", "checksum"))
 _KEY_ALLOWANCE = 14  # for a key that is a row's number, or that gets it added
 
 
@@ -46,6 +47,14 @@ def _header(name: str, length: int) -> bytes:
     return b"".join(parts)
 
 
+def _placed(fields: tuple[Any, ...], place: tuple[int, int, int], checksum: int) -> Member:
+    """As `Member._replace`, which takes three times as long."""
+    values = list(fields)
+    values[_OFFSET : _OFFSET + len(place)] = place
+    values[_CHECKSUM] = checksum
+    return Member._make(values)
+
+
 class ShardWriter:
     """`file` is a new local file, such as `atomic_write` gives. Keys must differ."""
 
@@ -66,27 +75,23 @@ class ShardWriter:
         suffix: str,
         length: int,
         chunks: Iterable[bytes],
-        described: Sequence[Member],
+        described: Sequence[tuple[Any, ...]],
     ) -> None:
-        """A member that has been probed already. Those of one sample follow each other."""
+        """`described` has the fields of its `Member`s. Those of one sample follow each other."""
         header = _header(f"{key}.{suffix}", length)
         self._write(bytes(-self.size % BLOCK) + header)
         place = self.size, length, zlib.crc32(header[-BLOCK:])
-        is_array = any(member.kind == "array" for member in described)
+        is_array = "array" in [fields[_KIND] for fields in described]
         checksum, whole = xxhash.xxh3_64(), []
         for chunk in chunks:
             self._write(chunk)
+            checksum.update(chunk)
             if is_array:
                 whole.append(chunk)
-            else:
-                checksum.update(chunk)
+        members = [_placed(fields, place, checksum.intdigest()) for fields in described]
         if is_array:
-            described = with_checksum(described, b"".join(whole))
-        else:
-            described = [member._replace(checksum=checksum.intdigest()) for member in described]
-        self.samples.setdefault(key, []).extend(
-            Member._make((m[0], *place, *m[4:])) for m in described
-        )
+            members = with_checksum(members, b"".join(whole))
+        self.samples.setdefault(key, []).extend(members)
 
     def finish(self) -> tuple[ShardIndex, str]:
         """Ends the tar. Returns its index, which has no columns yet, and its SHA-256."""

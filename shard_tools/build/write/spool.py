@@ -42,6 +42,7 @@ _MAX_KEY = 200
 _UNSAFE_IN_KEY = re.compile(r"[^\w/ +,=@()-]")
 _FETCHED_TOGETHER = 8  # rows
 _OPEN_SPOOLS = 64
+_as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class Spooled(NamedTuple):
@@ -60,7 +61,7 @@ class SpooledMember(NamedTuple):
     offset: int
     length: int
     checksum: int
-    described: list[Member]
+    described: Sequence[tuple[Any, ...]]  # the fields of its `Member`s
 
 
 class Record(NamedTuple):
@@ -78,8 +79,7 @@ def read_record(fd: int, entry: Any) -> Record:
     place, key, columns, members, identity = msgpack.unpackb(
         stored, use_list=False, unicode_errors="surrogatepass"
     )
-    spooled = [SpooledMember._make((*m[:-1], list(map(Member._make, m[-1])))) for m in members]
-    return Record(place, key, columns, spooled, identity)
+    return Record(place, key, columns, list(map(SpooledMember._make, members)), identity)
 
 
 class Spools(AbstractContextManager["Spools"]):
@@ -150,8 +150,7 @@ def _add(file: BinaryIO, row: int, draft: RowDraft, members: list[Checked]) -> t
     if key != draft.key:
         columns["original_key"] = draft.key
     try:
-        text = json.dumps([key, columns], ensure_ascii=False, default=str)
-        digest = hashlib.blake2b(text.encode(), digest_size=8)
+        digest = hashlib.blake2b(_as_json([key, columns]).encode(), digest_size=8)
     except UnicodeEncodeError:
         raise SampleFault("the row has a name or a value that is not valid Unicode") from None
     record = Record(draft.place, key, columns, [], {})
@@ -167,20 +166,23 @@ def _add(file: BinaryIO, row: int, draft: RowDraft, members: list[Checked]) -> t
         if field := field_of(suffix, described[0].kind):
             record.identity[f"{field}_hash"] = original_hash
             if path := draft.paths.get(name, given.text if isinstance(given, FileName) else None):
-                record.identity[f"{field}_path"] = redact(path).encode(errors="replace").decode()
+                record.identity[f"{field}_path"] = _as_stored(path)
     offset = file.tell()
     length = file.write(msgpack.packb(record, default=str, unicode_errors="surrogatepass"))
-    size = sum(stored_size(key, member.suffix, member.length) for member in members)
-    hashes = *_fingerprint(record), int.from_bytes(digest.digest()), _twin(draft, members)
-    has = (name in draft.members for name in ("src.*", "tgt.*", "txt"))
+    size = sum([stored_size(key, member.suffix, member.length) for member in members])
+    hashes = *_fingerprint(record, members), int.from_bytes(digest.digest()), _twin(draft, members)
+    has = [name in draft.members for name in ("src.*", "tgt.*", "txt")]
     return record, (0, row, offset, length, size, *hashes, *has, False)
 
 
-def _fingerprint(record: Record) -> tuple[int, ...]:
+def _as_stored(path: str) -> str:
+    is_plain = path.isascii() and ":" not in path
+    return path if is_plain else redact(path).encode(errors="replace").decode()
+
+
+def _fingerprint(record: Record, members: list[Checked]) -> tuple[int, ...]:
     own = {name: value for name, value in record.columns.items() if value is not None}
-    files = [
-        Member(m.suffix, 0, 0, 0, m.described[0].kind, checksum=m.checksum) for m in record.members
-    ]
+    files = [Member(m.suffix, 0, 0, 0, m.described[0].kind, checksum=m.checksum) for m in members]
     return fingerprint(record.key, record.identity | own, files)
 
 

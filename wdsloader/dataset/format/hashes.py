@@ -3,6 +3,7 @@
 Each is a uint64 other than 0, which stands for "not known".
 """
 
+import struct
 from collections.abc import Iterable
 
 import numpy as np
@@ -28,12 +29,16 @@ def name_hashes(texts: pa.Array | pa.ChunkedArray | Iterable[str | None]) -> np.
 
 def content_hash(members: Iterable[Member]) -> int:
     """Of all bytes of a sample's members, whatever its key and wherever they lie."""
-    files = sorted((member.suffix, member.checksum) for member in members)
-    return content_hashes([suffix for suffix, _ in files], [[checksum for _, checksum in files]])[0]
+    files = sorted([(m.suffix, m.checksum) for m in members if ":" not in m.suffix])
+    checksums = [checksum for _, checksum in files]
+    if not all(checksums):
+        return 0
+    names = "/".join([suffix for suffix, _ in files]).encode()
+    return xxhash.xxh3_64_intdigest(names + struct.pack(f"<{len(files)}Q", *checksums)) or 1
 
 
-def content_hashes(suffixes: list[str], checksums: np.ndarray | list[list[int]]) -> list[int]:
-    """For samples that have the same suffixes, in sorted order, and a row of checksums each.
+def content_hashes(suffixes: list[str], checksums: np.ndarray) -> list[int]:
+    """The `content_hash` of samples with the same suffixes, in sorted order, by their checksums.
 
     The arrays inside a file share its checksum, and don't count.
     """
