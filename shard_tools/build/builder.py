@@ -181,6 +181,9 @@ def _build(input: Any, out: PathOrUrl, asked: BuildOptions) -> BuildResult:
             if part is None and not merge and (output.has_set() or not output.has_unpacked()):
                 output.remove_work_files()
             raise
+        except FileNotFoundError as error:
+            output.check_work_is_there(error)
+            raise
         rejects_name = REJECTS_NAME
         if append and was_there:  # The set keeps the list of its first input.
             rejects_name = f"rejects-{survey.digest()[:8]}.jsonl"

@@ -100,11 +100,13 @@ class Race:
                 runner.kill()
 
     def run_again_what_failed(self):
-        """Only a purge may make another tool fail, by deleting its work files."""
+        """A tool may fail only if its work files go: by a purge, or by the very same call."""
         for tool, runner, other in zip(self.tools, self.runners, self.tools[::-1], strict=True):
             if runner.has_succeeded:
                 continue
-            if not (runner.is_killed or (other.purges and isinstance(runner.error, wl.DataError))):
+            may_lose_work = other.purges or tool.name == other.name == "precompute"
+            has_lost_work = isinstance(runner.error, wl.DataError) and "work file" in str(runner.error)
+            if not (runner.is_killed or (may_lose_work and has_lost_work)):
                 raise runner.error
             tool.run()
 

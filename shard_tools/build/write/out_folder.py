@@ -169,6 +169,7 @@ class Output:
             with atomic_write(path, durable=durable and path == url, scratch=self.work) as file:
                 yield file
         except OSError as error:
+            self.check_work_is_there(error)
             is_ours = str(error.filename).startswith((self.folder, self.work))
             if error.errno not in _NO_ROOM and not is_ours:
                 raise  # of the input
@@ -181,6 +182,13 @@ class Output:
                 self.storage.put_file(path, url)
             finally:
                 os.unlink(path)
+
+    def check_work_is_there(self, error: OSError) -> None:
+        if error.errno == errno.ENOENT and str(error.filename).startswith(self.work):
+            raise DataError(
+                f"{self.label}: a purge, or the same call elsewhere, has deleted this call's work "
+                "files. Run it again."
+            ) from None
 
     def remove_partial_files(self) -> None:
         """What a killed run left behind. Only for when no other job shares the work files."""
