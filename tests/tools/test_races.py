@@ -105,7 +105,9 @@ class Race:
             if runner.has_succeeded:
                 continue
             may_lose_work = other.purges or tool.name == other.name == "precompute"
-            has_lost_work = isinstance(runner.error, wl.DataError) and "work file" in str(runner.error)
+            has_lost_work = isinstance(runner.error, wl.DataError) and "work file" in str(
+                runner.error
+            )
             if not (runner.is_killed or (may_lose_work and has_lost_work)):
                 raise runner.error
             tool.run()

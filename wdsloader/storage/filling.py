@@ -17,7 +17,7 @@ from wdsloader import stopwatch
 from wdsloader.solo import solo
 from wdsloader.storage import faults
 from wdsloader.storage.local.files import BYTES_PER_TIMEOUT, LocalFiles
-from wdsloader.storage.local.read_ahead import Call
+from wdsloader.storage.local.read_ahead import FileCall
 from wdsloader.storage.records import ByteRange, Pending
 from wdsloader.storage.session import Session
 from wdsloader.storage.urls import scheme
@@ -85,7 +85,7 @@ class Filling:
     ) -> None:
         self._session, self._process = session, os.getpid()
         self._fetch = fetch  # Its storage would close the session if it were collected.
-        self._readers: dict[int, Any] = {}  # by read, a `Call` or a `_Copy`
+        self._readers: dict[int, Any] = {}  # by read, a `FileCall` or a `_Copy`
         self._finished: set[Any] = set()
         self.size = sum(reads.stops) - sum(reads.starts)
         elsewhere = {file for file in set(reads.files) if file[2] or scheme(file[0]) != "file"}
@@ -126,7 +126,7 @@ class Filling:
                 self._wait_for(reader)
             self._finished.add(reader)
 
-    def _wait_for(self, call: Call[None]) -> None:
+    def _wait_for(self, call: FileCall[None]) -> None:
         # A forked child has none of the threads that would finish the read.
         if self._session.closing.is_set() or self._process != os.getpid():
             raise faults.closed(call.url)
@@ -135,7 +135,9 @@ class Filling:
         stopwatch.book("waiting", time.perf_counter() - began)
 
 
-def _reading(files: LocalFiles, reads: Reads, numbers: list[int], arrived: Arrived) -> Call[None]:
+def _reading(
+    files: LocalFiles, reads: Reads, numbers: list[int], arrived: Arrived
+) -> FileCall[None]:
     """One call for several reads. After a transient error it goes on where it was."""
     left = deque(numbers)
     longest = max(map(operator.sub, reads.stops, reads.starts))
@@ -161,7 +163,7 @@ def _reading(files: LocalFiles, reads: Reads, numbers: list[int], arrived: Arriv
             files.is_slow = min(delays) > _SLOW_SECONDS
             files.calls.is_cached = statistics.median_low(delays) < _CACHED_SECONDS
 
-    call = Call(reads.files[numbers[0]][0], read, 1 + longest // BYTES_PER_TIMEOUT)
+    call = FileCall(reads.files[numbers[0]][0], read, 1 + longest // BYTES_PER_TIMEOUT)
     own_call = weakref.ref(call)
     return call
 

@@ -13,7 +13,7 @@ from wdsloader import stopwatch
 from wdsloader.storage import faults
 from wdsloader.storage.filling import Arrived, Filling, Reads
 from wdsloader.storage.local.files import LocalFiles
-from wdsloader.storage.local.read_ahead import Call
+from wdsloader.storage.local.read_ahead import FileCall
 from wdsloader.storage.local.writing import LocalWriter
 from wdsloader.storage.records import ByteRange, FileInfo, Pending, Seen
 from wdsloader.storage.seekable import RangedFile
@@ -263,10 +263,10 @@ def _start_local(session: Session, ranges: list[ByteRange]) -> dict[ByteRange, A
     """A command is run, and a compressed file unpacked, by the first thread to want its bytes."""
     files, spool = session.files, session.spool
 
-    def from_copy(wanted: ByteRange, check: Call[FileInfo]) -> bytes:
+    def from_copy(wanted: ByteRange, check: FileCall[FileInfo]) -> bytes:
         return spool.read_range(wanted, files.calls.result(check))
 
-    calls: list[Call[Any]] = []
+    calls: list[FileCall[Any]] = []
     started: dict[ByteRange, AwaitBytes] = {}
     for wanted in dict.fromkeys(ranges):
         if wanted.url.startswith("pipe:"):

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from wdsloader.storage import faults, streams
 from wdsloader.storage.local import read_buffers
-from wdsloader.storage.local.read_ahead import Call, ReadAhead
+from wdsloader.storage.local.read_ahead import FileCall, ReadAhead
 from wdsloader.storage.records import ByteRange, FileInfo, Stamp
 from wdsloader.storage.settings import Transfer
 from wdsloader.storage.urls import local_path
@@ -52,13 +52,13 @@ class LocalFiles:
         self._open: dict[str, Descriptor] = {}
 
     def stat(self, url: str) -> FileInfo | None:
-        if (status := self.calls.run(Call(url, partial(_status, url)))) is None:
+        if (status := self.calls.run(FileCall(url, partial(_status, url)))) is None:
             return None
         self._stamps.setdefault(url, _stamp(status))
         return _info(status)
 
     def is_folder(self, url: str) -> bool:
-        status = self.calls.run(Call(url, partial(_status, url)))
+        status = self.calls.run(FileCall(url, partial(_status, url)))
         return status is not None and stat.S_ISDIR(status.st_mode)
 
     def list_folder(self, url: str) -> list[str]:
@@ -77,29 +77,29 @@ class LocalFiles:
             packed = is_packed(descriptor)
             return open(os.dup(descriptor.number), "rb"), packed
 
-        return self.calls.run(Call(url, open_and_look))
+        return self.calls.run(FileCall(url, open_and_look))
 
     def regular_size(self, url: str) -> int:
-        return self.calls.run(Call(url, partial(_regular, url))).st_size
+        return self.calls.run(FileCall(url, partial(_regular, url))).st_size
 
     def read_files(self, urls: list[str], limit: int) -> list[bytes | None]:
-        calls = [Call(url, partial(_read_file, url, limit)) for url in urls]
+        calls = [FileCall(url, partial(_read_file, url, limit)) for url in urls]
         self.calls.submit(calls)
         return [self.calls.result(call) for call in calls]
 
     def read(self, url: str, size: int, offset: int, length: int) -> memoryview | bytes:
         return self.calls.run(self.reading(ByteRange(url, offset, length, size)))
 
-    def reading(self, wanted: ByteRange) -> Call[memoryview | bytes]:
+    def reading(self, wanted: ByteRange) -> FileCall[memoryview | bytes]:
         timeouts = 1 + wanted.length // BYTES_PER_TIMEOUT
-        return Call(wanted.url, partial(self._read_range, wanted), timeouts)
+        return FileCall(wanted.url, partial(self._read_range, wanted), timeouts)
 
     def check(self, url: str, file_size: int) -> FileInfo:
         """Raise unless the file has that size and is still the one first seen."""
         return self.calls.run(self.checking(url, file_size))
 
-    def checking(self, url: str, file_size: int) -> Call[FileInfo]:
-        return Call(url, lambda: _info(self.check_now(url, file_size)))
+    def checking(self, url: str, file_size: int) -> FileCall[FileInfo]:
+        return FileCall(url, lambda: _info(self.check_now(url, file_size)))
 
     def forget(self, url: str) -> None:
         self._open.pop(url, None)

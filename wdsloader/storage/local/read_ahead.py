@@ -25,7 +25,7 @@ TRANSIENT_ERRORS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN}
 _CACHED_THREADS = 2  # More would only wait for the GIL and for memory.
 
 
-class Call(PoolTask[T]):
+class FileCall(PoolTask[T]):
     """`function`, which touches the file `url`, and may take `timeouts` times the timeout."""
 
     def __init__(self, url: str, function: Callable[[], T], timeouts: int = 1) -> None:
@@ -44,14 +44,14 @@ class ReadAhead:
         self._pool = ThreadPool("wdsloader-read", 1, self._execute)
         self.is_cached = False  # as the last reads of a batch found it
 
-    def submit(self, calls: Iterable[Call[Any]]) -> None:
+    def submit(self, calls: Iterable[FileCall[Any]]) -> None:
         if self._pool.backlog:
             self._resize(self._pool.width + 1)
         elif not self._pool.running:
             self._resize(self._pool.width - 1)
         self._pool.submit(calls)
 
-    def run(self, call: Call[T]) -> T:
+    def run(self, call: FileCall[T]) -> T:
         """Make one call, ahead of the backlog, and wait for it."""
         self._pool.start_now(call)
         return self.result(call)
@@ -68,10 +68,10 @@ class ReadAhead:
                 call.progress = max(call.progress, len(found))
             return found
 
-        call = Call(url, gather, timeouts)
+        call = FileCall(url, gather, timeouts)
         return self.run(call)
 
-    def result(self, call: Call[T]) -> T:
+    def result(self, call: FileCall[T]) -> T:
         if not call.outcome:
             self._wait(call)
         if call.ends_thread and call.thread:
@@ -88,10 +88,10 @@ class ReadAhead:
     def close(self, clean_up: Callable[[], None] | None) -> None:
         """With `closing` set. `clean_up` may hang like any other call."""
         if clean_up:
-            self._pool.start_now(Call("", clean_up))
+            self._pool.start_now(FileCall("", clean_up))
         self._pool.close()
 
-    def _wait(self, call: Call[Any]) -> None:
+    def _wait(self, call: FileCall[Any]) -> None:
         # Adds up its own pauses: time that this process spent suspended is not the mount's fault.
         waited, pause, progress = 0.0, 0.001, 0
         while not call.unfinished.acquire(timeout=pause):
@@ -124,12 +124,12 @@ class ReadAhead:
         self._pool.width = max(1, min(width, self._transfer.connections))
         self._pool.submit([])
 
-    def _execute(self, call: Call[T]) -> T | Exception:
+    def _execute(self, call: FileCall[T]) -> T | Exception:
         outcome = self._attempt(call)
         stopwatch.lap("reading")
         return outcome
 
-    def _attempt(self, call: Call[T]) -> T | Exception:
+    def _attempt(self, call: FileCall[T]) -> T | Exception:
         tries = 0
         while True:
             try:
