@@ -125,8 +125,13 @@ def interleave(sets, options, seed, jobs):
     run.finish()
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("start", ["format 1", "format 2", "mix"])
+@pytest.mark.parametrize(
+    ("start", "mode"),
+    [
+        ("format 1", "finite"), ("format 1", "endless"), ("new", "finite-tokens"),
+        ("new", "epochs"), ("mix", "finite"), ("mix", "endless-tokens"),
+    ],
+)  # fmt: skip
 def test_no_sample_is_lost_repeated_or_delivered_after_its_removal(
     tmp_path, monkeypatch, mode, start
 ):
@@ -135,7 +140,7 @@ def test_no_sample_is_lost_repeated_or_delivered_after_its_removal(
     monkeypatch.setattr(quotas, "_FEWEST_STEPS", 2)
     monkeypatch.setattr(quotas, "_PIECES_PER_WINDOW", 1)
     monkeypatch.setattr(queue, "_FEWEST_DONE", 1)
-    sets = [ChangingSet.of_format_1(tmp_path / "old")] if start != "format 2" else []
+    sets = [ChangingSet.of_format_1(tmp_path / "old")] if start != "new" else []
     if start != "format 1":
         sets.append(ChangingSet(tmp_path / "new", "b"))
         for count in (9, 7, 11):

@@ -79,13 +79,16 @@ class Measurer:
         self, number: int, places: np.ndarray, passes: np.ndarray, stage: int
     ) -> np.ndarray:
         """The plan's table for these samples of one data set, each on its pass."""
-        table = self._measure(number, places[:_AT_ONCE], passes[:_AT_ONCE], stage)
-        if len(places) > _AT_ONCE:
-            first, table = table, np.empty((len(places), table.shape[1]), np.int64)
-            table[:_AT_ONCE] = first
-            for start in range(_AT_ONCE, len(places), _AT_ONCE):
-                some = slice(start, start + _AT_ONCE)
-                table[some] = self._measure(number, places[some], passes[some], stage)
+        if len(places) <= _AT_ONCE:
+            return self._measure(number, places, passes, stage)
+        # Neighbours together, so that each file of shapes is read once.
+        order = np.argsort(self._datasets[number].parts_of(places), kind="stable")
+        for start in range(0, len(places), _AT_ONCE):
+            some = order[start : start + _AT_ONCE]
+            part = self._measure(number, places[some], passes[some], stage)
+            if not start:
+                table = np.empty((len(places), part.shape[1]), np.int64)
+            table[some] = part
         return table
 
     def _measure(

@@ -159,14 +159,14 @@ class Dataset:
             extents[positions] = members.of_field(field, extents.shape[1]).take(members.which, 0)
         return extents
 
+    def parts_of(self, places: np.ndarray) -> np.ndarray:
+        """A number for each. The shapes of one part are read together, and fit the memory."""
+        return (places // SEGMENT_ROWS).astype(np.uint16)  # which NumPy sorts in one pass
+
     def _in_parts(
         self, storage: Storage, places: np.ndarray, turns: np.ndarray | None
     ) -> Iterator[tuple[np.ndarray, MemberRecords]]:
-        """Those of neighbouring shards together, and never so many that they fill the memory."""
-        parts = places // SEGMENT_ROWS
-        if self.table.rows < SEGMENT_ROWS * 2**16:
-            parts = parts.astype(np.uint16)  # which NumPy sorts in one pass
-        for _, positions in grouped(parts):
+        for _, positions in grouped(self.parts_of(places)):
             own = None if turns is None else turns[positions]
             yield positions, self.table.shapes(storage, places[positions], own)
 
