@@ -27,6 +27,7 @@ from wdsloader.dataset.watch import Watch
 from wdsloader.errors import DataError, Skip
 from wdsloader.fields.field import Field, parse_fields
 from wdsloader.fields.member_matching import leading_fields
+from wdsloader.fields.pairing import aligned_fields
 from wdsloader.storage import Storage, is_remote, redact
 
 _CHECKED_AT_OPEN = 2_000  # with more shards than this, each is checked when it is first read
@@ -144,7 +145,8 @@ class Dataset:
     ) -> np.ndarray:
         """A `SHAPE` for each sample: what the resize policy is given."""
         shapes = np.empty(len(places), SHAPE)
-        for positions, members in self._in_parts(storage, places, turns):
+        measured = [self.fields[name] for name in (*self.leading, *aligned_fields(self.fields))]
+        for positions, members in self._in_parts(storage, places, turns, measured):
             drift = read_drift(storage, self.table, self.fields, places[positions])
             shapes[positions] = measure(self.fields, members, drift)[0]
         return shapes
@@ -155,7 +157,7 @@ class Dataset:
         """(samples, slots) of `EXTENT` for one field; zeros where a sample has fewer members."""
         field = self.fields[name]
         extents = np.empty((len(places), most_members(field, self.layouts)), EXTENT)
-        for positions, members in self._in_parts(storage, places, turns):
+        for positions, members in self._in_parts(storage, places, turns, [field]):
             extents[positions] = members.of_field(field, extents.shape[1]).take(members.which, 0)
         return extents
 
@@ -164,11 +166,11 @@ class Dataset:
         return (places // SEGMENT_ROWS).astype(np.uint16)  # which NumPy sorts in one pass
 
     def _in_parts(
-        self, storage: Storage, places: np.ndarray, turns: np.ndarray | None
+        self, storage: Storage, places: np.ndarray, turns: np.ndarray | None, fields: list[Field]
     ) -> Iterator[tuple[np.ndarray, MemberRecords]]:
         for _, positions in grouped(self.parts_of(places)):
             own = None if turns is None else turns[positions]
-            yield positions, self.table.shapes(storage, places[positions], own)
+            yield positions, self.table.shapes(storage, places[positions], own, fields)
 
     def gather(
         self, storage: Storage, places: np.ndarray, turns: np.ndarray | None = None

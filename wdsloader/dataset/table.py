@@ -27,6 +27,8 @@ from wdsloader.dataset.format.shapes import EXTENT
 from wdsloader.dataset.snapshot import Shard, Snapshot, Tar
 from wdsloader.dataset.stored_rows import StoredRows
 from wdsloader.errors import DataError
+from wdsloader.fields.field import Field
+from wdsloader.fields.member_matching import find_members
 from wdsloader.geometry.draws import mix
 from wdsloader.media.members import Member
 from wdsloader.storage import Storage
@@ -205,23 +207,30 @@ class Table(StoredRows):
         return self.key_finder(storage)[0].find(name_hashes(keys))
 
     def shapes(
-        self, storage: Storage, places: np.ndarray, turns: np.ndarray | None = None
+        self,
+        storage: Storage,
+        places: np.ndarray,
+        turns: np.ndarray | None = None,
+        fields: Collection[Field] | None = None,
     ) -> MemberRecords:
-        """The extents of the members that fields see."""
-        parts = [self.stored_shapes(storage, places)]
+        """The extents of the members that fields see.
+
+        If only some `fields` will be asked for, joined sets that have none of them are not read.
+        """
+        parts, sets = [self.stored_shapes(storage, places)], [self]
         for join in self.joins:
+            if fields is not None and not any(map(join.table.has_members_of, fields)):
+                continue
             theirs = join.places[places].astype(np.int64)
             there = np.flatnonzero(theirs >= 0)
             found = join.table.stored_shapes(storage, theirs[there])
             parts.append(assemble(len(places), [(there, found)], EXTENT))
-        return self.overlaid(parts, turns)
+            sets.append(join.table)
+        return overlaid(sets, parts, turns)
 
-    def overlaid(self, parts: Sequence[MemberRecords], turns: np.ndarray | None) -> MemberRecords:
-        """`parts` are the same samples in each of `sets`, as stored."""
-        if turns is None:
-            turns = np.zeros(len(parts[0].which), np.int64)
-        counts = [one.manifest.variants for one in self.sets]
-        return overlay(parts, [turns % count if count > 1 else None for count in counts])
+    def has_members_of(self, field: Field) -> bool:
+        """Whether any sample has, without the joined sets."""
+        return any(find_members(field, layout) for layout in self.own_layouts)
 
     def contents(
         self,
@@ -314,6 +323,16 @@ class Table(StoredRows):
             if (theirs := _are_among(join.places[places], join.table._taken_since)) is not None:
                 found = theirs if found is None else found | theirs
         return found
+
+
+def overlaid(
+    sets: Sequence[Table], parts: Sequence[MemberRecords], turns: np.ndarray | None
+) -> MemberRecords:
+    """`parts` are the same samples in each of `sets`, as stored."""
+    if turns is None:
+        turns = np.zeros(len(parts[0].which), np.int64)
+    counts = [one.manifest.variants for one in sets]
+    return overlay(parts, [turns % count if count > 1 else None for count in counts])
 
 
 def joined_column(storage: Storage, join: Join, places: np.ndarray, name: str) -> pa.ChunkedArray:

@@ -8,7 +8,6 @@ from wdsloader.dataset.computed.provenance import Provenance
 from wdsloader.dataset.table import Table
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field
-from wdsloader.fields.member_matching import find_members
 from wdsloader.fields.pairing import aligned_fields
 from wdsloader.legacy.computed import holds_lists
 from wdsloader.storage import Storage, redact
@@ -20,7 +19,9 @@ def with_encoded_texts(
     """Beside an embedding, a text that was drawn from a list is the one that was encoded."""
     fields = dict(fields)
     for label, own, provenance in _computed_sets(table):
-        if not any(field.kind == "array" and _is_in(own, field) for field in fields.values()):
+        if not any(
+            field.kind == "array" and own.has_members_of(field) for field in fields.values()
+        ):
             continue
         _check_same_columns(label, table, provenance, fields)
         for name, drawn in provenance.drawn_texts.items():
@@ -74,7 +75,9 @@ def check_same_draws(table: Table, fields: Mapping[str, Field]) -> None:
                     "other. Compute them with the same, and give each only the fields it encodes."
                 )
     for label, own, provenance in sets if aligned_fields(fields) else ():
-        is_read = any(field.kind != "text" and _is_in(own, field) for field in fields.values())
+        is_read = any(
+            field.kind != "text" and own.has_members_of(field) for field in fields.values()
+        )
         if provenance.drawn_pictures and is_read:
             raise DataError(
                 f"{label}: it was computed from random crops, flips or windows, which the pictures "
@@ -105,7 +108,3 @@ def _computed_sets(table: Table) -> list[tuple[str, Table, Provenance]]:
     labelled = [(redact(own.snapshots[0].folder), own) for own in table.sets if own.snapshots]
     found = [(label, own, Provenance.of(own.manifest, label)) for label, own in labelled]
     return [(label, own, provenance) for label, own, provenance in found if provenance]
-
-
-def _is_in(table: Table, field: Field) -> bool:
-    return any(find_members(field, layout) for layout in table.own_layouts)

@@ -11,10 +11,9 @@ from wdsloader.dataset.format.shapes import SHAPE
 from wdsloader.dataset.gather.chunk_cache import CHUNK_ROWS, Chunk, ChunkCache
 from wdsloader.dataset.gather.members import MEMBER, MemberReader
 from wdsloader.dataset.select.drift import read_drift
-from wdsloader.dataset.select.fields import is_present
 from wdsloader.dataset.select.selection import RowSelection, measure
 from wdsloader.dataset.snapshot import Tar
-from wdsloader.dataset.table import ABSENT, Table, joined_column
+from wdsloader.dataset.table import ABSENT, Table, joined_column, overlaid
 from wdsloader.errors import Skip
 from wdsloader.fields.field import Field
 from wdsloader.fields.member_matching import find_members, leading_fields
@@ -200,7 +199,7 @@ class Gatherer:
         faults = {}
         for turn in range(self._turns):
             turns, entries = np.full(len(places), turn), records[:, turn]
-            members = table.overlaid(parts, turns).unshared()
+            members = overlaid(table.sets, parts, turns).unshared()
             for name, slots in self._slots.items():
                 found = members.of_field(self._fields[name], slots)
                 found["tar"][found["offset"] == 0] = -1
@@ -278,7 +277,7 @@ def _set_with_geometry(table: Table, fields: Mapping[str, Field]) -> int | None:
     """The position in `table.sets` of the one whose latents lead, if it says what was encoded."""
     for name in leading_fields(fields)[-1:]:
         for position, one in reversed(list(enumerate(table.sets))):
-            if is_present(fields[name], one.own_layouts):
+            if one.has_members_of(fields[name]):
                 return position if one.has_column(GEOMETRY) else None
     return None
 

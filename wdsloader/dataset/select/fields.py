@@ -73,7 +73,7 @@ def _settled(name: str, field: Field, table: Table) -> Field:
     """The last set with such a member decides, so `tgt` means a joined latent, not its picture."""
     for one in reversed(table.sets):
         found = settle_kind(name, field, one.own_layouts)
-        if is_present(found, one.own_layouts):
+        if one.has_members_of(found):
             break
     return found
 
