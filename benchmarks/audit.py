@@ -1,21 +1,21 @@
 """How right and how fast `audit` is, and what `fit="measured"` leaves of the drift.
 
-    python benchmarks/audit.py PAIRS [--copies 10000000]
+    python benchmarks/audit.py [PAIRS] [--copies 10000000]
 
 PAIRS is a folder that `harness/drifted.py` has made from photographs, or any with a pairs.csv and
-a truth.json of that form. The drift that is left in batches is measured with OpenCV's SIFT, which
-shares nothing with audit, and is skipped without OpenCV.
+a truth.json of that form. The drift that is left in batches is measured with OpenCV's corner
+tracker, which shares no code with audit, and is skipped without OpenCV.
 """
 
 import argparse
 import json
+import resource
 import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow.parquet as pq
 from threadpoolctl import threadpool_limits
 
@@ -25,11 +25,11 @@ from shard_tools.audit.fingerprints import FINGERPRINT, group_copies
 from shard_tools.audit.transform import Transform
 from wdsloader.dataset.format.columns import DRIFT_COLUMNS
 
-RESIZE = wl.Area(512, 512)
+LEAST_POINTS = 40
 
 
 def share(name: str, holds: list[bool]) -> None:
-    print(f"{name}: {sum(holds)} of {len(holds)} ({np.mean(holds):.1%})")
+    print(f"{name}: {sum(holds)} of {len(holds)} ({sum(holds) / max(len(holds), 1):.1%})")
 
 
 def report_findings(rows: dict[str, dict], truths: dict[str, dict]) -> None:
@@ -59,55 +59,88 @@ def report_findings(rows: dict[str, dict], truths: dict[str, dict]) -> None:
     share("edited share within 5 points", [miss < 0.05 for miss in misses])
 
 
-def drift_by_sift(source: np.ndarray, target: np.ndarray) -> float | None:
-    """At a corner, in the pictures' own pixels. None if too few points match all over them."""
+def drift_by_tracking(source: np.ndarray, target: np.ndarray) -> float | None:
+    """At a corner, in the pictures' own pixels. None if too few points agree all over them."""
     import cv2
 
-    sift = cv2.SIFT_create(1500, contrastThreshold=0.01)
-    (own, own_marks), (theirs, their_marks) = (
-        sift.detectAndCompute(one, None) for one in (source, target)
+    # Without their brightness, which tint changes.
+    source, target = (
+        128 + 4 * (cv2.GaussianBlur(one, (0, 0), 0.8) - cv2.GaussianBlur(one, (0, 0), 5))
+        for one in (np.float32(source), np.float32(target))
     )
-    if min(len(own), len(theirs)) < 60:
-        return None
-    nearest = cv2.BFMatcher().knnMatch(their_marks, own_marks, 2)
-    matches = [best for best, second in nearest if best.distance < 0.7 * second.distance]
-    if len(matches) < 60:
-        return None
-    starts = np.array([theirs[match.queryIdx].pt for match in matches])
-    ends = np.array([own[match.trainIdx].pt for match in matches])
-    affine, agree = cv2.estimateAffine2D(starts, ends, ransacReprojThreshold=0.7)
+    source, target = (one.clip(0, 255).round().astype(np.uint8) for one in (source, target))
+    starts = cv2.goodFeaturesToTrack(source, 1000, 0.002, 12, blockSize=7)
+    ends, found, _ = cv2.calcOpticalFlowPyrLK(source, target, starts, None, winSize=(25, 25))
     size = np.array(source.shape[::-1])
-    if agree.sum() < 60 or (starts[agree.ravel() > 0].std(axis=0) < 0.2 * size).any():
+    starts, ends = starts[:, 0], ends[:, 0]
+    kept = (found[:, 0] > 0) & (abs(starts - size / 2) < size / 2 - 12).all(axis=1)
+    starts, ends = starts[kept], ends[kept]
+    if len(starts) < LEAST_POINTS:
+        return None
+    affine, agree = cv2.estimateAffine2D(starts, ends, ransacReprojThreshold=0.4)
+    agreeing = starts[agree.ravel() > 0]
+    if len(agreeing) < LEAST_POINTS or (agreeing.std(axis=0) < 0.2 * size).any():
         return None
     corners = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]) * size
     return float(np.hypot(*(corners @ affine[:, :2].T + affine[:, 2] - corners).T).max())
 
 
 def loader(data: Path, fit: str, **options: object) -> wl.Loader:
+    """Of the pairs that have an answer."""
     fields = {"source": "src", "target": wl.Field("tgt", fit=fit)}
     answered = wl.Shards(data, where=[("drift", "is null", False)])
-    return wl.Loader(answered, fields=fields, resize=RESIZE, batch_size=1, threads=1, **options)
+    return wl.Loader(answered, fields=fields, threads=1, **options)
 
 
-def report_drift_left(data: Path) -> None:
-    batches = loader(data, "measured", dtype="uint8")
+def drift_left(data: Path, fit: str) -> dict[str, float | None]:
+    batches = loader(data, fit, resize=wl.Area(512, 512), batch_size=1, dtype="uint8")
     rows = (row for batch in batches for row in wl.rows(batch, pil=True))
-    left = [
-        drift_by_sift(*(np.asarray(row[name].convert("L")) for name in ("source", "target")))
+    return {
+        row["key"]: drift_by_tracking(*(row[name].convert("L") for name in ("source", "target")))
         for row in rows
-    ]
-    share("delivered pairs that SIFT can measure", [one is not None for one in left])
-    share("of those, within 0.5 pixel", [one < 0.5 for one in left if one is not None])
+    }
+
+
+def report_drift_left(data: Path, truths: dict[str, dict]) -> None:
+    """The last two lines test the judge: it must see no drift, and then nearly always some."""
+    lined_up, stretched = drift_left(data, "measured"), drift_left(data, "stretch")
+    offsets = {key: truths.get(key, {}).get("offset", np.nan) for key in stretched}
+    groups = {
+        'with fit="measured"': list(lined_up.values()),
+        "control, pairs with no drift": [d for key, d in stretched.items() if offsets[key] == 0],
+        "control, 2 pixels of drift left in": [d for k, d in stretched.items() if offsets[k] > 2],
+    }
+    for name, drifts in groups.items():
+        judged = [drift < 0.5 for drift in drifts if drift is not None]
+        share(f"left under 0.5 pixel, {name} ({len(drifts) - len(judged)} not judged)", judged)
 
 
 def report_loading(data: Path, turns: int = 3) -> None:
     seconds = dict.fromkeys(("stretch", "measured"), 0.0)
-    for fit in [*seconds] * turns:
-        batches, began = loader(data, fit), time.process_time()
+    for turn, fit in enumerate([*seconds] * (turns + 1)):
+        batches = loader(data, fit, resize=wl.Cover(512, 512), batch_size=8)
+        began = time.process_time()
         for _ in batches:
             pass
-        seconds[fit] += time.process_time() - began
+        if turn >= len(seconds):  # The first of each warms up.
+            seconds[fit] += time.process_time() - began
     print(f'loading with fit="measured": {seconds["stretch"] / seconds["measured"]:.0%} as fast')
+
+
+def report_pairs(pairs: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
+        data, table = Path(folder, "data"), Path(folder, "table.parquet")
+        shard_tools.build(pairs / "pairs.csv", data, key="key", workers=1)
+        began = time.process_time()
+        measured = shard_tools.audit(data, workers=1).measured
+        print(f"CPU time for a pair: {1000 * (time.process_time() - began) / measured:.0f} ms")
+        shard_tools.export(data, table)
+        rows = {row["key"]: row for row in pq.read_table(table).to_pylist()}
+        truths = json.loads((pairs / "truth.json").read_text())
+        report_findings(rows, truths)
+        report_loading(data)
+        if find_spec("cv2"):
+            report_drift_left(data, truths)
 
 
 def report_copies(count: int) -> None:
@@ -123,7 +156,7 @@ def report_copies(count: int) -> None:
         f"{count:,} fingerprints: {time.process_time() - began:.0f} s, "
         f"{np.mean(groups[-copies:] == np.arange(copies)):.3%} of the copies found, "
         f"{(groups[:-copies] != np.arange(count - copies)).sum()} joined wrongly, "
-        f"{psutil.Process().memory_info().rss / 1e9:.1f} GB held"
+        f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB at the peak"
     )
 
 
@@ -131,21 +164,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("pairs", type=Path)
+    parser.add_argument("pairs", type=Path, nargs="?")
     parser.add_argument("--copies", type=int, metavar="N", help="also group this many fingerprints")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
-        data, table = Path(folder, "data"), Path(folder, "table.parquet")
-        shard_tools.build(args.pairs / "pairs.csv", data, key="key", workers=1)
-        began = time.process_time()
-        measured = shard_tools.audit(data, workers=1).measured
-        print(f"CPU time for a pair: {1000 * (time.process_time() - began) / measured:.0f} ms")
-        shard_tools.export(data, table)
-        rows = {row["key"]: row for row in pq.read_table(table).to_pylist()}
-        report_findings(rows, json.loads((args.pairs / "truth.json").read_text()))
-        report_loading(data)
-        if find_spec("cv2"):
-            report_drift_left(data)
+    if args.pairs:
+        report_pairs(args.pairs)
     if args.copies:
         report_copies(args.copies)
 

@@ -2,6 +2,9 @@
 
 import json
 import re
+import subprocess
+import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -15,6 +18,7 @@ from tests.samples import clip_bytes, write_tar
 from tests.tools.running import call
 from tests.tools.scenes import jpeg, painted, scene, view
 
+FOUND = ("drift", "drift_dx", "edited_share", "tint", "mirrored", "source_group")
 SMALL = (160, 128)
 SHIFTED = (0.96, 0.96, 0.02, -0.01)
 
@@ -45,6 +49,10 @@ def columns(folder):
     return {prompts[row["key"]][5:]: row for row in pq.read_table(table).to_pylist()}
 
 
+def findings(folder):
+    return {key: [row[name] for name in FOUND] for key, row in columns(folder).items()}
+
+
 def audit(*arguments, **options):
     return shard_tools.audit(*arguments, workers=1, **options)
 
@@ -67,6 +75,7 @@ def test_the_findings_become_columns(data):
     assert not any(name.startswith("wds:") or name == "overlap" for name in shifted)
 
 
+@pytest.mark.slow
 def test_every_filter_and_option_of_the_report_works(data, tmp_path):
     benchmark = build(tmp_path / "benchmark", [pair("theirs", 1)])
     report = " ".join(audit(data, against=benchmark).report)
@@ -90,6 +99,7 @@ def test_measured_pairs_arrive_lined_up(data):
     assert difference(wl.Field("tgt", fit="measured")) < 5 < 15 < difference("tgt")
 
 
+@pytest.mark.slow
 def test_only_new_and_changed_samples_are_measured(tmp_path):
     def table(samples):
         for row in samples:
@@ -132,6 +142,7 @@ def test_a_killed_audit_goes_on(data, monkeypatch):
     assert not list((data / "_wdsloader/audit").rglob("*.parquet"))
 
 
+@pytest.mark.slow
 def test_parts_and_workers_give_the_same_columns(data, tmp_path, monkeypatch):
     monkeypatch.setattr(measuring, "RUN_LENGTH", 2)
     shard_tools.audit(data, workers=2)
@@ -141,12 +152,21 @@ def test_parts_and_workers_give_the_same_columns(data, tmp_path, monkeypatch):
         audit(other, merge=True)
     assert audit(other, part="1/2").version is None
     assert audit(other, merge=True).measured == 0
-    assert columns(other) == {
-        k: row | {"shard": columns(other)[k].get("shard")} if "shard" in row else row
-        for k, row in columns(data).items()
-    }
+    assert findings(other) == findings(data)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(find_spec("ray") is None, reason="needs the ray extra")
+def test_ray_gives_the_same_columns(data, tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    other = build(tmp_path / "other", rows())
+    program = "import sys, shard_tools; shard_tools.audit(sys.argv[1], engine='ray')"
+    subprocess.run([sys.executable, "-c", program, other], check=True)
+    audit(data)
+    assert findings(other) == findings(data)
+
+
+@pytest.mark.slow
 def test_marks_of_overlap_add_up_and_a_new_sample_is_not_clear_until_compared(data, tmp_path):
     first = build(tmp_path / "first", [pair("x", 0)])
     write_tar(
@@ -176,6 +196,7 @@ def test_a_bad_file_is_named_and_the_others_are_measured(tmp_path):
     assert result.faults[0].startswith("sample bad: tgt.jpg ")
 
 
+@pytest.mark.slow
 def test_clips_are_measured_on_a_few_frames(tmp_path):
     whole = scene(0, SMALL)
 
