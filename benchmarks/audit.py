@@ -69,7 +69,7 @@ def drift_by_tracking(source: np.ndarray, target: np.ndarray) -> float | None:
         for one in (np.float32(source), np.float32(target))
     )
     source, target = (one.clip(0, 255).round().astype(np.uint8) for one in (source, target))
-    starts = cv2.goodFeaturesToTrack(source, 1000, 0.002, 12, blockSize=7)
+    starts = cv2.goodFeaturesToTrack(source, 1500, 0.0001, 8, blockSize=7)
     ends, found, _ = cv2.calcOpticalFlowPyrLK(source, target, starts, None, winSize=(25, 25))
     size = np.array(source.shape[::-1])
     starts, ends = starts[:, 0], ends[:, 0]
@@ -77,12 +77,16 @@ def drift_by_tracking(source: np.ndarray, target: np.ndarray) -> float | None:
     starts, ends = starts[kept], ends[kept]
     if len(starts) < LEAST_POINTS:
         return None
-    affine, agree = cv2.estimateAffine2D(starts, ends, ransacReprojThreshold=0.4)
+    _, agree = cv2.estimateAffine2D(starts, ends, ransacReprojThreshold=0.4)
     agreeing = starts[agree.ravel() > 0]
-    if len(agreeing) < LEAST_POINTS or (agreeing.std(axis=0) < 0.2 * size).any():
+    if len(agreeing) < LEAST_POINTS or (agreeing.std(axis=0) < 0.15 * size).any():
         return None
-    corners = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]) * size
-    return float(np.hypot(*(corners @ affine[:, :2].T + affine[:, 2] - corners).T).max())
+    shifts = (ends - starts)[agree.ravel() > 0]
+    lines = (np.polyfit(agreeing[:, axis], shifts[:, axis], 1) for axis in (0, 1))
+    furthest = [
+        abs(np.polyval(line, [0, side])).max() for line, side in zip(lines, size, strict=True)
+    ]
+    return float(np.hypot(*furthest))
 
 
 def loader(data: Path, fit: str, **options: object) -> wl.Loader:

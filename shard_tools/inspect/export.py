@@ -81,6 +81,9 @@ def export(
                 "prompt": pa.array(texts, pa.string()),
                 **{n: pa.array(shapes[n].copy(), mask=shapes["frames"] == 0) for n in _SHAPE},
             }
+            for column in schema:  # Arrow can't cast a column with no values to the type null.
+                if column.type == pa.null():
+                    columns[column.name] = pa.nulls(len(found))
             result.samples += len(found)
             yield pa.table({name: columns[name] for name in schema.names}).cast(schema)
 

@@ -157,3 +157,10 @@ def test_the_keys_of_patches_are_free_without_them(tmp_path):
     assert batch["pixel_values"].shape == (1, 3, 1, 32, 48) and "image_grid_thw" in batch
     with pytest.raises(ValueError, match="'pixel_values' is a batch key"):
         one_batch(tmp_path, triple("0"), 1, fields=fields, patches="pixel_values")
+
+
+def test_a_dropped_list_is_empty(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", conversations((2, 3)))
+    dropout = [wl.Dropout(1, ["steps", "turns"])]
+    (batch,) = wl.Loader(tar, fields=STEPS, batch_size=2, dropout=dropout)
+    assert batch["turns"] == [[], []] and not batch["steps_mask"].any()

@@ -213,6 +213,16 @@ def test_clips_are_measured_on_a_few_frames(tmp_path):
     assert found["panning"]["drift"] is None
 
 
+def test_in_a_set_of_single_pictures_only_copies_are_looked_for(tmp_path):
+    members = {f"{row['key']}.jpg": row["src"] for row in rows()}
+    members |= {f"{row['key']}.txt": row["prompt"] for row in rows()}
+    write_tar(tmp_path / "data/a.tar", members)
+    shard_tools.index(tmp_path / "data", workers=1)
+    result, found = audit(tmp_path / "data"), columns(tmp_path / "data")
+    assert (result.pairs, result.source_groups) == (0, 5) and found["copy"]["drift"] is None
+    assert found["copy"]["source_group"] == found["aligned"]["source_group"]
+
+
 def test_a_set_without_pictures_is_refused(tmp_path):
     write_tar(tmp_path / "a.tar", {"0.txt": "a prompt"})
     shard_tools.index(tmp_path, workers=1)

@@ -36,6 +36,10 @@ class Value(Kind):
             return [_member_value(name, rows, row, slot) for slot in rows.slots(name, row)]
         return _first_value(name, rows, row, 0)
 
+    def blank(self, name: str, rows: BatchRows, row: int) -> Any:
+        field = rows.field(name, row)
+        return [] if field.null is None and field.is_pattern else field.null
+
 
 class Text(Value):
     """Of several members, or a list, each pass takes the next. With `weights` it draws one.
