@@ -47,7 +47,8 @@ def torchcodec(workload, data, frames):
 def kornia(workload, data, _):
     from kornia_rs.image import Image
 
-    mode = "RGBA" if data[25] == 6 else "RGB"  # a PNG's colour type
+    has_alpha = workload.format == "png" and data[25] == 6  # its colour type
+    mode = "RGBA" if has_alpha else "RGB"
     picture = Image.decode(bytes(data), mode)
     # torch's filter is quicker than its own.
     return _on_white(lanczos(workload, torch.from_numpy(np.asarray(picture)).permute(2, 0, 1)))

@@ -5,6 +5,7 @@ anything or makes masks. In a process of its own a peer runs on one thread, whic
 CPU time. With workers, a DataLoader has one on each core.
 """
 
+import atexit
 import itertools
 import os
 import random
@@ -104,7 +105,10 @@ class Mosaic:
     def __new__(cls, latents, folder, batch_size):
         from streaming import StreamingDataset
 
-        return StreamingDataset(local=str(folder), shuffle=True, batch_size=batch_size)
+        link = folder.with_name(f"link-{os.getpid()}")  # It refuses a path that another process has.
+        link.symlink_to(folder)
+        atexit.register(link.unlink)
+        return StreamingDataset(local=str(link), shuffle=True, batch_size=batch_size)
 
 
 def _stacked(latents, nulls, rows):

@@ -87,7 +87,7 @@ _FLUX_SHAPES = _shapes((16, 128, 128), (512, 4096), pooled=(768,))
 _FLUX = Latents("flux", 128, "bfloat16", _FLUX_SHAPES, is_joined=True, dropout=0.1)
 _FLUX_TOKENS = 2 * 64 * 64 + 512
 
-_JPEG_PEERS = ("torchcodec", "OpenCV", "SPDL", "DALI")
+_JPEG_PEERS = ("torchcodec", "OpenCV", "kornia-rs", "SPDL", "DALI")
 _PNG_PEERS = ("torchcodec", "OpenCV", "kornia-rs")
 _CLIP_PEERS = ("torchcodec", "SPDL", "plain recipe")
 _RUN, _SPREAD = Frames(33, pick="random_start"), Frames(8, unit=1, pick="uniform")
@@ -112,7 +112,7 @@ WORKLOADS = {
         _clips("hevc", _SPREAD, partial(derived.clips, codec="libx265", frames=81, **_QUIET_X265)),
         _latents("small-latents", 32, _SMALL),
         _latents("flux", 4, _FLUX),
-        _latents("flux-packed", 4, _FLUX._replace(max_tokens=4 * _FLUX_TOKENS)),
+        _latents("flux-packed", 4, _FLUX._replace(max_tokens=4 * _FLUX_TOKENS))._replace(peers=()),
         _latents("video-latents", 2, _VIDEO),
     )
 }
