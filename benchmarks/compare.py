@@ -44,6 +44,8 @@ def contenders(workload, folder, arguments, environments):
     def entry(name, batches, **settings):
         scored = name != "floor" and has_reference(workload)
         quality = partial(mean_psnr, workload) if scored else None
+        # Each of two workers meets most of the samples in three passes.
+        settings["warm_samples"] = 3 * workload.latents.count if workload.latents else 0
         return Contender(name, partial(batches, workload, folder), quality=quality, **settings)
 
     yield entry("wdsloader", ours.batches)

@@ -36,6 +36,7 @@ class Contender(NamedTuple):
     quality: Callable[[Iterator[dict]], float] | None = None
     stride: int = CORES  # A turn takes a multiple of this, so that no worker refills alone.
     checkout: Path | None = None  # to import wdsloader from
+    warm_samples: int = 0  # taken before any turn, so that mapped files are faulted in
 
 
 class Turn(NamedTuple):
@@ -146,6 +147,8 @@ def _take_turns(contender, pipe):
     except (ImportError, Unavailable) as reason:
         return Unavailable(str(reason))
     with closing(batches):
+        for _ in range(contender.warm_samples // len(batch["key"])):
+            batch = next(batches)
         pipe.send(contender.quality and contender.quality(batches))
         while (seconds := pipe.recv()) is not None:
             deadline, samples, taken = time.perf_counter() + seconds, 0, 0
