@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from torch.utils.data import DataLoader, Dataset
 
 from harness.latents import TEXT_FIELDS
@@ -105,7 +106,7 @@ class Mosaic:
     def __new__(cls, latents, folder, batch_size):
         from streaming import StreamingDataset
 
-        link = folder.with_name(f"link-{os.getpid()}")  # It refuses a path that another process has.
+        link = folder.with_name(f"link-{os.getpid()}")  # It refuses another process's path.
         link.symlink_to(folder)
         atexit.register(link.unlink)
         return StreamingDataset(local=str(link), shuffle=True, batch_size=batch_size)
@@ -136,14 +137,11 @@ def _stored(store, latents, folder):
     """A copy of the samples in the peer's format, beside the shards."""
     own = Path(folder, store.__name__)
     if not own.exists():
-        unfinished = own.with_suffix(f".{os.getpid()}")
+        unfinished = own.with_suffix(".part")
+        shutil.rmtree(unfinished, ignore_errors=True)
         unfinished.mkdir()
-        try:
-            store.write(latents, unfinished)
-            if not own.exists():  # The same peer with workers may have been quicker.
-                unfinished.rename(own)
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
+        store.write(latents, unfinished)
+        unfinished.rename(own)
     return own
 
 
@@ -151,7 +149,8 @@ def batches(store, workers, workload, folder):
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The given buffer is not writable")
     latents, batch_size = workload.latents, workload.batch_size
-    dataset = store(latents, _stored(store, latents, folder), batch_size)
+    with FileLock(Path(folder, f"{store.__name__}.lock")):  # against the same peer with workers
+        dataset = store(latents, _stored(store, latents, folder), batch_size)
     nulls = {name: value for name, value in latents.tensors().items() if name in TEXT_FIELDS}
     collate = partial(_stacked, latents, nulls)
     if not workers:
