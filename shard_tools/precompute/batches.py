@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from shard_tools.precompute.results import Encoded, split_rows
 from shard_tools.precompute.runs import Run
@@ -24,6 +25,7 @@ Encoder = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 BATCH_SIZE_BITS = 20  # the low bits of a batch's id say how many rows it had
 _BATCHES_UNWRITTEN = 2
+_NUMBERS_HASHED = 2048  # of each tensor, at least
 _BATCHES_HELD = 4  # of each variant, until their samples have all of theirs
 
 
@@ -59,10 +61,22 @@ def _describe(source: SourceData, batch: Mapping[str, Any], work: np.ndarray) ->
     count = len(work)
     geometry = torch.cat([batch[key].reshape(count, -1).float() for key in GEOMETRY_KEYS], dim=1)
     batch_id = int(mix(*work.tolist())) >> BATCH_SIZE_BITS << BATCH_SIZE_BITS | count
-    texts = [{name: batch[name][row] for name in source.drawn_texts} for row in range(count)]
-    return [
-        Encoded({}, own.numpy().tobytes(), texts[n], batch_id) for n, own in enumerate(geometry)
-    ]
+    described = []
+    for row, own in enumerate(geometry.numpy()):
+        texts = {name: batch[name][row] for name in source.drawn_texts}
+        given = [batch[name][row] for name in sorted(source.fields) if batch[name] is not None]
+        described.append(Encoded({}, own.tobytes(), texts, batch_id, _hash_numbers(given)))
+    return described
+
+
+def _hash_numbers(value: Any) -> int:
+    """Enough of them to tell whether the pictures were decoded and scaled in another way."""
+    if isinstance(value, list):
+        return sum(map(_hash_numbers, value)) % 2**64
+    if not isinstance(value, torch.Tensor):
+        return 0
+    step = value.numel() // _NUMBERS_HASHED | 1
+    return xxhash.xxh3_64_intdigest(value.reshape(-1)[::step].float().numpy().tobytes())
 
 
 def encode_runs(

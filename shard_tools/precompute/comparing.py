@@ -12,6 +12,8 @@ Tensors = Mapping[str, torch.Tensor]  # one sample's tensors, by name
 _TOLERANCES = {torch.bfloat16: 0.03, torch.float16: 0.01}
 _TOLERANCE = 0.003
 _INTEGER_TOLERANCE = 0.01
+# Another decoder or CPU makes pixels that are a level apart. Then at least this much passes.
+_TOLERANCE_FOR_OTHER_PIXELS = 0.05
 # An encoder that samples may be this much further from a stored result than from its own,
 # and so many standard errors more.
 _SAMPLING_MARGIN = 1.1
@@ -19,7 +21,11 @@ _STANDARD_ERRORS = 8
 
 
 def difference(
-    stored: Tensors, repeats: Sequence[Tensors], *, may_be_longer: bool = False
+    stored: Tensors,
+    repeats: Sequence[Tensors],
+    *,
+    has_same_pixels: bool,
+    may_be_longer: bool = False,
 ) -> str | None:
     """How the encoder's results for one sample differ from the stored one. None if they don't.
 
@@ -28,6 +34,7 @@ def difference(
     """
     if stored.keys() != repeats[0].keys():
         return f"it returns {_names(repeats[0])}, and {_names(stored)} is stored"
+    least = 0.0 if has_same_pixels else _TOLERANCE_FOR_OTHER_PIXELS
     for name, old in stored.items():
         news = [repeat[name] for repeat in repeats if name in repeat]
         if news[0].dtype != old.dtype:
@@ -37,7 +44,7 @@ def difference(
         alike = [new for new in news if new.shape == old.shape]
         if not alike:
             return f"{name!r} is {tuple(news[0].shape)}, and {tuple(old.shape)} is stored"
-        if old.numel() and not _is_rounded(old, alike) and not _is_sampled(old, alike):
+        if old.numel() and not _is_rounded(old, alike, least) and not _is_sampled(old, alike):
             return f"{name!r} has other values"
     return None
 
@@ -53,11 +60,11 @@ def _errors(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return (one != other).double()
 
 
-def _is_rounded(old: torch.Tensor, news: Sequence[torch.Tensor]) -> bool:
+def _is_rounded(old: torch.Tensor, news: Sequence[torch.Tensor], least_tolerance: float) -> bool:
     if old.is_floating_point():
-        allowed = _tolerance(old) ** 2 * float(old.double().square().mean())
+        allowed = max(_tolerance(old), least_tolerance) ** 2 * float(old.double().square().mean())
     else:
-        allowed = _INTEGER_TOLERANCE
+        allowed = max(_INTEGER_TOLERANCE, least_tolerance)
     return any(float(_errors(old, new).mean()) <= allowed for new in news)
 
 

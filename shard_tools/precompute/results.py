@@ -23,6 +23,7 @@ class Encoded(NamedTuple):
     geometry: bytes  # its entry in the column GEOMETRY
     texts: Mapping[str, str]  # by field that drew from a list
     batch: int  # the id of the batch that it was in
+    pixels: int  # a hash of some of the numbers that the encoder was given, or 0 for texts alone
 
 
 def split_rows(result: Any, count: int) -> list[dict[str, torch.Tensor]]:

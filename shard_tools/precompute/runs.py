@@ -21,6 +21,7 @@ from wdsloader.storage import redact
 # For encoding a stored sample just as it was: the batch that it was in, and where it stood in the
 # data, from which its draws follow.
 BATCH, DRAWN_AT = "wds:batch", "wds:drawn_at"
+PIXELS = "wds:pixels"  # for telling whether the encoder was then given the very same numbers
 _LONGEST_RUN = 4096  # samples times variants
 
 
@@ -69,6 +70,7 @@ class Run:
             members |= {self._marked(s, number): data for s, data in self._files(variant).items()}
         columns = {
             BATCH: pa.scalar(variants[0].batch, pa.uint64()),
+            PIXELS: pa.scalar(variants[0].pixels, pa.uint64()),
             DRAWN_AT: pa.scalar(self._drawn_at[position]),
         }
         if self._source.dataset.leading:

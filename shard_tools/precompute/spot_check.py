@@ -11,7 +11,7 @@ from shard_tools.precompute.batches import BATCH_SIZE_BITS, Encoder, encode_batc
 from shard_tools.precompute.comparing import Tensors, difference
 from shard_tools.precompute.ledger import Ledger
 from shard_tools.precompute.results import Encoded, from_safetensors
-from shard_tools.precompute.runs import BATCH, DRAWN_AT, drawn_at
+from shard_tools.precompute.runs import BATCH, DRAWN_AT, PIXELS, drawn_at
 from shard_tools.precompute.source import SourceData
 from wdsloader import DataError
 from wdsloader.dataset.format.columns import LIVE
@@ -20,6 +20,7 @@ from wdsloader.dataset.format.records import split_variant
 from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.versions.files import Members, members_in, members_of, read_files
 
+_RECORDED = (BATCH, DRAWN_AT, PIXELS)
 _CHECKED = 3  # samples
 _CONSIDERED = 32  # Some samples have no result, such as those without references.
 _REPEATS = 6  # of a sample that differs, to learn how much the encoder's own results do
@@ -31,6 +32,7 @@ class StoredResults(NamedTuple):
     places: np.ndarray  # in the data
     batches: np.ndarray  # the id of the batch that each was encoded in, or 0
     drawn_at: np.ndarray
+    pixels: np.ndarray
     members: Callable[[np.ndarray], Sequence[Members]]
 
 
@@ -55,12 +57,12 @@ def check_same_encoder(ledger: Ledger, fn: Encoder) -> None:
 def _of_set(ledger: Ledger) -> StoredResults:
     storage, results = ledger.output.storage, ledger.results
     rows = np.flatnonzero((ledger.status == LIVE) & ledger.found.is_current)
-    batches, drawn = (results.hashes(storage, rows, name) for name in (BATCH, DRAWN_AT))
+    batches, drawn, pixels = (results.hashes(storage, rows, name) for name in _RECORDED)
 
     def members(positions: np.ndarray) -> Sequence[Members]:
         return members_of(storage, results, rows[positions])
 
-    return StoredResults(ledger.found.places[rows], batches, drawn, members)
+    return StoredResults(ledger.found.places[rows], batches, drawn, pixels, members)
 
 
 def _of_part(ledger: Ledger) -> StoredResults | None:
@@ -68,10 +70,11 @@ def _of_part(ledger: Ledger) -> StoredResults | None:
         url = ledger.output.file(part.tar)
         places = ledger.source.places_of(np.array(part.work, np.uint64))
         index = finished_index(ledger.output, url) if (places >= 0).any() else None
-        if index and BATCH in index.columns:
+        if index and PIXELS in index.columns:
             rows, tar = np.flatnonzero(places >= 0), Tar(url, index.tar.size, False)
-            batches, drawn = (index.table[name].to_numpy()[rows] for name in (BATCH, DRAWN_AT))
-            return StoredResults(places[rows], batches, drawn, partial(_in_part, tar, index, rows))
+            batches, drawn, pixels = (index.table[name].to_numpy()[rows] for name in _RECORDED)
+            members = partial(_in_part, tar, index, rows)
+            return StoredResults(places[rows], batches, drawn, pixels, members)
     return None
 
 
@@ -115,19 +118,22 @@ def _first_difference(
     """
     place, batch = stored.places[at], stored.batches[at]
     alone = _encoded(source, fn, place, [np.array([place])])
-    if not alone or not difference(old, alone):
+    if not alone:
+        return None
+    compare = partial(difference, old, has_same_pixels=alone[0].pixels == int(stored.pixels[at]))
+    if not compare([alone[0].tensors]):
         return None
     mates = np.sort(stored.places[stored.batches == batch]) if batch else np.array([place])
     is_whole = len(mates) == int(batch) % 2**BATCH_SIZE_BITS
     if not is_whole and len(mates) == 1:
         mates = np.repeat(mates, min(2, source.options.batch_size or 1))
     repeats = _encoded(source, fn, place, [np.roll(mates, turn) for turn in range(_REPEATS)])
-    return difference(old, repeats or alone, may_be_longer=not is_whole)
+    return compare([one.tensors for one in repeats or alone], may_be_longer=not is_whole)
 
 
 def _encoded(
     source: SourceData, fn: Encoder, place: int, batches: list[np.ndarray]
-) -> list[Tensors]:
+) -> list[Encoded]:
     """What the sample at `place` gives in each batch. Nothing, if it can't be decoded any more."""
     tables = [(source.rows(places, 0), places) for places in batches]
     found = [
@@ -136,4 +142,4 @@ def _encoded(
         for row, outcome in sorted(outcomes.items())
         if places[row] == place
     ]
-    return [outcome.tensors for outcome in found if isinstance(outcome, Encoded)]
+    return [outcome for outcome in found if isinstance(outcome, Encoded)]

@@ -2,13 +2,16 @@
 
 import re
 import shutil
+import sys
 
 import pytest
 import torch
 
 import shard_tools
 import wdsloader as wl
+from shard_tools.precompute.batches import encode_runs
 from shard_tools.precompute.encoding import precompute
+from shard_tools.precompute.unpadding import unpadded
 from tests.samples import triple, valid_keys, write_set, write_tar
 from tests.servers import s3_server  # noqa: F401
 from tests.tools.encoders import by_key, pooled, text_encoder, text_of, vae
@@ -307,6 +310,18 @@ def test_another_encoder_is_refused_even_before_the_set_is_whole(
     precompute(data, out, first, rank=0, world_size=ranks)
     with pytest.raises(wl.DataError, match=f"another encoder.*{cause}"):
         precompute(data, out, second, rank=ranks - 1, world_size=ranks)
+
+
+def test_pixels_that_are_a_level_apart_are_no_other_encoder(data, out, monkeypatch):
+    def as_another_decoder(value, fields, rows):
+        value["target"] += 2 / 255
+        return unpadded(value, fields, rows)
+
+    precompute(data, out, scaled())
+    monkeypatch.setattr(sys.modules[encode_runs.__module__], "unpadded", as_another_decoder)
+    assert precompute(data, out, scaled()).encoded == 0
+    with pytest.raises(wl.DataError, match="another encoder"):
+        precompute(data, out, scaled(1.2))
 
 
 def test_a_rebuilt_set_is_refused_even_if_its_files_have_the_same_sizes(data, out):
