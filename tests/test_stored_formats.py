@@ -12,11 +12,12 @@ from tests.paths import ROOT
 from tests.samples import valid_keys
 from wdsloader.loader import inspect_plan
 
-VERSIONS = sorted((ROOT / "tests/data/formats").iterdir())
+FORMATS = ROOT / "tests/data/formats"
+VERSIONS = sorted(FORMATS.iterdir())
 RUNS = [
-    pytest.param(folder, run, id=f"{folder.name}-{number}")
-    for folder in VERSIONS
-    for number, run in enumerate(json.loads((folder / "runs.json").read_text()))
+    pytest.param(file.parent, run, id=f"{file.parent.name}-{number}")
+    for file in sorted(FORMATS.glob("*/runs.json"))
+    for number, run in enumerate(json.loads(file.read_text()))
 ]
 
 

@@ -2,15 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
 
 import shard_tools
 import wdsloader as wl
 from tests.paths import ROOT
 
 FORMATS = ROOT / "tests/data/formats"
-V2 = FORMATS / "v2/changed"
+V2, V3 = FORMATS / "v2/changed", FORMATS / "v3/changed"
 # The numbers in the prompts of each set. A sample's score is a quarter of its number.
 HELD = {
     "v2/changed/purged": [0, 2, 3, 5],
@@ -19,7 +21,23 @@ HELD = {
     "v2/changed/pictures": [0, 1, 2, 3, 4, 6, 7],
     "v2/changed/latents": [0, 1, 2, 3, 4, 6, 7],
     "v2/changed/text": [0, 1, 2, 3, 4, 6, 7],
+    # Built, annotated, split and computed from. 1 was purged and 5 removed. Then the input lost 7,
+    # gained 10, and had the pictures of 3 and the prompt of 4 mended. Last, it was audited.
+    "v3/changed/pictures": [0, 2, 3, 4, 6, 8, 9, 10],
+    "v3/changed/latents": [0, 2, 3, 4, 6, 8, 9, 10],
+    "v3/changed/text": [0, 2, 3, 4, 6, 8, 9, 10],
+    "v3/changed/indexed": [0, 2, 3, 4, 5],
 }
+V3_PICTURES = {"fields": {"target": "tgt"}, "dtype": "uint8", "flip": 0.5, "variants": 2}
+V3_TEXT = {"fields": {"prompt": "column:caption;txt"}}
+
+
+def encode_pictures(batch):
+    return {"z": batch["target"][..., ::8, :].float()}
+
+
+def encode_prompts(batch):
+    return {"t5": [torch.full((len(p), 2), float(p.split()[-1])) for p in batch["prompt"]]}
 
 
 def numbers(data):
@@ -73,12 +91,47 @@ def test_old_sets_are_joined():
     assert all(one["t5"].max() == one["emb"].max() for one in found)
 
 
-def test_an_old_detached_index_opens():
-    shards = wl.Shards(V2 / "tars", index=V2 / "detached")
+@pytest.mark.parametrize("stored", [V2, V3], ids=["v2", "v3"])
+def test_a_stored_detached_index_opens(stored):
+    shards = wl.Shards(stored / "tars", index=stored / "detached")
     assert numbers(shards) == [0, 2, 3, 4, 5]
-    assert shard_tools.verify(V2 / "tars", index=V2 / "detached", workers=1).faults == []
+    assert shard_tools.verify(stored / "tars", index=stored / "detached", workers=1).faults == []
 
 
 def test_an_old_split_holds_its_rows_out():
     prompts = [batch["prompt"][0] for batch in wl.Loader(V2 / "split", batch_size=1, threads=1)]
     assert sorted(prompts) == [f"edit {number}" for number in (0, 1, 2, 3, 5, 6, 7)]
+
+
+def test_format_3_gives_each_variant_beside_the_samples_that_are_not_held_out():
+    stored = wl.read(V3 / "pictures", fields={"picture": "tgt", "split": "column:split"})
+    pictures = {one["key"]: one["picture"].pixels for one in stored if one["split"] == "train"}
+    assert 4 <= len(pictures) < 8
+    both = wl.Shards(V3 / "latents", join=V3 / "text")
+    fields = {"target": "z", "t5": "t5", "prompt": "column:caption;txt"}
+    flips = {key: set() for key in pictures}
+    with wl.Loader(both, fields=fields, batch_size=1, threads=1) as loader:
+        for batch in [*loader, *loader]:
+            (key,), (prompt,), (flipped,) = batch["key"], batch["prompt"], batch["flipped"].tolist()
+            picture = pictures[key].flip(-1) if flipped else pictures[key]
+            assert batch["target"].equal(encode_pictures({"target": picture[None]})["z"])
+            assert batch["t5"][0].equal(encode_prompts({"prompt": [prompt]})["t5"][0])
+            flips[key].add(flipped)
+    assert all(flips.values()) and {False, True} in flips.values()
+
+
+@pytest.mark.slow
+def test_format_3_knows_its_samples_again(tmp_path, monkeypatch):
+    """By the hashes that it stores, whose arithmetic must therefore stay as it is."""
+    monkeypatch.chdir(shutil.copytree(V3, tmp_path / "v3"))
+    before = sorted(Path("pictures").glob("*.tar"))
+    shard_tools.build("in/pairs.csv", "pictures", overwrite=True, shard_samples=4, workers=1)
+    shard_tools.build("in/pairs.csv", "pictures", append=True, workers=1)
+    assert sorted(Path("pictures").glob("*.tar")) == before
+    assert numbers("pictures") == HELD["v3/changed/pictures"]
+    assert (
+        shard_tools.precompute("pictures", "latents", encode_pictures, **V3_PICTURES).encoded == 0
+    )
+    assert shard_tools.precompute("pictures", "text", encode_prompts, **V3_TEXT).encoded == 0
+    shard_tools.remove("pictures", ["000000001", "000000003"], purge=True)
+    assert numbers("latents") == numbers("text") == [0, 2, 4, 6, 8, 9, 10]
