@@ -29,7 +29,7 @@ class ChosenBatches:
     def __init__(self, storage: Storage, dataset: Dataset, options: Options) -> None:
         self._storage, self._dataset, self._options = storage, dataset, options
         self.recipe = replace(
-            make_recipe(options), dropout=(), prompt_dropout=0.0, pack=False, layout=Padded,
+            make_recipe(options), dropout=(), prompt_dropout=0.0, layout=Padded,
             pad_to=None, tokens=(), on_device=False,
         )  # fmt: skip
         check_leads(dataset.fields, dataset.label)

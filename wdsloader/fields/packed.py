@@ -25,6 +25,7 @@ from wdsloader.media.resample.scaling import channel_affine
 class Packed:
     """`pixels` is flat, and holds each picture's (C, F, H, W) after the last."""
 
+    packs = True
     pixels: np.ndarray
     room = (0, 0, 0, 0)
 

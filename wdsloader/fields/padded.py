@@ -27,6 +27,7 @@ from wdsloader.media.resample.scaling import channel_affine
 class Padded:
     """`pixels` is (B, N, C, F, H, W), where N counts what a pattern matches, and is otherwise 1."""
 
+    packs = False
     pixels: np.ndarray
 
     def __init__(

@@ -43,6 +43,7 @@ class PixelDecoder(Protocol):
 class PixelBuffer(Protocol):
     """How one field's pictures lie in a batch. `pixels` is given to it before any is drawn."""
 
+    packs: bool  # Rows lie end to end, and a field is a list of them.
     spec: tuple[tuple[int, ...], np.dtype]
     format: PixelFormat
     pixels: np.ndarray
@@ -81,9 +82,12 @@ class Recipe:
     decoder: PixelDecoder
     layout: Any  # the class of a `PixelBuffer`
     on_device: bool  # Pixels cross as uint8, and are normalised and masked there.
-    pack: bool = False
     tokens: Sequence[str] = ()  # the fields that count, if batches say how many tokens they have
     token_size: Sequence[int] = (4, 16, 16)
+
+    @property
+    def pack(self) -> bool:
+        return bool(self.layout.packs)
 
     @property
     def added_keys(self) -> list[str]:

@@ -42,7 +42,6 @@ def make_recipe(given: Options) -> Recipe:
         pad_to=given.pad_to,
         decoder=CpuDecoder(given.jpeg_margin),
         layout=Packed if given.pack else Padded,
-        pack=given.pack,
         tokens=given.tokens or (),
         token_size=given.token_size,
         on_device=given.device is not None and check_device(given.device).type != "cpu",

@@ -38,7 +38,7 @@ class Quotas(NamedTuple):
     largest: int = 0  # in a stream: the largest data set that is drawn on
     units_of_pass: int = 0  # over that one
 
-    def count(self, number: int, first: int, units: int) -> int:
+    def samples_for(self, number: int, first: int, units: int) -> int:
         own = self.shares.part(first + units, number) - self.shares.part(first, number)
         return own * self.unit_sizes[number]
 
@@ -102,7 +102,7 @@ class Mixture:
         return mean_rows(samples.take(samples.pixels > 0), options)
 
     def _unit_sizes(
-        self, amounts: Sequence[float | Fraction], slots: StepSlots
+        self, amounts: Sequence[int | Fraction], slots: StepSlots
     ) -> tuple[list[int], int]:
         """The samples in a unit of each data set, and the units in a step."""
         rows = self.typical_rows
@@ -110,8 +110,8 @@ class Mixture:
             return [round(own) * slots.slots for own in rows], 1
         if self.options.apart and self.has_constant_rows:
             return [int(own) for own in rows], slots.slots
-        batches = sum(Fraction(amount) / own for amount, own in zip(amounts, rows, strict=True))
-        mean = sum(map(Fraction, amounts)) / batches
+        batches = sum(amount / own for amount, own in zip(amounts, rows, strict=True))
+        mean = Fraction(sum(amounts)) / batches
         return [1] * len(rows), round(mean) * slots.slots
 
     def of_epoch(self, left: Sequence[int], slots: StepSlots) -> Quotas:
@@ -161,7 +161,8 @@ class Mixture:
             min(_AMPLE_STEPS * step, _AMPLE_WINDOW * nodes),
             _FEWEST_STEPS * step,
         )
-        return ceil(max(min(wanted, _LARGEST_ROUND), windows.SMALLEST_WINDOW * nodes) / step)
+        wanted = min(wanted, Fraction(_LARGEST_ROUND))
+        return ceil(max(wanted, windows.SMALLEST_WINDOW * nodes) / step)
 
 
 def mean_rows(samples: Samples, options: PlanOptions) -> Fraction:
@@ -172,5 +173,6 @@ def mean_rows(samples: Samples, options: PlanOptions) -> Fraction:
     if options.pack:
         fit = Fraction(count * (options.max_tokens or 0), max(int(samples.tokens.sum()), 1))
         return max(Fraction(1), min(fit, Fraction(options.batch_size or 2**30)))
-    room = int((2**30 // np.minimum(capacity(samples.size, options), 2**30)).sum())
-    return Fraction(count << 30, room)
+    whole = 2**30  # a batch, in whole numbers, so that every machine finds the same
+    batches = int((whole // np.minimum(capacity(samples.size, options), whole)).sum())
+    return Fraction(count * whole, batches)

@@ -40,42 +40,50 @@ class Round(NamedTuple):
 
 def plan_round(mixture: Mixture, start: RoundStart, accumulate: int) -> Round:
     """A pure function of its arguments."""
-    slots = start.slots
-    if start.micro:
+    options, slots = mixture.options, start.slots
+    if start.micro:  # The round only finishes that step, so it plans as if steps were so short.
         turns = accumulate - start.micro
         per_node = -(-slots.per_node * turns // accumulate)
         slots, accumulate = StepSlots(slots.slots // accumulate * turns, per_node), turns
+
     draft = _Draft(mixture, start, slots)
     ends_epoch = False
-    if not mixture.options.resampled:
+    if not options.resampled:
         batches, dealt, ends_epoch = draft.of_epoch()
-    elif mixture.options.mix == "step":
+    elif options.mix == "step":
         batches, dealt = draft.of_stream_by_step()
     else:
         batches, dealt = draft.of_stream()
+    start = replace(start, progress=tuple(queue.progress for queue in draft.queues))
 
     steps = len(batches) // slots.slots
-    mean = LossMean(batches.loss_units(mixture.options) / len(batches), steps)
-    if mixture.options.resampled:
+    mean = LossMean(batches.loss_units(options) / len(batches), steps)
+    if options.resampled:
         mean = _blended(mean, start.mean)
     if start.micro and steps > 1:
         batches = batches.take(slice(slots.slots))
         steps, dealt, ends_epoch = 1, dealt // steps, False
+
     batches = batches.take(rank_order(batches.node, slots, accumulate))
-    start = replace(start, progress=tuple(queue.progress for queue in draft.queues))
-    samples, turn = batches.samples, _turns(batches, slots.slots, accumulate)
-    edges = samples.dataset.searchsorted(np.arange(len(start.progress) + 1)).tolist()
-    by_set = [samples.take(slice(low, high)) for low, high in pairwise(edges)]
-    if mixture.options.resampled:
-        _pass_over_unusable(samples, turn)
-        for number, own in enumerate(by_set):
-            unusable = own.take(np.flatnonzero(own.pixels == 0))
-            passes = start.progress[number].pass_number + unusable.index // PASS
-            data = mixture.sets[number]
-            data.report_drawn(len(own.place), unusable.place, passes, mixture.stage)
-    indexes = tuple(Spans.of(own.index) for own in by_set)
-    schedule = Schedule(indexes, turn, steps, dealt, mean)
+    turn = _turns(batches, slots.slots, accumulate)
+    by_set = _by_data_set(batches.samples, len(mixture.sets))
+    if options.resampled:
+        _pass_over_unusable(batches.samples, turn)
+        _report_drawn(mixture, start, by_set)
+    schedule = Schedule(tuple(Spans.of(own.index) for own in by_set), turn, steps, dealt, mean)
     return Round(start, schedule, batches, accumulate, ends_epoch)
+
+
+def _by_data_set(samples: Samples, count: int) -> list[Samples]:
+    edges = samples.dataset.searchsorted(np.arange(count + 1)).tolist()
+    return [samples.take(slice(low, high)) for low, high in pairwise(edges)]
+
+
+def _report_drawn(mixture: Mixture, start: RoundStart, by_set: Sequence[Samples]) -> None:
+    for data, progress, drawn in zip(mixture.sets, start.progress, by_set, strict=True):
+        unusable = drawn.take(np.flatnonzero(drawn.pixels == 0))
+        passes = progress.pass_number + unusable.index // PASS
+        data.report_drawn(len(drawn.place), unusable.place, passes, mixture.stage)
 
 
 def _blended(own: LossMean, before: LossMean) -> LossMean:
@@ -123,7 +131,8 @@ class _Draft:
         if is_last:
             dealt, counts = quotas.shares.total, dict(enumerate(left))
         else:
-            dealt = steps // -(-steps // longest) * quotas.per_step
+            rounds = -(-steps // longest)
+            dealt = steps // rounds * quotas.per_step
             counts = quotas.counts(0, dealt)
             if not self._options.shuffle:
                 counts = quotas.samples_of(quotas.shares.one_after_another(dealt))
@@ -140,7 +149,7 @@ class _Draft:
         order = np.arange(lengths.sum())
         if self._options.shuffle:
             order = stable_order(spread(lengths, noise(len(order), self._key, 4)))
-        has_fillers = (batches.real < batches.rows).reshape(-1, slots).any(axis=1)
+        has_fillers = np.asarray((batches.real < batches.rows).reshape(-1, slots).any(axis=1))
         return self._in_order(batches, order[stable_order(has_fillers[order].astype(np.int64))])
 
     def _in_order(self, batches: Batches, steps: np.ndarray) -> Batches:
@@ -153,7 +162,8 @@ class _Draft:
         most = self._mixture.longest_round(quotas, self._slots) * quotas.per_step
         dealt = self._to_end_of_pass(quotas, self._dealt, most)
         if dealt > most:
-            dealt //= -(-dealt // most)
+            rounds = -(-dealt // most)
+            dealt //= rounds
             dealt -= dealt % quotas.per_step
         return self._without_fillers(quotas, self._dealt, dealt, self._key)
 
@@ -190,7 +200,7 @@ class _Draft:
             return _STEPS_OF_TINY_PASSES * quotas.per_step
 
         def samples_in(units: int) -> int:
-            return quotas.count(quotas.largest, first, units)
+            return quotas.samples_for(quotas.largest, first, units)
 
         left = self.queues[quotas.largest].left_of_pass(exact_up_to=samples_in(2 * most))
         candidates = range(min(2 * quotas.units_of_pass, 2**62))
@@ -219,7 +229,9 @@ class _Draft:
         mixture, options, slots = self._mixture, self._options, self._slots
         parts = [self.queues[number].peek(count) for number, count in counts.items()]
         samples = concatenated(parts)
-        lengths = [len(part.index) for part in parts] if options.apart else [len(samples.index)]
+        lengths = [len(samples.index)]  # of the stretches that are batched by themselves
+        if options.apart:
+            lengths = [len(part.index) for part in parts]
         node = np.zeros(len(samples.index), np.int32)
         cuts = []
         for number, first, length in zip(counts, run_starts(np.array(lengths)), lengths):  # noqa: B905
