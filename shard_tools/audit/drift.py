@@ -20,10 +20,12 @@ _ZOOMS = (1, 0.85, 1.18, 0.72, 1.39)
 
 # An answer counts only if the pictures bear it out this well.
 _LEAST_AGREEMENT = 0.3
+_LEAST_RIGIDITY = 0.7  # Below it, the picture was turned or bent.
 _LEAST_EXTENT = 0.35
 _LARGEST_ERROR = 0.7
 
 _BACKGROUND_EXTENT = 0.9  # What is spread this far is no single object.
+_LARGEST_RIVALS_ERROR = 0.25  # A background that lost to an object is soft, and errs by more.
 
 
 class Alignment(NamedTuple):
@@ -60,6 +62,7 @@ def align(source: np.ndarray, target: np.ndarray, aspect: float) -> Alignment | 
 def _is_trusted(fit: Fit) -> bool:
     return (
         fit.agreement >= _LEAST_AGREEMENT
+        and fit.rigidity >= _LEAST_RIGIDITY
         and fit.extent >= _LEAST_EXTENT
         and fit.error <= _LARGEST_ERROR
     )
@@ -130,7 +133,7 @@ class _Matcher:
             )
         if rival is None or not _lies_around(rival, fit):
             return fit
-        return rival if _is_trusted(rival) else None
+        return rival if _is_trusted(rival) and rival.error <= _LARGEST_RIVALS_ERROR else None
 
     @cached_property
     def _middle(self) -> Blocks:

@@ -24,6 +24,7 @@ _STEPS, _SETTLED = 3, 0.25  # at most, and until one moves a corner by fewer pix
 class Fit(NamedTuple):
     transform: Transform
     agreement: float  # the share of the cells with detail that lie where the transform says
+    rigidity: float  # the same share of the cells that match at all
     extent: float  # the area over which those cells are spread, where 1 is the whole picture
     error: float  # the standard error at a corner, in pixels at `NOMINAL_SIDE`
     agreeing: np.ndarray  # bool, on the grid of the cells
@@ -87,6 +88,7 @@ class Cells:
         return Fit(
             start.corrected(motion),
             agreement=agreeing.sum() / should_match.sum(),
+            rigidity=agreeing.sum() / used.sum(),
             extent=float(12 * np.sqrt(abs(np.linalg.det(np.cov(self._places[agreeing].T))))),
             error=self._corner_error(covariance),
             agreeing=agreeing.reshape(self._grid),

@@ -160,7 +160,7 @@ def test_the_keys_of_patches_are_free_without_them(tmp_path):
 
 
 def test_a_dropped_list_is_empty(tmp_path):
-    tar = write_tar(tmp_path / "a.tar", conversations((2, 3)))
+    tar = write_tar(tmp_path / "a.tar", conversations((2, 3)) | {"0.turn0.txt": "a"})
     dropout = [wl.Dropout(1, ["steps", "turns"])]
     fields = STEPS | {"turns": wl.Field("turn*", kind="value")}
     (batch,) = wl.Loader(tar, fields=fields, batch_size=2, dropout=dropout)

@@ -97,6 +97,11 @@ def test_no_answer_is_invented():
         assert (found.transform, found.drift, found.mirrored) == (None, None, False)
 
 
+def test_a_slight_turn_is_not_taken_for_a_shift():
+    whole = scene(4)
+    assert measure(view(whole), view(whole.rotate(0.4, Image.BICUBIC))).drift is None
+
+
 def test_a_mirrored_target_has_no_drift_and_a_symmetric_picture_is_not_mirrored():
     source = view(scene(6))
     found = measure(source, painted(ImageOps.mirror(source)))
