@@ -74,7 +74,7 @@ def names_of_the_reader(page, request):
         "README.md": {
             "vae": lambda pixels: pixels[:, :, ::4, ::8, ::8],
             "text_encoder": lambda prompts: torch.ones(len(prompts), 4, 8),
-            "model": lambda source, emb: source,
+            "model": lambda source, prompt: source,
         },
     }.get(page, {})
 
