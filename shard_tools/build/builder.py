@@ -16,7 +16,7 @@ from shard_tools.build.options import BuildOptions, listed, paths_in
 from shard_tools.build.reading import notes_on, open_input, read_input
 from shard_tools.build.signatures import unsigned
 from shard_tools.build.suggest import Advice, Call, Unclear, suggest
-from shard_tools.build.write.out_folder import REJECTS_NAME, Output
+from shard_tools.build.write.out_folder import REJECTS_NAME, OutFolder
 from shard_tools.build.write.writing import SetWriter
 from shard_tools.cli.conditions import WhereOption
 from shard_tools.workers.engine import Engine
@@ -131,11 +131,11 @@ def _try_out(call: Call) -> None:
         Engine(workers=1) as pool,
         Storage(options.given["storage_options"]) as storage,
     ):
-        output = _TrialOutput(absolute(call.out), storage, scratch)
+        output = _TrialFolder(absolute(call.out), storage, scratch)
         open_input(options.request(call.inputs), output, pool, trial=True)
 
 
-class _TrialOutput(Output):
+class _TrialFolder(OutFolder):
     """Its `job` is the folder for its work files."""
 
     @property
@@ -164,7 +164,7 @@ def _build(input: Any, out: PathOrUrl, asked: BuildOptions) -> BuildResult:
     with ExitStack() as exits:
         pool = exits.enter_context(Engine(given["engine"], given["workers"]))
         storage = exits.enter_context(Storage(given["storage_options"]))
-        output = Output.at(absolute(out), storage, job)
+        output = OutFolder.at(absolute(out), storage, job)
         was_there = output.has_set()
         if not (job and was_there):
             _check_new_set(output, options, overwrite and not merge, merge)
@@ -213,7 +213,7 @@ def _build(input: Any, out: PathOrUrl, asked: BuildOptions) -> BuildResult:
     )
 
 
-def _check_new_set(output: Output, options: dict[str, Any], discard: bool, merge: bool) -> None:
+def _check_new_set(output: OutFolder, options: dict[str, Any], discard: bool, merge: bool) -> None:
     """A folder with another set is refused before the input is read."""
     if discard and (started := output.read_record()) and started.difference(options):
         output.discard_unfinished(started)

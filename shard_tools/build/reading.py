@@ -8,7 +8,7 @@ from shard_tools.build.draft import TIE
 from shard_tools.build.inputs.jobs import Input, Request
 from shard_tools.build.inputs.unused import Unused, find_unused
 from shard_tools.build.options import BuildOptions
-from shard_tools.build.write.out_folder import Output
+from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.build.write.probing import DEFAULT_FPS
 from shard_tools.build.write.survey import (
     Rejects,
@@ -23,7 +23,7 @@ _UNUSED_NOTED = 100
 
 
 def open_input(
-    request: Request, output: Output, pool: Engine, *, trial: bool = False
+    request: Request, output: OutFolder, pool: Engine, *, trial: bool = False
 ) -> tuple[Input, list[Unused]]:
     reader = Input(request, output, pool, trial=trial)
     refusals.check_options_fit(reader)
@@ -41,7 +41,7 @@ def open_input(
 
 
 def read_input(
-    request: Request, output: Output, pool: Engine, asked: BuildOptions
+    request: Request, output: OutFolder, pool: Engine, asked: BuildOptions
 ) -> tuple[Input, list[Unused], Survey, Rejects]:
     reader, unused = open_input(request, output, pool)
     path = output.work_file(f"{uuid.uuid4().hex}.rejects")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shard_tools.build.write.out_folder import Output
+from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.cli.console import track
 from shard_tools.precompute.batches import Encoder, encode_runs
 from shard_tools.precompute.ledger import Ledger
@@ -111,7 +111,7 @@ class _RankCall:
         self._source, self._encoder, options = source, encoder, source.options
         ranks = find_ranks(options.rank, options.world_size, options.ranks_per_node, options.group)
         self._rank, self._world_size = ranks.rank, ranks.world_size
-        self._output = Output.at(folder, storage, f"{source.call_id}-rank{self._rank}")
+        self._output = OutFolder.at(folder, storage, f"{source.call_id}-rank{self._rank}")
         self._unusable = int(source.chosen.unusable_counts.sum())
         self._total = len(source.wanted) + self._unusable
         self._allowed = LossLimit.parse(options.max_errors, "max_errors").allowed(self._total)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shard_tools.build.write.out_folder import REJECTS_NAME, Output
+from shard_tools.build.write.out_folder import REJECTS_NAME, OutFolder
 from shard_tools.precompute.parts import Receipt, write_receipt
 from shard_tools.precompute.source import SourceData, check_same_recipe
 from wdsloader import DataError, limits
@@ -40,7 +40,7 @@ class Ledger:
 
     def __init__(
         self,
-        output: Output,
+        output: OutFolder,
         source: SourceData,
         wanted: np.ndarray,
         manifest: Manifest | None = None,

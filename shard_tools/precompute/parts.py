@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shard_tools.build.write.out_folder import Output
+from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.build.write.shard_writer import ShardWriter
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.versions.history import RECEIPTS, claim
@@ -55,7 +55,7 @@ class SampleResult(NamedTuple):
 class PartWriter:
     """Gathers results until their run ends, or a tar is full. `written` counts those on storage."""
 
-    def __init__(self, output: Output, prefix: str, blank: Receipt, purges: int) -> None:
+    def __init__(self, output: OutFolder, prefix: str, blank: Receipt, purges: int) -> None:
         self._output, self._prefix, self._blank, self._purges = output, prefix, blank, purges
         self.written, self._is_sound = 0, True
         self._run, self._left = np.zeros(0, np.uint64), 0
@@ -122,5 +122,5 @@ class PartWriter:
         self._begin()
 
 
-def write_receipt(output: Output, receipt: Receipt) -> None:
+def write_receipt(output: OutFolder, receipt: Receipt) -> None:
     output.storage.write_file(output.file(receipt.path), json.dumps(receipt._asdict()).encode())

@@ -238,6 +238,14 @@ def test_appending_a_grown_table_adds_only_its_new_rows(tmp_path, out):
     assert values(out) == {key(n): f"edit {n}" for n in range(10)}
 
 
+def test_an_append_names_the_columns_that_its_samples_lack(out):
+    build(pairs(3), out)
+    shard_tools.annotate(out, [{"key": key(0), "score": 1}])
+    shard_tools.split(out, fraction=0.5)
+    notes = build(pairs(4), out, append=True).notes
+    assert "the new samples have null in the columns score" in notes
+
+
 @pytest.mark.slow
 def test_other_data_under_the_same_names_is_appended_whole(folder, out):
     write_files(folder, {f"p{n}.txt": "my dog" for n in range(8)})

@@ -22,7 +22,7 @@ from shard_tools.build.inputs.unpacking import Unpacking, tidy, unpack
 from shard_tools.build.mapping import BY_PATH, split_of_files
 from shard_tools.build.names import are_mixed
 from shard_tools.build.suggest import Fix, Unclear
-from shard_tools.build.write.out_folder import Output
+from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.cli.console import track
 from shard_tools.workers.engine import Engine
 from wdsloader.storage import file_name, redact
@@ -60,7 +60,7 @@ class Input:
     A `trial` looks only at each table's first rows, and reads no large archive.
     """
 
-    def __init__(self, request: Request, output: Output, engine: Engine, *, trial: bool = False):
+    def __init__(self, request: Request, output: OutFolder, engine: Engine, *, trial: bool = False):
         self.request, self.choices, self.output = request, request.choices, output
         self._engine, self._most_rows = engine, FIRST_ROWS if trial else None
         self.renaming = Renaming(request.choices.rename)

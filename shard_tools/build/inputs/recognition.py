@@ -31,7 +31,7 @@ from shard_tools.build.names import (
     without_extension,
 )
 from shard_tools.build.suggest import Fix, Unclear
-from shard_tools.build.write.out_folder import Output
+from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.tables.formats import names_a_picture
 from wdsloader import DataError
 from wdsloader.dataset.format.find_index import INDEX_SUFFIX, index_url
@@ -64,7 +64,7 @@ class Recognised:
 
 
 class Recogniser:
-    def __init__(self, output: Output, choices: Choices, unpack: Unpack) -> None:
+    def __init__(self, output: OutFolder, choices: Choices, unpack: Unpack) -> None:
         self._output, self._storage = output, output.storage
         self._choices, self._unpack = choices, unpack
         self.notes: list[str] = []

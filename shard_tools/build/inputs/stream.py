@@ -9,7 +9,7 @@ from shard_tools.build.draft import FilePart, Piece, RowDraft
 from shard_tools.build.inputs.archives import CHUNK_BYTES, Archive
 from shard_tools.build.mapping import RowMapping
 from shard_tools.build.roles import RoleChooser
-from shard_tools.build.write.out_folder import Output
+from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.tables.formats import Row
 from wdsloader import limits
 from wdsloader.storage import join
@@ -45,7 +45,7 @@ class Tree:
 
     root: str
     names: list[str]
-    output: Output
+    output: OutFolder
     archives: Sequence[Archive] = ()
     parts: dict[str, FilePart | None] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)

@@ -15,7 +15,7 @@ from shard_tools.build.draft import FilePart
 from shard_tools.build.inputs.archives import Archive, entries
 from shard_tools.build.inputs.listing import is_hidden
 from shard_tools.build.names import TABLE_EXTENSIONS, extension_of, sides
-from shard_tools.build.write.out_folder import Output
+from shard_tools.build.write.out_folder import OutFolder
 from wdsloader import limits
 
 
@@ -57,7 +57,7 @@ class Unpacking:
     needs: Needs | None = None
     names: frozenset[str] | None = None
 
-    def run(self, output: Output) -> str:
+    def run(self, output: OutFolder) -> str:
         """Returns the path of the list, for `read_list`. A later run or another job reuses it."""
         versions = [info and info.version for info in map(output.storage.stat, self.archive.urls)]
         identity = repr((self.archive, versions, self.needs, self.names and sorted(self.names)))
@@ -68,7 +68,7 @@ class Unpacking:
                 self._write(output, path)
         return f"{path}.list"
 
-    def _write(self, output: Output, path: str) -> None:
+    def _write(self, output: OutFolder, path: str) -> None:
         with (
             output.replacing(f"{path}.list", durable=False) as listing,
             output.replacing(f"{path}.pack", durable=False) as pack,
@@ -95,7 +95,7 @@ class Unpacking:
 Unpack = Callable[[Sequence[Unpacking]], Iterable[str]]  # runs them side by side
 
 
-def unpack(output: Output, task: Unpacking) -> str:
+def unpack(output: OutFolder, task: Unpacking) -> str:
     return task.run(output)
 
 

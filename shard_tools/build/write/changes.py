@@ -107,7 +107,8 @@ def plan_changes(
         )
     if count := _count_other_keys(new_keys, new["key"]):
         notes.append(f"the row's number was added to {counted(count, 'repeated key')}")
-    if len(new) and (lacking := [name for name in table.columns if name not in columns]):
+    filled = {*columns, "split"} if table.manifest.split else set(columns)
+    if len(new) and (lacking := [name for name in table.columns if name not in filled]):
         notes.append(f"the new samples have null in the columns {', '.join(lacking)}")
     return SetChanges(
         entries=np.concatenate([entries[paired[is_replaced]], new]),

@@ -58,7 +58,7 @@ class BuildRecord(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Output:
+class OutFolder:
     """Runs that change one set side by side each have a `job`, and so their own work files."""
 
     folder: str
@@ -67,7 +67,7 @@ class Output:
     is_mounted: bool = False  # a bucket, whose files can only be written whole and in one go
 
     @classmethod
-    def at(cls, folder: str, storage: Storage, job: str = "") -> "Output":
+    def at(cls, folder: str, storage: Storage, job: str = "") -> "OutFolder":
         storage.check_writable(folder)
         output = cls(folder, storage, job, not is_remote(folder) and _is_mounted_bucket(folder))
         if output.is_staged:

@@ -26,12 +26,12 @@ _PAST_THE_END = 1.0  # They also round a video's length up to a second.
 _WHOLE = (0, np.inf)
 
 
-class OpenClip(NamedTuple):
+class InputClip(NamedTuple):
     data: bytes
     video: Video
 
     @classmethod
-    def of(cls, data: bytes) -> "OpenClip":
+    def of(cls, data: bytes) -> "InputClip":
         return cls(data := bytes(gunzipped(data)), Video(data))
 
     @property
@@ -70,7 +70,7 @@ def check_decodes(data: bytes, kind: str) -> None:
 def downscale(data: bytes, kind: str, max_side: int, is_mask: bool) -> bytes:
     """The picture with a longer side of at most `max_side`. A mask keeps its levels unmixed."""
     if kind == "video":
-        return cut_clip(OpenClip.of(data), _WHOLE, max_side, is_mask)
+        return cut_clip(InputClip.of(data), _WHOLE, max_side, is_mask)
     data = bytes(gunzipped(data))
     pixels = _still(data, is_mask)
     height, width = scaled_size(pixels.shape[:2], max_side)
@@ -95,11 +95,11 @@ def _still(data: bytes, is_mask: bool) -> np.ndarray:
 
 
 def cut_clip(
-    clip: OpenClip,
+    clip: InputClip,
     window: Window,
     max_side: int | None,
     is_mask: bool,
-    lead: OpenClip | None = None,
+    lead: InputClip | None = None,
 ) -> bytes:
     """A video that holds the frames of `lead` at a rounded rate is cut by the times of `lead`."""
     clock = clip
@@ -115,7 +115,7 @@ def cut_clip(
     )
 
 
-def cut_sound(data: bytes, window: Window, lead: OpenClip | None) -> bytes:
+def cut_sound(data: bytes, window: Window, lead: InputClip | None) -> bytes:
     """As 16-bit WAV, over the time that the frames of `lead` cover."""
     times = lead.times_of(lead.frames_within(window)) if lead else window
     samples = decode_sound(data, SOUND_RATE, (times[0], min(times[-1], times[0] + 2**11)))
@@ -127,7 +127,7 @@ def cut_sound(data: bytes, window: Window, lead: OpenClip | None) -> bytes:
     return file.getvalue()
 
 
-def cut_array(array: np.ndarray, window: Window, lead: OpenClip) -> np.ndarray | None:
+def cut_array(array: np.ndarray, window: Window, lead: InputClip) -> np.ndarray | None:
     """None unless it has an entry for each of the video's frames, before its last two axes."""
     has_channels = array.ndim > 3 and array.shape[-1] in (1, 3)
     axes = array.shape[: -3 if has_channels else -2]

@@ -232,9 +232,9 @@ class Checker:
 
 
 def _open_clip(content: bytes | FilePart) -> Any:
-    from shard_tools.build.write.pictures import OpenClip
+    from shard_tools.build.write.pictures import InputClip
 
-    return OpenClip.of(_whole(content))
+    return InputClip.of(_whole(content))
 
 
 def _fault(role: str, content: Content, error: Exception) -> SampleFault:

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from shard_tools.build.write.columns import column_arrays
-from shard_tools.build.write.out_folder import Output
+from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.build.write.shard_writer import ShardWriter
 from shard_tools.build.write.spool import Record, SpooledMember, Spools
 from shard_tools.tables.column_kinds import ColumnType
@@ -33,7 +33,7 @@ class ShardCut(NamedTuple):
     places: np.ndarray | None = None
 
 
-def finished_index(output: Output, url: str) -> ShardIndex | None:
+def finished_index(output: OutFolder, url: str) -> ShardIndex | None:
     """The tar gets its name last, so one that has it is whole unless someone has touched it."""
     if not (info := output.storage.stat(url)):
         return None
@@ -45,7 +45,7 @@ def finished_index(output: Output, url: str) -> ShardIndex | None:
     return index if index.tar.size == info.size else None
 
 
-def checksum(output: Output, url: str) -> str:
+def checksum(output: OutFolder, url: str) -> str:
     """A finished shard's SHA-256 as it was written, so that later damage is not signed off."""
     try:
         return Path(output.work_file(f"{file_name(url)}.sha256")).read_text()
@@ -54,7 +54,7 @@ def checksum(output: Output, url: str) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
-def write_shard(output: Output, columns: dict[str, ColumnType], cut: ShardCut) -> None:
+def write_shard(output: OutFolder, columns: dict[str, ColumnType], cut: ShardCut) -> None:
     records = []
     with output.replacing(cut.url) as file, Spools(cut.spools) as spools:
         writer = ShardWriter(file)

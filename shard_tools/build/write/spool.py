@@ -20,10 +20,10 @@ import xxhash
 from shard_tools.build.draft import TIE, Choices, FileName, RowDraft
 from shard_tools.build.inputs.jobs import Job
 from shard_tools.build.signatures import unsigned
-from shard_tools.build.write.out_folder import BUILD_VERSION, Output
+from shard_tools.build.write.out_folder import BUILD_VERSION, OutFolder
 from shard_tools.build.write.probing import Checked, Checker, file_version
 from shard_tools.build.write.shard_writer import stored_size
-from shard_tools.build.write.tally import Tally
+from shard_tools.build.write.tally import RowTally
 from wdsloader.dataset.versions.fingerprints import FINGERPRINT, field_of, fingerprint
 from wdsloader.errors import SampleFault
 from wdsloader.media.members import Member
@@ -50,7 +50,7 @@ class Spooled(NamedTuple):
     rows: int
     entries: np.ndarray
     rejects: list[tuple[str, str]]
-    tally: Tally
+    tally: RowTally
 
 
 class SpooledMember(NamedTuple):
@@ -103,7 +103,7 @@ class Spools(AbstractContextManager["Spools"]):
         return read_record(self.descriptor(entry), entry)
 
 
-def spool(output: Output, choices: Choices, task: tuple[int, Job]) -> Spooled:
+def spool(output: OutFolder, choices: Choices, task: tuple[int, Job]) -> Spooled:
     number, job = task
     identity = repr((BUILD_VERSION, choices, job if job.reusable else number))
     path = output.work_file(f"{number}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.spool")
@@ -120,7 +120,7 @@ def _fetched(drafts: Iterator[RowDraft], checker: Checker) -> Iterator[RowDraft]
 
 
 def _write(file: BinaryIO, path: str, job: Job, checker: Checker) -> Spooled:
-    entries, rejects, tally, rows = [], [], Tally(), 0
+    entries, rejects, tally, rows = [], [], RowTally(), 0
     drafts = job.piece.drafts()
     for rows, draft in enumerate(_fetched(drafts, checker) if job.roots.has_urls else drafts, 1):
         try:
@@ -213,4 +213,4 @@ def _reuse(path: str) -> Spooled | None:
         return None
     if any(file_version(name) != (version and tuple(version)) for name, version in seen.items()):
         return None
-    return Spooled(path, rows, entries, rejects, Tally.from_json(tally))
+    return Spooled(path, rows, entries, rejects, RowTally.from_json(tally))

@@ -15,9 +15,9 @@ import numpy as np
 
 from shard_tools.build.inputs.jobs import Input, Job
 from shard_tools.build.write.cuts import repeated
-from shard_tools.build.write.out_folder import REJECTS_NAME, Output
+from shard_tools.build.write.out_folder import REJECTS_NAME, OutFolder
 from shard_tools.build.write.spool import ENTRY, Record, Spools, spool
-from shard_tools.build.write.tally import Tally
+from shard_tools.build.write.tally import RowTally
 from shard_tools.cli.console import track
 from shard_tools.workers.engine import Engine, Part
 from wdsloader.storage import redact
@@ -29,7 +29,7 @@ _EXAMPLES = 10
 class Rejects:
     """Written as JSON lines, in which no cell can become a spreadsheet's formula."""
 
-    output: Output
+    output: OutFolder
     path: str  # a work file
     file: BinaryIO
     causes: Counter[str] = field(default_factory=Counter)
@@ -65,7 +65,7 @@ class Survey:
     entries: np.ndarray
     spools: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)  # of each spool's table
-    tally: Tally = field(default_factory=Tally)
+    tally: RowTally = field(default_factory=RowTally)
     rows: int = 0  # with the rejected ones
 
     def digest(self) -> str:

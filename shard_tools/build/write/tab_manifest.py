@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from shard_tools.build.write.out_folder import Output
+from shard_tools.build.write.out_folder import OutFolder
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.clean import tars_in_use
@@ -18,7 +18,7 @@ def write_tab_manifest(storage: Storage, folder: str, manifest: Manifest) -> Man
 
     Returns the newest version, since another tool may commit meanwhile.
     """
-    while record := Output(folder, storage).read_record():
+    while record := OutFolder(folder, storage).read_record():
         url = join(folder, f"{record.options['name']}.txt")
         text = _lines(manifest, tars_in_use(storage, Table.of(storage, folder, manifest)))
         if text and storage.read_file(url, 2**26) != text.encode():

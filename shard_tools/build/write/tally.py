@@ -11,7 +11,7 @@ from shard_tools.tables.column_kinds import ColumnType, column_types, kind_of
 
 
 @dataclass
-class Tally:
+class RowTally:
     """`kinds` are those of each column's values. `counts` is of members, by name and by kind."""
 
     kinds: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))

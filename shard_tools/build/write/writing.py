@@ -16,7 +16,7 @@ import numpy as np
 from shard_tools.build.write.changes import SetChanges, plan_changes
 from shard_tools.build.write.columns import input_columns
 from shard_tools.build.write.cuts import cut_bounds, shuffled
-from shard_tools.build.write.out_folder import BUILD_VERSION, BuildRecord, Output
+from shard_tools.build.write.out_folder import BUILD_VERSION, BuildRecord, OutFolder
 from shard_tools.build.write.shard import ShardCut, checksum, finished_index, write_shard
 from shard_tools.build.write.survey import Survey
 from shard_tools.build.write.tab_manifest import write_tab_manifest
@@ -62,7 +62,7 @@ class Written:
 class SetWriter:
     """One run's way from a survey to a version. With a `part`, it writes only its own shards."""
 
-    output: Output
+    output: OutFolder
     survey: Survey
     options: dict[str, Any]
     pool: Engine
