@@ -22,6 +22,8 @@ from wdsloader.storage import ByteRange, Storage, Transfer
 from wdsloader.storage.cache import folder as cache_module
 from wdsloader.storage.cache.folder import Cache, key_of
 
+pytestmark = pytest.mark.slow
+
 CACHED = Transfer(cache_bytes=10**8)
 PACKED = gzip.compress(DATA[:300_000], 1) + gzip.compress(DATA[300_000:], 1)
 
@@ -99,7 +101,6 @@ for _ in range(int(sys.argv[3])):
 """
 
 
-@pytest.mark.slow
 def test_ranks_share_the_bound_while_one_is_killed(server, private_cache):
     command = [sys.executable, "-c", RANK, f"{server.url}/a.tar", server.folder / "a.tar"]
     ranks = [subprocess.Popen([*command, n], stdout=subprocess.PIPE) for n in ("9999", "20", "20")]
@@ -112,7 +113,6 @@ def test_ranks_share_the_bound_while_one_is_killed(server, private_cache):
     assert 50_000 < bytes_in(private_cache) <= 200_000
 
 
-@pytest.mark.slow
 def test_a_writer_killed_halfway_leaves_nothing_that_is_trusted(server, private_cache):
     program = """
 import sys
@@ -132,7 +132,6 @@ with Storage().unpacked(sys.argv[1]): pass
 
 
 @pytest.mark.parametrize("known_beforehand", [True, False])
-@pytest.mark.slow
 def test_a_full_disk_spares_ranged_reads_and_is_named_otherwise(
     server, private_cache, monkeypatch, caplog, known_beforehand
 ):
@@ -266,7 +265,6 @@ def test_close_ends_a_whole_pipeline(tmp_path, private_cache):
     assert not list(private_cache.rglob("*.part"))
 
 
-@pytest.mark.slow
 def test_a_large_cache_evicts_its_older_entries_without_counting_all(tmp_path, monkeypatch):
     monkeypatch.setattr(cache_module, "_COMPARED_ENTRIES", 100)
     cache = Cache(tmp_path, 1000 * 4096, 1.0, threading.Event())

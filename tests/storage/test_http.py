@@ -23,6 +23,8 @@ from wdsloader.errors import DataError
 from wdsloader.storage import ByteRange, FileChanged, Storage, Transfer, join
 from wdsloader.storage.remote import transfers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def server(tmp_path):
@@ -156,7 +158,6 @@ def test_later_reads_reuse_one_connection_and_still_meet_refusals_and_redirects(
             read(storage, f"{server.url}/absent.tar")
 
 
-@pytest.mark.slow
 def test_a_quarter_of_requests_failing_changes_nothing(server, url):
     server.failing = 0.25
     with Storage() as storage:
@@ -169,7 +170,6 @@ def test_a_quarter_of_requests_failing_changes_nothing(server, url):
     assert all(server.met[fault] > 10 for fault in TRANSIENT)
 
 
-@pytest.mark.slow
 def test_a_slow_server_is_not_given_up_on(server, url):
     server.latency = 1.0
     with Storage(transfer=Transfer(timeout=8)) as storage:
@@ -274,7 +274,6 @@ def test_https_checks_the_certificate(tmp_path):
             read(storage, f"{server.url}/a.tar")
 
 
-@pytest.mark.slow
 def test_nothing_is_left_after_close_collection_or_exit(tmp_path):
     (tmp_path / "a.tar").write_bytes(DATA)
     program = """
@@ -300,7 +299,6 @@ def test_nothing_is_left_after_close_collection_or_exit(tmp_path):
         assert run_python(program, f"{url}/a.tar") == "1 0\n1 0\n"
 
 
-@pytest.mark.slow
 def test_fork_in_mid_flight_and_spawn(tmp_path):
     (tmp_path / "a.tar").write_bytes(DATA)
     (tmp_path / "main.py").write_text("""
@@ -344,7 +342,6 @@ if __name__ == "__main__":
         )
 
 
-@pytest.mark.slow
 def test_thousands_of_files_under_256_descriptors(tmp_path):
     program = """
         import gzip, resource, sys

@@ -12,6 +12,8 @@ from wdsloader.errors import DataError
 from wdsloader.storage import Storage, Transfer
 from wdsloader.storage.remote.hub import resolve_path
 
+pytestmark = pytest.mark.slow
+
 # ruff: noqa: F811
 
 FOLDER = "hf://datasets/owner/name/d"
@@ -83,7 +85,6 @@ def test_small_absent_and_moved_files_need_no_api_either(hub, storage):
     assert all(request.headers["Authorization"] == "Bearer hf_dummy" for request in hub.requests)
 
 
-@pytest.mark.slow
 def test_the_hubs_rate_limit_is_waited_out(hub, storage, caplog):
     storage.stat(f"{FOLDER}/absent")
     hub.limited_until = time.monotonic() + 0.9
@@ -91,7 +92,6 @@ def test_the_hubs_rate_limit_is_waited_out(hub, storage, caplog):
     assert len(hub.requests) == 3 and "is rate-limited (HTTP 429)" in caplog.text
 
 
-@pytest.mark.slow
 def test_a_listing_waits_out_the_limit_of_the_api(site, tmp_path, monkeypatch):
     class Limited(Hub):
         until = None

@@ -26,6 +26,8 @@ from wdsloader.errors import DataError
 from wdsloader.storage import ByteRange, FileChanged, Storage, Transfer
 from wdsloader.storage.local import read_buffers
 
+pytestmark = pytest.mark.slow
+
 # ruff: noqa: F811
 
 
@@ -231,7 +233,6 @@ def test_a_failed_read_keeps_no_file_open(shard, before):
     assert kept.value and storage and psutil.Process().num_fds() <= count
 
 
-@pytest.mark.slow
 def test_a_dead_mount_blocks_neither_a_forked_child_nor_close_nor_exit(shard):
     program = """
         import os, sys, threading, warnings

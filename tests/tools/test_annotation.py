@@ -12,6 +12,8 @@ from tests.tools.making import picture, snapshot, write_csv, write_files, write_
 from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.storage import Storage
 
+pytestmark = pytest.mark.slow
+
 
 def columns(data, *names):
     """By key, these columns of the newest version, or all but those that `build` adds."""

@@ -18,6 +18,8 @@ from tests.servers import HttpServer
 from tests.tools.running import call, result
 from wdsloader.media.resample.scaling import backend
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["--set", "resize=null", "--batch-size=2"]
 BURNT_SECONDS = 0.01
 

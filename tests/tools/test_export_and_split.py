@@ -8,6 +8,8 @@ from shard_tools import annotate, build, export, index, remove, split
 from tests.tools.making import pairs, picture, write_csv, write_tar
 from tests.tools.running import call, result
 
+pytestmark = pytest.mark.slow
+
 
 def rows(data, table, **options):
     export(data, table, **options)
@@ -132,3 +134,10 @@ def test_bad_flags(flag, tmp_path, capsys):
     build(pairs(2), tmp_path, workers=1)
     code, _, error = call(capsys, "split", tmp_path, flag)
     assert (code, flag.partition("=")[0] in error) == (1, True)
+
+
+def test_the_exported_prompt_is_the_one_that_a_loader_delivers(tmp_path):
+    table, out = tmp_path / "t.parquet", tmp_path / "out"
+    build([pair | {"long": "in full"} for pair in pairs(2)], out, prompt="long", workers=1)
+    assert {row["prompt"] for row in rows(out, table).values()} == {"in full"}
+    assert {one["prompt"] for one in wl.read(out)} == {"in full"}

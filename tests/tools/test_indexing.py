@@ -10,6 +10,8 @@ from tests.tools.making import picture, snapshot, write_csv, write_tar
 from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.storage import Storage
 
+pytestmark = pytest.mark.slow
+
 
 def columns(folder):
     """By key, the columns of the set's newest version."""

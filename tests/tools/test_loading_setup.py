@@ -7,6 +7,8 @@ from shard_tools.cli.loader_setup import describe, loader_options
 from tests.samples import MIXED_SHAPES, image_bytes, noise, npy_bytes, triple, write_set, write_tar
 from tests.tools.running import call, result
 
+pytestmark = pytest.mark.slow
+
 PICTURE = image_bytes(noise(32, 48))
 MASK = image_bytes(np.tri(32, 48, dtype=np.uint8) * 255)
 

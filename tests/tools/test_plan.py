@@ -6,6 +6,8 @@ import wdsloader as wl
 from tests.samples import MIXED_SHAPES, write_set
 from tests.tools.running import call, result
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):

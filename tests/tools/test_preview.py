@@ -15,6 +15,8 @@ from tests.samples import clock_clip, image_bytes, noise, triple, write_set, wri
 from tests.tools.making import pairs
 from tests.tools.running import call, result
 
+pytestmark = pytest.mark.slow
+
 
 class Page(HTMLParser):
     def __init__(self, path):

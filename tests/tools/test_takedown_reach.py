@@ -15,6 +15,8 @@ from tests.tools.making import snapshot
 from tests.tools.precomputing import rows
 from tests.tools.racing import Runner, files_holding, stepping
 
+pytestmark = pytest.mark.slow
+
 
 def keys(data):
     return sorted(one["key"] for one in wl.read(data, fields={"prompt": "txt"}))
