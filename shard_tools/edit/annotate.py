@@ -85,7 +85,8 @@ def annotate(
         if snapshot.folder:
             is_all = len(shards) == len(snapshot.manifest.shards)
             edit = partial(_edit_draft, job, None if is_all else [one.number for one in shards])
-            result, result.version = change(storage, snapshot.folder, "annotate", edit)
+            result, version = change(storage, snapshot.folder, "annotate", edit)
+            result.version = version
         else:
             result = _edit_indexes(storage, job, Table(shards))
         results.append(result)

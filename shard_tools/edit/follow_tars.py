@@ -74,7 +74,7 @@ class TarFollower:
         for path, index in zip(arrived, self._indexes(arrived), strict=True):
             self._add(path, index)
         for path, places in self._lost_rows.items():
-            if count := np.count_nonzero(self._draft.status(places) == DROPPED):
+            if count := int((self._draft.status(places) == DROPPED).sum()):
                 self.notes.append(f"{counted(count, 'sample')} of {path} left the set")
 
     def _indexes(self, paths: list[str]) -> Iterator[ShardIndex]:

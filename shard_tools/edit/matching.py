@@ -88,8 +88,8 @@ def find_samples(
     rows = np.array(found, np.uint64).reshape(-1, 4)
     if "key" in on:
         rows = rows[_are_in_named_shard(storage, table, listing, rows[:, 0], rows[:, 1])]
-    is_exact = rows[:, 3] > 0
-    rows = rows[is_exact | ~np.isin(rows[:, 1], rows[is_exact, 1])]
+    are_exact = rows[:, 3] > 0
+    rows = rows[are_exact | ~np.isin(rows[:, 1], rows[are_exact, 1])]
     places, names, pictures = np.unique(rows[:, :3], axis=0).T
     return Matches(places.astype(np.int64), names.astype(np.int64), pictures)
 
@@ -114,7 +114,8 @@ def _search(
     if table.has_column(TOMBSTONE):
         forms = {form_hash(column, form): form for form in names}
         for place, form_number, picture in tombstone_entries(storage, table):
-            if form := forms.get(form_number):
+            if form_number in forms:
+                form = forms[form_number]
                 yield from ((place, number, picture, form[0] == "=") for number in names[form])
 
 
@@ -194,4 +195,5 @@ def _predates_keys(storage: Storage, table: Table, listing: Listing, matches: Ma
         shard.snapshot for shard in shards if shard.record.numbered and shard.snapshot.folder
     }
     made = (time_of_making(storage, snapshot.folder, snapshot.manifest) for snapshot in snapshots)
-    return bool(listing.modified) and any(time and time > listing.modified for time in made)
+    written = listing.modified
+    return written is not None and any(time and time > written for time in made)

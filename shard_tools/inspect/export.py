@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from shard_tools.cli.conditions import WhereOption
 from shard_tools.cli.console import counted
 from shard_tools.inspect.prompts import StoredPrompts
-from shard_tools.inspect.reading import chosen_samples, label_of, measured_fields
+from shard_tools.inspect.reading import chosen_samples, measured_fields
 from wdsloader import DataError
 from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.shapes import stored_shapes
@@ -99,7 +99,7 @@ def export(
 def _mends(storage: Storage, data: Table) -> bool:
     """Whether a loader delivers the column `prompt` in place of the stored text."""
     try:
-        return bool(settle_fields(storage, label_of(data), data, None)["prompt"].columns)
+        return bool(settle_fields(storage, data, None)["prompt"].columns)
     except DataError:  # It can't tell, so the user gets to see both.
         return False
 

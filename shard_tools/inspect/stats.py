@@ -124,7 +124,8 @@ def stats(
     _count_duplicates(result, storage, source, prints)
     result.members = dict(sorted(result.members.items()))
     result.columns = {name: column.describe() for name, column in columns.items()}
-    result.quantiles = {name: own for name, one in columns.items() if (own := one.quantiles())}
+    quantiles = {name: column.quantiles() for name, column in columns.items()}
+    result.quantiles = {name: values for name, values in quantiles.items() if values}
     common = sorted(shapes.items(), key=lambda item: (-item[1], item[0]))[:_COMMON_SHAPES]
     result.shapes = {"x".join(map(str, shape)): count for shape, count in common}
     result.histograms = {name: _histogram(_EDGES[name], counts[name]) for name in _EDGES}

@@ -317,9 +317,9 @@ def _byte_faults(storage: Storage, task: _Task) -> Iterator[str]:
 
 def _describes(stored: ShardIndex, scanned: ShardIndex) -> bool:
     """Changed bytes are not the index's fault, so the tar's ends and checksums are left out."""
-    files = (np.unique(one.numbers[["offset", "length", "check"]]) for one in (stored, scanned))
+    then, now = (np.unique(one.numbers[["offset", "length", "check"]]) for one in (stored, scanned))
     is_same_tar = stored.tar.size == scanned.tar.size and stored.keys.equals(scanned.keys)
-    if not (is_same_tar and np.array_equal(*files)):
+    if not (is_same_tar and np.array_equal(then, now)):
         return False
     if stored.format < FORMAT or stored.has_checksums:  # An older release had other words for them.
         return True

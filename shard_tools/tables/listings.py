@@ -31,7 +31,7 @@ ABSENT: Any = object()  # in a column, for a row that lacks it
 _HEADER_LINES = 50
 
 
-class Name(NamedTuple):
+class ListedName(NamedTuple):
     text: str
     shard: str = ""  # a tar, for data sets that repeat their keys
 
@@ -46,7 +46,7 @@ class Listing:
         self, storage: Storage, source: Source, key: str | None, on: Sequence[str], *, bare: bool
     ) -> None:
         """With `bare`, a file may also be a plain list of names."""
-        self.names: list[Name] = []
+        self.names: list[ListedName] = []
         self.columns: dict[str, list[Any]] = {}
         self.modified: float | None = None  # of its oldest file
         self.label, self.from_text = "the table", False
@@ -110,7 +110,7 @@ class Listing:
         for name, value in values.items():
             column = self.columns.setdefault(name, [])
             column += itertools.chain([ABSENT] * (len(self.names) - len(column)), [value])
-        self.names.append(Name(key, str(shard or "").strip()))
+        self.names.append(ListedName(key, str(shard or "").strip()))
 
 
 def _as_stored(value: Any) -> Any:

@@ -60,7 +60,7 @@ class Reads(NamedTuple):
 
     def parts(self, reads: Iterable[int]) -> list[list[memoryview]]:
         """Those of each of these reads."""
-        found = []
+        found: list[list[Any]] = []
         for read in reads:
             own = slice(self.edges[read], self.edges[read + 1])
             bounds = map(slice, self.firsts[own], self.lasts[own])

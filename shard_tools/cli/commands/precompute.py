@@ -52,11 +52,13 @@ def command(
     from shard_tools.precompute.encoding import precompute
     from wdsloader.config import read_config
 
-    options = read_config(recipe) | parse_settings(settings) | ({"data": data} if data else {})
+    options = read_config(recipe) | parse_settings(settings)
+    if data:
+        options["data"] = data
     if options.get("data") is None:
         raise ValueError(f"{recipe} names no data: add --data, such as a folder of shards")
-    own = {"encoder": encoder, "variants": variants}
-    result = precompute(options.pop("data"), out, _imported(fn), **own | options)
+    options = {"encoder": encoder, "variants": variants} | options
+    result = precompute(options.pop("data"), out, _imported(fn), **options)
     if as_json:
         return print_json(result)
     say(f"Encoded {counted(result.encoded, 'sample')}.")

@@ -171,11 +171,11 @@ class Remote:
             return await ask(system, url)
 
         timeout = self._transfer.timeout
-        if system.reports_answers:
-            patience = {"hedge_after": timeout / 4}
-        else:
-            patience = {"hedge_after": math.inf, "extra_time": (LISTING_TIMEOUTS - 1) * timeout}
-        return self._wait(url, partial(self._attempts.run, **patience), url, attempt)
+        hedge_after, extra_time = timeout / 4, 0.0
+        if not system.reports_answers:
+            hedge_after, extra_time = math.inf, (LISTING_TIMEOUTS - 1) * timeout
+        run = partial(self._attempts.run, hedge_after=hedge_after, extra_time=extra_time)
+        return self._wait(url, run, url, attempt)
 
     async def _fetch_group(self, group: list[ByteRange]) -> Fetched:
         wanted = group[0]
