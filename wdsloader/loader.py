@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -172,6 +173,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
             cursor.book(done_epoch + 1)
             return
         feed, ended = None, False
+        is_exiting = sys.is_finalizing  # Taken now, since by then this module's names may be gone.
         try:
             while not ended:
                 position = cursor.position
@@ -189,9 +191,10 @@ class Loader(LightningSupport, IterableDataset[Batch]):
                 del delivery
                 yield box.pop()  # Popped, so that this frame doesn't hold the buffers.
         finally:
-            cursor.tell_workers()
-            if feed and feed is self._feed and not (ended and feed.pause()):
-                self.close()
+            if not is_exiting():
+                cursor.tell_workers()
+                if feed and feed is self._feed and not (ended and feed.pause()):
+                    self.close()
 
     def _iterate_in_worker(self, cursor: Cursor, turn: WorkerTurn, workers: int) -> Iterator[Any]:
         if turn.position.epoch != turn.epoch:

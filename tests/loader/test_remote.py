@@ -90,11 +90,19 @@ def test_a_break_ends_every_thread_even_while_the_server_stalls(folder):
 
 
 def test_a_dead_mount_is_named_and_the_run_can_go_on(folder, monkeypatch, caplog):
-    pread, alive = os.pread, threading.Event()
-    transfer = wl.Transfer(timeout=0.5)
+    def stalling(read):
+        def stall(fd, *arguments):
+            if os.fstat(fd).st_nlink:  # The loader's own shared memory has no name.
+                alive.wait()
+            return read(fd, *arguments)
+
+        return stall
+
+    alive, transfer = threading.Event(), wl.Transfer(timeout=0.5)
     with wl.Loader(folder, transfer=transfer, prefetch_bytes=1, **OPTIONS) as loader:
         batches = list(itertools.islice(loader, 2))
-        monkeypatch.setattr(os, "pread", lambda *arguments: alive.wait() and pread(*arguments))
+        for name in ("pread", "preadv"):
+            monkeypatch.setattr(os, name, stalling(getattr(os, name)))
         try:
             with pytest.raises(wl.DataError, match=r"shard-\d+\.tar.* does not answer"):
                 batches.extend(loader)

@@ -94,3 +94,13 @@ def test_a_process_leaves_nothing_behind(mixed, workers, ending):
     alive = psutil.wait_procs(family[1:], timeout=10)[1]
     assert all(member.status() == psutil.STATUS_ZOMBIE for member in alive)
     assert not [name for name in os.listdir("/dev/shm") for pid in pids if f"_{pid}_" in name]
+
+
+def test_an_iteration_that_is_open_at_exit_prints_nothing(images):
+    script = (
+        "import sys, torch, wdsloader as wl\n"
+        "torch.kept = iter(wl.Loader(sys.argv[1], batch_size=2))\n"
+        "next(torch.kept)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, images[0]], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
