@@ -132,7 +132,7 @@ class _Wrapper:
         self._loader, self._wrapper, self._trainer = loader, wrapper, trainer
         self._load_own_state = getattr(wrapper, "load_state_dict", None)  # a StatefulDataLoader's
         self._counted: int | None = None  # Lightning's count of batches, as far as it was followed
-        wrapper.sampler.set_epoch = self.set_epoch  # type: ignore[union-attr]
+        vars(wrapper.sampler).update(set_epoch=self.set_epoch)
         vars(wrapper).update(state_dict=self.state_dict, load_state_dict=self.load_state_dict)
         self._drive(True)
 
@@ -172,7 +172,7 @@ class _Wrapper:
             return
         # The workers' own states: from here on, the wrapper keeps the position.
         del vars(self._wrapper)["state_dict"], vars(self._wrapper)["load_state_dict"]
-        self._wrapper.sampler.set_epoch = None  # type: ignore[union-attr]
+        vars(self._wrapper.sampler).update(set_epoch=None)
         self._drive(False)
         self._load_own_state(state_dict)
 

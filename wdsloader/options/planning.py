@@ -31,6 +31,7 @@ _NAMED_IN_STATES = (
     "batch_size", "max_tokens", "token_size", "pack", "bucket", "leftovers", "pad_to", "shuffle",
     "seed", "resampled", "batches_per_epoch", "mix",
 )  # fmt: skip
+_LIMITS = ("batch_size", "max_tokens")
 _LONGEST_FILTER = 200  # characters; a longer one is cut, and known by its checksum
 
 
@@ -108,7 +109,7 @@ def _plan_stages(
     found = [PlanStage(0, {}, {}, "")]
     for stage, recipe in zip(stages, recipes, strict=True):
         changes = {name: value for name, value in stage.changes.items() if name != "weights"}
-        limits = {name: changes[name] for name in ("batch_size", "max_tokens") if name in changes}
+        limits = {name: value for name, value in changes.items() if name in _LIMITS}
         own: dict[str, Any] = {**found[-1].options, **limits}
         own["one_template"] = _has_one_template(recipe.policy, options)
         own["apart"] = _are_apart(sets, recipe, options.mix)
