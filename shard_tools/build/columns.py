@@ -1,6 +1,7 @@
 """Sums up a stream's rows as its columns: what each is called, and what its cells look like."""
 
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 
 from shard_tools.build import cells, presets
 from shard_tools.build.names import PICTURES, Meaning, file_kind, leanings, meaning, sides, words
-from shard_tools.build.selectors import columns_in, is_blank, unpack
+from shard_tools.build.selectors import columns_in, is_blank, select, unpack
 from shard_tools.build.signatures import unsigned
 from shard_tools.tables.column_kinds import is_scalar, kind_of
 from shard_tools.tables.formats import plain_name
@@ -34,6 +35,7 @@ class InputColumn:
     form: int = 1  # 0 for a URL, 1 for a path, 2 for the content itself
     examples: list[str] = field(default_factory=list)  # the first cells that are not blank
     fewest: int = 0  # entries in a cell; 0 if the cells are no lists
+    most: int = 0
     is_inner: bool = False  # a value inside another column, which is suggested but never assumed
     filled_in: set[int] = field(default_factory=set)  # the shapes of row that have it
 
@@ -84,8 +86,9 @@ class Profile:
         return list(self._columns.values())
 
     def _note(self, column: InputColumn, value: Any) -> None:
-        value = cells.as_list(cells.plain(value))
+        value = items = cells.as_list(cells.plain(value))
         if isinstance(value, list | tuple):
+            column.most = max(len(value), column.most)
             column.fewest = min(len(value), column.fewest or len(value))
             value = next((item for item in value if not is_blank(item)), None)
         looks, form = _looks(value)
@@ -93,11 +96,15 @@ class Profile:
             column.looks, column.form = looks, form
         column.examples.append(str(value)[:500] if is_scalar(value) else "")
         if looks == "nested" and not column.is_inner and isinstance(unpack(value), Mapping):
-            outer = f"{column.selector}[0]" if column.fewest else column.selector
-            for name, inner in unpack(value).items():
+            inside = unpack(value)
+            kinds = {_looks(inner)[0] for inner in inside.values()}
+            are_turns = column.fewest and "prose" in kinds and not kinds.isdisjoint(PICTURES)
+            outer = f"{column.selector}[0]" if column.fewest and not are_turns else column.selector
+            for name, inner in inside.items():
                 selector = f"{outer}.{name}"
                 own = InputColumn(str(name), selector, is_inner=True)
-                self._note(self._columns.setdefault(selector, own), inner)
+                cell = select({"turns": items}, f"turns.{name}") if are_turns else inner
+                self._note(self._columns.setdefault(selector, own), cell)
 
 
 def columns_of(rows: Iterable[Mapping[str, Any]]) -> list[InputColumn]:
@@ -189,7 +196,8 @@ def stands_in(first: InputColumn, second: InputColumn) -> bool:
 
 def side_order(column: InputColumn) -> tuple[int, bool]:
     """Likely sources first, and likely targets last."""
-    hints = leanings(column.name)
+    folders = [posixpath.dirname(example) for example in column.examples[:1]]
+    hints = leanings(column.name) or leanings(*folders or [""])
     return ("target" in hints) - ("source" in hints), column.looks == "video"
 
 

@@ -69,7 +69,8 @@ class RowMapping:
     @cached_property
     def consumed(self) -> frozenset[str]:
         """The columns that became members or the key. A window's times stay columns as well."""
-        taken = [s for role, s in self.selectors.items() if role not in ("start", "end", "split")]
+        kept = [self.roles.get(role, "") for role in ("start", "end", "split")]
+        taken = [s for s in self.selectors.values() if s not in kept or ":" in s]
         return frozenset([*taken, *(part for selector in taken for part in selector.split("|"))])
 
     def drafts(self, rows: Iterable[Row]) -> Iterator[RowDraft]:

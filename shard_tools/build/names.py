@@ -67,7 +67,8 @@ def meaning(name: str) -> Meaning:
     core = " ".join(told)
     if not core and not MEDIUM_WORDS.isdisjoint(own):
         return Meaning("", None, core, number)
-    return Meaning(_PICTURE_ROLES.get(core), _TEXT_ROLES.get(core), core, number)
+    picture = "mask" if told[-1:] == ["mask"] else _PICTURE_ROLES.get(core)
+    return Meaning(picture, _TEXT_ROLES.get(core), core, number)
 
 
 def sides(name: str) -> set[str]:

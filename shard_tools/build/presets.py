@@ -22,9 +22,7 @@ PICTURE_NAMES = {
         "tgt", "target", "output", "out", "after", "edited", "edit", "result", "gt",
         "ground truth", "groundtruth", "hq",
     ),
-    "mask": (
-        "mask", "masklabel", "vace mask", "edit mask", "inpaint mask", "src mask", "source mask",
-    ),
+    "mask": ("mask", "masklabel"),  # and any name that ends in `mask`
     "ref": ("ref", "reference", "vace reference", "src ref"),
     "chosen": ("chosen", "winner", "win", "preferred"),
     "rejected": ("rejected", "loser", "lose", "dispreferred"),
@@ -38,7 +36,7 @@ RELATIVE_NAMES = {
     ),
     "target": (
         "end", "last", "final", "high", "hr", "sharp", "clean", "clear", "norain", "retouched",
-        "enhanced", "restored", "stylized", "styled",
+        "enhanced", "restored", "stylized", "styled", "tar", "trg", "dst", "dest",
     ),
     "chosen": ("w", "good", "better", "positive", "pos"),
     "rejected": ("l", "bad", "worse", "negative", "neg"),

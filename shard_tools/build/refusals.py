@@ -33,6 +33,7 @@ from wdsloader.limits import LossLimit
 from wdsloader.storage import file_name, redact
 
 _LOOKED_AT = 100_000  # files beside a table of prompts
+_MOST_HOSTS = 3  # in a command that is advised
 _SHARED = 0.1  # of a table's rows, past which it repeats another
 
 
@@ -106,7 +107,8 @@ def _looks_like_prompts(item: Unused, input: Input) -> bool:
     tables = [name for name in item.names if extension_of(name) in TABLE_EXTENSIONS]
     if is_folder:
         return bool(captions or tables) or any(map(_is_unread_table, item.names))
-    return captions > 1 or (input.is_tars and bool(tables))
+    is_named_so = any(meaning(name.rpartition(".")[0]).text for name in tables)
+    return captions > 1 or is_named_so or (input.is_tars and bool(tables))
 
 
 def _is_unread_table(name: str) -> bool:
@@ -159,17 +161,21 @@ def check_options_fit(input: Input) -> None:
 def check_first_rows(input: Input) -> None:
     """In a trial, what the survey would find: a reading that loses many rows is not advised."""
     request = input.request
+    folders = _few_folders(input.outside)
+    if folders and not request.allow:
+        raise Unclear("", [Fix("", {"allow": folders})] if len(folders) <= _MOST_HOSTS else [])
     for stream in input.streams if request.has_default_limit else ():
         drafts = list(itertools.islice(stream.drafts(), 16 if stream.pieces else FIRST_ROWS))
         lost = sum(draft.fault not in (None, TIE) for draft in drafts)
-        for role, member in (("source", "src.*"), ("prompt", "txt")):
+        prompt = "turn0.txt" if input.choices.conversations else "txt"
+        for role, member in (("source", "src.*"), ("prompt", prompt)):
             if role not in stream.mapping.roles or role in request.optional:
                 continue
             lacking = sum(not draft.fault and member not in draft.members for draft in drafts)
             if role == "source" and stream.urls and lacking > LossLimit().allowed(len(drafts)):
                 raise Unclear("", [Fix("", {"optional": [*request.optional, role]})])
             lost = max(lost, lacking)
-        if 3 * lost > len(drafts):
+        if 3 * lost > len(drafts) or not drafts:
             raise DataError("too many rows would be rejected")
 
 

@@ -49,6 +49,7 @@ class RoleChooser:
         self._doubts: list[str] = []
         self._others: list[tuple[str, dict[str, str]]] = []  # further readings, as changes
         self._preset = presets.Preset("", (), {})
+        self._conversations = choices.conversations
         self._take_options()
         self._take_preset()
         self._name_pictures()
@@ -115,8 +116,8 @@ class RoleChooser:
         moved = set(changes.values()) - {""}
         selectors = {n: own for n, own in self.selectors.items() if n in ROLES or own not in moved}
         selectors |= changes
-        options = {name: selectors.pop(name, None) for name in (*ROLES, "conversations")}
-        return options | {"fields": selectors}
+        options = {name: selectors.pop(name, None) for name in ROLES}
+        return options | {"fields": selectors, "conversations": self._conversations}
 
     def _is_open(self, name: str) -> bool:
         return name not in self.selectors
@@ -218,9 +219,11 @@ class RoleChooser:
         self._assign_one("source", sources)
         for column in references + self._named("ref"):
             self._assign(self._unused_name("ref", 0), column)
-        for role in ("target", "mask", "rejected"):
+        targets = self._named("target") if self._is_open("target") else []
+        for role in ("target", "mask", "rejected", "chosen"):
             self._assign_one(role, self._named(role))
-        self._assign_one("chosen", self._named("chosen"))
+        for column in targets[:1]:
+            self._doubt_lists(column)
         for column in self._named("step"):
             number = column.meaning.number
             self._assign_one("step" if number is None else f"step{number}", [column])
@@ -236,7 +239,16 @@ class RoleChooser:
         return self._is_open("target") and not any(others)
 
     def _doubt_lists(self, column: InputColumn) -> None:
-        if column.fewest > 1 and not self._choices.conversations:
+        """The target's column has lists. With as many texts, or one fewer, they are turns."""
+        texts = [c.most for c in self.free if c.most > 1 and is_wordy(c)]
+        if column.most in texts or column.most - 1 in texts:
+            if column.most not in texts and self._is_open("source"):
+                self.selectors["source"] = f"{column.selector}[0]"
+                self.selectors["target"] = f"{column.selector}[1:]"
+            if not self._conversations:
+                self._doubts.append(f"{column.selector} may be the turns of a conversation")
+                self._conversations = True
+        elif column.fewest > 1 and not self._conversations:
             self._doubts.append(f"{column.selector} holds several pictures in each row")
             self.selectors["target"] = f"{column.selector}[-1]"
             self.selectors.setdefault("source", f"{column.selector}[:-1]")
@@ -285,8 +297,9 @@ class RoleChooser:
             self._assign("target", last := spare.pop())
             if spare or not (last.is_picture and last.name in presets.KEY_NAMES):
                 self._doubts.append(f"no name says that {last.selector} is the target")
-            if not last.is_picture:
-                self._others.append(("For a set with no target", {"target": ""}))
+            if not (last.is_picture and last.form):
+                neither = {"source": self.selectors.get("source", ""), "target": ""}
+                self._others.append(("For a set with no target", neither))
             self._doubt_lists(last)
         spare = [column for column in spare if column.is_picture]
         if spare and self._is_open("source"):
@@ -375,8 +388,6 @@ def _may_lead(column: InputColumn, template: str) -> bool:
 
 def _field_name(column: InputColumn) -> str:
     name = "_".join(words(column.meaning.core))
-    if "mask" in name.split("_"):
-        return "mask"
     return name if _is_free(name) else "extra"
 
 

@@ -77,7 +77,7 @@ def read_rows(
             elif name.endswith(JSON_LINES_ENDINGS) or _has_an_object_a_line(file):
                 yield from _json_lines(file, path)
             else:
-                yield from _json_rows(file, path)
+                yield from _json_rows(file, path, header_names)
     except UnicodeDecodeError:
         raise _not_utf8(path) from None
 
@@ -215,12 +215,16 @@ def _json_lines(file: TextIO, path: str) -> Iterator[Row]:
 
 
 def _json_row(place: str, value: Any) -> Row:
+    if isinstance(value, str | int) and str(value).isdecimal():
+        return Row(place, {"id": value})
     if isinstance(value, str):  # a list of prompts, or of files
         return Row(place, {"file_name" if names_a_picture(value) else "prompt": value})
+    if isinstance(value, list) and any(names_a_picture(str(cell)) for cell in value):
+        return Row(place, {f"column{number}": cell for number, cell in enumerate(value, 1)})
     return Row(place, value) if isinstance(value, dict) else Row(place, {}, "is not a JSON object")
 
 
-def _json_rows(file: TextIO, path: str) -> Iterator[Row]:
+def _json_rows(file: TextIO, path: str, header_names: Container[str]) -> Iterator[Row]:
     label = file_name(path)
     if file.seek(0, io.SEEK_END) > MAX_JSON_BYTES:
         raise DataError(f"{path}: JSON is read whole, up to {MAX_JSON_BYTES:,} bytes. Use JSONL.")
@@ -231,6 +235,8 @@ def _json_rows(file: TextIO, path: str) -> Iterator[Row]:
         raise DataError(
             f"{path}: not valid JSON: {error}. If it has one object a line, name it .jsonl."
         ) from None
+    if isinstance(stored, dict) and any(plain_name(name) in header_names for name in stored):
+        stored = _transposed(stored) or stored
     if isinstance(stored, dict):
         yield from _object_rows(stored, label)
     elif isinstance(stored, list):
@@ -240,11 +246,26 @@ def _json_rows(file: TextIO, path: str) -> Iterator[Row]:
         raise DataError(f"{path}: expected a JSON list of objects")
 
 
+def _transposed(stored: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """The rows of a table that was saved by columns, as pandas' `to_json` and `to_dict` do."""
+    columns = [
+        list(cells.values()) if isinstance(cells, dict) and "".join(cells).isdecimal() else cells
+        for cells in stored.values()
+    ]
+    if len(columns) < 2 or not all(isinstance(cells, list) for cells in columns):
+        return None
+    if len(set(map(len, columns))) > 1 or any(isinstance(c, dict) for c in columns[0]):
+        return None
+    return [dict(zip(stored, cells, strict=True)) for cells in zip(*columns, strict=True)]
+
+
 def _object_rows(stored: dict[str, Any], label: str) -> Iterator[Row]:
     """Objects, captions or conversations by their keys; lists by their splits; or just one row."""
     lists = {
         k: v for k, v in stored.items() if isinstance(v, list) and v and isinstance(v[0], dict)
     }
+    if stored.keys() <= _SPLIT_KEYS:  # They may just list names.
+        lists = {split: rows for split, rows in stored.items() if isinstance(rows, list)}
     if all(isinstance(value, dict) for value in stored.values()):
         for key, value in stored.items():
             yield Row(f"{label}, entry {key}", {"key": key, **value})

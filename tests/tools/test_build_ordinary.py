@@ -159,6 +159,8 @@ def test_one_prompt_for_all(tmp_path, out):
     "lists",
     [
         {"train.txt": "a\nb", "val.txt": "c", "p.json": '{"a": "do a", "b": "do b", "c": "no"}'},
+        {"val.txt": "c", "p.json": '{"a": "do a", "b": "do b", "c": "no"}'},
+        {"train.txt": "a\nb", "p.json": '{"a": "do a", "b": "do b", "c": "no"}'},
         {"train.csv": "file,prompt\na.png,do a\nb.png,do b", "val.csv": "file,prompt\nc.png,no"},
     ],
 )
@@ -172,6 +174,44 @@ def test_a_split_is_known_by_its_twin_for_training(tmp_path, out):
     write_files(tmp_path / "in", files("my_train_set/{}.png") | files("my_valid_set/c.png"))
     assert "validation split is left out" in build(tmp_path / "in", out).notes[0]
     check(out, {"tgt": "my_train_set/{}.png"})
+
+
+def test_a_split_at_the_start_of_the_files_names(tmp_path, out):
+    write_files(tmp_path / "in", files("{}.png", stems=["train_1", "train_2", "test_1"]))
+    build(tmp_path / "in", out)
+    check(out, {"tgt": "train_{}.png"}, "12")
+
+
+def test_a_map_of_splits_marks_the_samples(tmp_path, out):
+    splits = {"splits.json": '{"train": ["a"], "test": ["b"]}'}
+    write_files(tmp_path / "in", files("{}.png", "{}.txt") | splits)
+    build(tmp_path / "in", out)
+    assert columns(out) == {"a": {"split": "train"}, "b": {"split": "test"}}
+
+
+def test_captioned_stills_beside_captioned_clips(tmp_path, out):
+    patterns = "images/{}.png", "images/{}.txt", "videos/{}.mp4", "videos/{}.txt"
+    write_files(tmp_path / "in", files(*patterns))
+    build(tmp_path / "in", out)
+    prompts = {key: sample["txt"] for key, sample in stored(out).items()}
+    assert prompts == {name[:-4]: text for name, text in files(*patterns[1::2]).items()}
+
+
+def test_numbered_pairs_in_several_folders_are_no_frames(tmp_path, out):
+    stems = [f"{folder}/{number}" for folder in "xy" for number in "123"]
+    members = {"src": "{}_before.png", "tgt": "{}_after.png"}
+    write_files(tmp_path / "in", files(*members.values(), stems=stems))
+    build(tmp_path / "in", out)
+    check(out, members, stems)
+
+
+@pytest.mark.parametrize("as_cells", [list, lambda cells: dict(enumerate(cells))])
+def test_json_that_was_saved_by_columns(as_cells, tmp_path, out):
+    row = {"source": S, "target": T, "prompt": P}
+    table = {name: as_cells(cell.format(stem) for stem in "ab") for name, cell in row.items()}
+    write_files(tmp_path / "in", files(S, T) | {"t.json": json.dumps(table)})
+    build(tmp_path / "in", out)
+    check(out, PAIR)
 
 
 def test_ids_that_lost_their_zeros(tmp_path, out):

@@ -8,7 +8,7 @@ import pytest
 
 import wdsloader as wl
 from shard_tools import build
-from tests.tools.advice import check, commands_in, files, follow_advice, jsonl, run_command
+from tests.tools.advice import check, commands_in, content, files, follow_advice, jsonl, run_command
 from tests.tools.making import columns, stored, write_files
 
 S, T, P = "s/{}.png", "t/{}.png", "do {}"
@@ -60,6 +60,11 @@ def test_folders(members, home, out):
         ({"image": S, "prompt": "Add a {}"}, {"src": S, "txt": b"Add a {}"}, "may be the source"),
         ({"image": T, "edit_image": S, "instruction": P}, PAIR, "not in all sets"),
         ({"tgt": T, "description": {"text": P}}, ALONE, "description.text is the prompt"),
+        (
+            {"x": "gt/{}.png", "y": "lq/{}.png"},
+            {"src": "lq/{}.png", "tgt": "gt/{}.png"},
+            "x is the",
+        ),
         ({"video": "{}", "prompt": P}, ALONE, "is missing"),
         ({"id": "{}", "prompt": P}, ALONE, "names no file"),
         ({"src": "old/{}.png", "tgt": T, "prompt": P}, PAIR, "--rename old/=s/"),
@@ -86,6 +91,39 @@ def test_a_plain_image_beside_unused_targets_is_the_source(home, out):
     members = PAIR | {"tgt": "edited/{}.png"}
     write_files(home, files(S, members["tgt"]) | {"t.jsonl": jsonl({"image": S, "prompt": P})})
     check(follow_advice(home / "t.jsonl", out, "was not used")[0], members)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"images": [S, T, "u/{}.png"], "instructions": [P, "do more"]},
+        {"source": S, "targets": [T, "u/{}.png"], "instructions": [P, "do more"]},
+        {"source": S, "edits": [{"image": T, "text": P}, {"image": "u/{}.png", "text": "do more"}]},
+    ],
+)
+def test_lists_that_may_be_conversations(row, home, out):
+    steps = {"src": S, "step0": T, "step1": "u/{}.png"}
+    write_files(home, files(*steps.values()) | {"t.jsonl": jsonl(row)})
+    whole = follow_advice(home, out, "turns of a conversation")[0]
+    check(whole, steps | {"turn0": b"do {}", "turn1": b"do more"})
+
+
+def test_numbered_results_of_one_source(home, out):
+    results = files("{}.png", "{}.txt", stems=["x_edit1", "x_edit2", "y_edit1", "y_edit2"])
+    write_files(home, files("{}_orig.png", stems="xy") | results)
+    samples = stored(follow_advice(home, out)[0])
+    assert len(samples) == 4
+    assert samples["y_2"] == {
+        "src.png": content("y_orig.png"),
+        "tgt.png": results["y_edit2.png"],
+        "txt": results["y_edit2.txt"],
+    }
+
+
+def test_a_table_of_prompts_beside_one_of_pairs(home, out):
+    tables = {"pairs.jsonl": jsonl({"id": "{}", "tgt": T}), "prompts.csv": "id,prompt\na,do a"}
+    write_files(home, files(T) | tables)
+    follow_advice(home / "pairs.jsonl", out, "not used: prompts.csv")
 
 
 def test_one_command_answers_several_doubts(home, out):

@@ -36,11 +36,13 @@ from shard_tools.build.names import (
 from shard_tools.build.roles import RoleChooser
 from shard_tools.build.selectors import natural_order, select, unpack
 from shard_tools.build.suggest import Fix, Unclear
+from shard_tools.cli.console import counted
 from shard_tools.tables.formats import Row, plain_name
 from wdsloader.storage import redact
 
 _READ_TOGETHER = 256
 _ANY_PICTURE = "{stem}.*"
+_LAST_NUMBER = re.compile(r"\d+(?=\.[^./]+$)")
 _INNER = re.compile(r"(.*?\.\w+):(.+)")  # `{stem}.json:prompt`
 
 
@@ -56,6 +58,7 @@ class Folder:
         self._sides = SideTables(tree, self._patterns, choices)
         self._side_tables = self._sides.by_name
         self.notes: list[str] = []
+        self._held_out: set[str] = set()  # keys
         self._columns = self._find_columns()
         self.chooser = RoleChooser(self._columns, choices, self._resolve)
 
@@ -68,9 +71,10 @@ class Folder:
         rows = list(self._rows(mapping))
         self._check_paired(mapping, rows)
         self._check_shared_prompt(mapping, rows)
-        if self._choices.split is None and self._sides.held_out:
-            rows = [row for row in rows if row.values.get("split", "train") == "train"]
-            self.notes.append("the pictures that a held-out split's table lists are left out")
+        if self._choices.split is None and self._held_out:
+            rows = [row for row in rows if row.place not in self._held_out]
+            count = counted(len(self._held_out), "sample")
+            self.notes.append(f"left out, as the lists of the splits say: {count}")
         # The rows hold each selector's value, and their stems.
         mapping = replace(mapping, roles={"key": "{stem}"} | dict(mapping.roles))
         return Stream(self._label, mapping, lambda: rows, self._tree.root, from_text=True)
@@ -88,8 +92,22 @@ class Folder:
             # With these two options, the other columns' files are targets too.
             singles = {"source": "", "target": _ANY_PICTURE}
             fixes = [fix for fix in doubt.fixes if not singles.items() <= fix.options.items()]
+            fixes[:0] = self._as_numbered_targets(fixes[0]) if fixes else []
             fixes.append(Fix("If every picture is a sample of its own", singles))
             raise Unclear(doubt.problem, fixes, doubt.found) from None
+
+    def _as_numbered_targets(self, reading: Fix) -> list[Fix]:
+        """`a_edit1` and `a_edit2` may each be a result of one source, each with its prompt."""
+        target, prompt = (reading.options.get(role) or "" for role in ("target", "prompt"))
+        numbered = _LAST_NUMBER.sub("{n}", target)
+        alike = {
+            c.selector for c in self._columns if _LAST_NUMBER.sub("{n}", c.selector) == numbered
+        }
+        if len(alike) < 2 or reading.options.get("source") in alike:
+            return []
+        fields = {n: own for n, own in reading.options["fields"].items() if own not in alike}
+        changes = {"target": numbered, "prompt": _LAST_NUMBER.sub("{n}", prompt) or None}
+        return [Fix("If each number is a sample", {**reading.options, **changes, "fields": fields})]
 
     def count(self) -> int:
         """About how many samples it has."""
@@ -195,7 +213,8 @@ class Folder:
         of_files = {s: _patterns_in(s) for s in selectors if _file_of(s) not in self._side_tables}
         patterns = {pattern for own in of_files.values() for pattern in own}
         if not self._takes_all:  # The files of a column with no role join no other.
-            patterns |= {pattern.text for pattern in self._patterns}
+            others = (pattern.text for pattern in self._patterns)
+            patterns |= {text for text in others if _LAST_NUMBER.sub("{n}", text) not in patterns}
         matches = match_patterns(patterns, self._files)
         leaders = (mapping.selectors.get(role) for role in ("target", "chosen", "source"))
         lead = next((s for s in (*leaders, *of_files) if s in of_files), None)
@@ -212,7 +231,7 @@ class Folder:
             made = [self._row(key, rows[key], lookups) for key in batch]
             for selector in filter(_INNER.fullmatch, of_files):
                 self._read_inside(selector, made)
-            for row in made if self._side_tables else ():
+            for row in (row for row in made if self._side_tables and not row.fault):
                 self._add_side_cells(row.values, selectors)
             yield from made
 
@@ -222,9 +241,9 @@ class Folder:
             if own := [selector for selector in selectors if _file_of(selector) == name]:
                 self._tree.used.add(name)
                 values.update(table.cells(names, own))
-        held_out = [self._sides.held_out[name] for name in names if name in self._sides.held_out]
-        if held_out and self._choices.split != "":
-            values["split"] = held_out[0]
+        if (split := self._sides.split_of(names)) and self._choices.split != "":
+            values["split"] = split
+            self._held_out.add(values["{stem}"])
 
     def _row(self, key: str, lead: Match, lookups: Mapping[str, Lookup]) -> Row:
         values: dict[str, Any] = {"{stem}": key}
@@ -303,7 +322,8 @@ class Folder:
         if "{stem}" in selectors.get("prompt", "") or self._side_tables:
             return
         own = filter(pattern_regex(_patterns_in(target)[0]).fullmatch, self._files)
-        series = [s for s in numbered_folders(own).values() if len(s) > 2 and is_series(s)]
+        homes, folders = set(map(posixpath.dirname, own)), numbered_folders(self._files)
+        series = [s for home, s in folders.items() if home in homes and len(s) > 2 and is_series(s)]
         firsts = Counter(posixpath.basename(min(stills, key=natural_order)) for stills in series)
         if firsts and firsts.most_common(1)[0][1] > 1:
             raise Unclear(

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property
 
-from shard_tools.build.names import split_beside_training, split_of
+from shard_tools.build.names import split_beside_training, split_named, split_of
 from wdsloader.storage import Storage, is_remote, join
 
 # Files that describe a data set, or index it, and hold no sample.
@@ -17,6 +17,7 @@ _BOOKKEEPING = re.compile(
     r"|state\.json|cache-\w+\.arrow|.*(_stats\.json|\.tar\.idx|\.index\.parquet)"
     r"|\._.*|\.ds_store|\.git(attributes|ignore|keep)"
 )
+_SPLIT_AT_START = re.compile(r"(?:^|/)(train|test|val|valid|validation)[-_ ]?\d[^/]*$")
 _CACHED_TABLE = re.compile(r"(^|[/_])cache/.*\.(arrow|parquet|jsonl?)$")  # as trainers leave them
 
 
@@ -33,16 +34,21 @@ def for_training(paths: Iterable[str], *, by_file_name: bool) -> tuple[list[str]
     """The paths without those of held-out splits, unless there are no others; and those splits."""
     homes = {path: path.rpartition("/")[0] for path in paths}
     names = {name for home in set(homes.values()) for name in home.lower().split("/")}
+    starts = {path: found[1] for path in homes if (found := _SPLIT_AT_START.search(path))}
+    has_training_files = "train" in starts.values()
 
     @cache
-    def split_of_folder(home: str) -> str:
+    def split_of_folder(home: str) -> str | None:
         told = (split_beside_training(name, names) for name in home.split("/"))
-        return split_of(f"{home}/") or next(filter(None, told), "train")
+        return split_of(f"{home}/") or next(filter(None, told), None)
 
-    splits = {
-        path: (by_file_name and split_of(path, by_file_name=True)) or split_of_folder(home)
-        for path, home in homes.items()
-    }
+    splits = {}
+    for path, home in homes.items():
+        if by_file_name:
+            own = split_of(path, by_file_name=True)
+        else:  # `test_7.png` is held out only if there is a `train_1.png`.
+            own = split_named(starts.get(path, "")) if has_training_files else None
+        splits[path] = own or split_of_folder(home) or "train"
     kept = [path for path, split in splits.items() if split == "train"]
     if not kept:
         return list(splits), set()

@@ -92,7 +92,10 @@ def _column_depth(kinds: dict[str, str], named: Collection[str]) -> int | None:
     ]
     known = [sum(2 * (name in named) + _is_role(name) for name in level) for level in levels]
     if max(known):
-        return known.index(max(known))
+        level = levels[depth := known.index(max(known))]
+        are_plain = len(level) > 1 and all(meaning(name).picture == "" for name in level)
+        # `images` and `videos` are two sets if each picture has its own caption.
+        return None if are_plain and not named and _are_all_captioned(kinds) else depth
     few = (depth for depth, level in enumerate(levels) if 1 < len(level) <= _MOST_COLUMNS)
     return next((depth for depth in few if _repeat_names(kinds, depth)), None)
 
@@ -107,14 +110,13 @@ def _is_role(folder: str) -> bool:
 def _repeat_names(kinds: dict[str, str], depth: int) -> bool:
     """Whether these folders hold the same names or equally many bare pictures, or are named like
     two sides; and are neither samples nor captioned sets."""
+    if _are_all_captioned(kinds):
+        return False
     files = [_parted(path, kind, depth) for path, kind in kinds.items()]
     homes = defaultdict(set)
     for file in files:
         homes[file.name].add(file.subfolder)
     shared = [name for name, own in homes.items() if len(own) > 1]
-    texts = {(file.subfolder, file.name) for file in files if file.kind == "text"}
-    if all((file.subfolder, file.name) in texts for file in files if file.kind in PICTURES):
-        return False
     if any(_is_role(name.rpartition("/")[2]) for name in shared[:_MOST_COLUMNS]):
         return False
     first = [file.name for file in files if file.subfolder == files[-1].subfolder][:_MOST_COLUMNS]
@@ -123,9 +125,14 @@ def _repeat_names(kinds: dict[str, str], depth: int) -> bool:
     sizes = Counter(file.subfolder for file in files if file.subfolder)
     if _has_both_sides(sizes) or {"a", "b"} <= {word for n in sizes for word in words(n)[-1:]}:
         return True
-    are_even = not texts and len(sizes) <= 3 and len(set(sizes.values())) == 1
+    are_even = "text" not in kinds.values() and len(sizes) <= 3 and len(set(sizes.values())) == 1
     shapes = {re.sub(r"\d+", "0", subfolder) for subfolder in sizes}
     return len(shapes) > 1 and (are_even or 2 * len(shared) >= len(homes))
+
+
+def _are_all_captioned(kinds: dict[str, str]) -> bool:
+    texts = {path.rpartition(".")[0] for path, kind in kinds.items() if kind == "text"}
+    return all(path.rpartition(".")[0] in texts for path, kind in kinds.items() if kind in PICTURES)
 
 
 def _has_both_sides(names: Iterable[str]) -> bool:

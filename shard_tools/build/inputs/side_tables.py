@@ -122,15 +122,26 @@ class SideTables:
         found = [table for table in found if table.rows]
         training = [table for table in found if table.split == "train"]
         self.by_name = {table.name: table for table in training or found}
-        if len(training) < len(found) and training:
-            tree.used.update(table.name for table in found if not table.columns)
+        tree.used.update(table.name for table in found if not table.columns)
         lists = [table for table in training if split_of(table.name, by_file_name=True)]
         self.held_out = {
             picture: table.split
             for table in found
+            if table.split != "train" and (training or self._lists_a_part(table, pictures))
             for picture in table.rows
-            if training and table.split != "train" and not any(picture in t.rows for t in lists)
+            if not any(picture in other.rows for other in lists)
         }
+        # A bare `train.txt` says which pictures are for training, and so which are not.
+        self._training = {name for table in lists if not table.columns for name in table.rows}
+
+    def split_of(self, names: Sequence[str]) -> str | None:
+        """That of a held-out sample, by the names of its files."""
+        told = next((self.held_out[name] for name in names if name in self.held_out), None)
+        return told or ("held_out" if self._training and self._training.isdisjoint(names) else None)
+
+    @staticmethod
+    def _lists_a_part(table: SideTable, pictures: Sequence[Pattern]) -> bool:
+        return not table.columns and len(table.rows) < max(len(own.stems) for own in pictures)
 
     def _by_picture(self, table: Table, name: str) -> RowsByPicture:
         def picture(cell: Any) -> str | None:
