@@ -28,6 +28,7 @@ _CELL = re.compile(
     re.ASCII,
 )
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as Japanese keyboards type
+_GROUPING_SPACE = re.compile(r"(?<=\d)[\xa0\u202f](?=\d{3})")  # as French spreadsheets save 1200
 # The cells that are numbers under a decimal point, and under a decimal comma.
 _POINTS = frozenset({"int", "float", "dotted", "grouped", "thousands"})
 _COMMAS = frozenset({"int", "comma", "grouped", "dotted", "dots"})
@@ -150,7 +151,7 @@ def _convert(value: Any, type: pa.DataType, decimal: str) -> Any:
 
 
 def _narrow(text: str) -> str:
-    return text if text.isascii() else text.translate(_FULL_WIDTH)
+    return text if text.isascii() else _GROUPING_SPACE.sub("", text.translate(_FULL_WIDTH))
 
 
 def _to_moment(text: str) -> datetime:

@@ -74,7 +74,7 @@ def read_rows(
         with io.TextIOWrapper(storage.open(url), "utf-8-sig", newline=newline) as file:
             if is_delimited(url):
                 yield from _delimited_rows(file, path, header_names)
-            elif name.endswith(JSON_LINES_ENDINGS) or _has_an_object_a_line(file):
+            elif _has_a_row_a_line(file, name.endswith(JSON_LINES_ENDINGS)):
                 yield from _json_lines(file, path)
             else:
                 yield from _json_rows(file, path, header_names)
@@ -194,12 +194,14 @@ def _best(candidates: list[Any]) -> tuple[int, str, list[str]] | None:
     return best and best[1:]
 
 
-def _has_an_object_a_line(file: TextIO) -> bool:
-    """ControlNet's `prompt.json` is JSONL by another name."""
+def _has_a_row_a_line(file: TextIO, is_named_so: bool) -> bool:
+    """ControlNet's `prompt.json` is JSONL by another name, and some `.jsonl` files are one list."""
     lines = list(itertools.islice(filter(str.strip, iter(partial(file.readline, 2**22), "")), 2))
     file.seek(0)
+    if is_named_so and not "".join(lines).lstrip().startswith("["):
+        return True
     try:
-        return len(lines) == 2 and isinstance(row := json.loads(lines[0]), dict) and bool(row)
+        return len(lines) == 2 and bool(json.loads(lines[0]))
     except (ValueError, RecursionError):
         return False
 

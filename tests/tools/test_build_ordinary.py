@@ -214,6 +214,13 @@ def test_json_that_was_saved_by_columns(as_cells, tmp_path, out):
     check(out, PAIR)
 
 
+def test_a_list_in_a_jsonl_file_with_spaces_between_thousands(tmp_path, out):
+    rows = [{"tgt": "t/a.png", "likes": "1\xa0200"}, {"tgt": "t/b.png", "likes": "7"}]
+    write_files(tmp_path / "in", files(T) | {"t.jsonl": json.dumps(rows, indent=1)})
+    build(tmp_path / "in", out)
+    assert sorted(own["likes"] for own in columns(out).values()) == [7, 1200]
+
+
 def test_ids_that_lost_their_zeros(tmp_path, out):
     table = {"t.csv": "id,prompt\n10,do 010\n7,do 007"}
     write_files(tmp_path / "in", files("src/{}.png", "tgt/{}.png", stems=["007", "010"]) | table)
