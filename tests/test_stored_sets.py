@@ -82,6 +82,13 @@ def test_old_versions_of_an_old_set_open():
     assert [sample["prompt"] for sample in before] == ["old 0", "old 1", "old 3"]
 
 
+def test_exclude_may_name_a_sample_whose_key_an_old_purge_erased():
+    purged = "000000001"
+    assert numbers(wl.Shards(V2 / "purged", exclude=[purged, "000000002"])) == [0, 3, 5]
+    with pytest.raises(wl.DataError, match="keys in exclude"):
+        numbers(wl.Shards(V2 / "purged", exclude=[purged, *"abcdefgh"]))
+
+
 def test_old_sets_are_joined():
     shards = wl.Shards(V2 / "pictures", join=[V2 / "latents", V2 / "text", V2 / "embeddings"])
     fields = {"target": "tgt", "t5": "t5", "emb": "emb", "prompt": "column:caption;txt"}

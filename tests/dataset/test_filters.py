@@ -14,6 +14,7 @@ from wdsloader.storage import Storage
 NOONS = [datetime(2024, month, 1, 12) for month in (1, 2, 10)]
 COLUMNS = {
     "banned": pa.array([True, None, None]),
+    "flagged": pa.array([1, 0, None]),
     "height": pa.array([1, 2, 3]),
     "caption": pa.array(["new", None, None]),
     "day": pa.array([moment.date() for moment in NOONS]),
@@ -44,6 +45,11 @@ def test_a_null_differs_from_every_value_and_is_no_flag(folder):
     assert rows(folder, ("caption", ">", "a")) == [0]
     with pytest.raises(ValueError, match="'is null', True"):
         rows(folder, ("banned", "==", None))
+
+
+def test_flags_may_be_0_and_1(folder):
+    assert rows(folder, ("flagged", "!=", True)) == rows(folder, ("flagged", "==", False)) == [1, 2]
+    assert rows(folder, ("banned", "!=", 1)) == rows(folder, ("banned", "==", 0)) == [1, 2]
 
 
 @pytest.mark.parametrize("column", ["day", "time", "zoned", "text"])

@@ -5,10 +5,17 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from wdsloader.dataset.format.columns import KEY_HASH
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.history import read_version
 from wdsloader.errors import DataError
 from wdsloader.storage import Storage
+
+
+def count_nameless(storage: Storage, table: Table) -> int:
+    """How many there are. A key that the set seems never to have had may be that of one."""
+    purged = table.places([n for n, shard in enumerate(table.shards) if shard.record.purged])
+    return int(np.count_nonzero(table.hashes(storage, purged, KEY_HASH) == 0))
 
 
 def columns_before_purge(

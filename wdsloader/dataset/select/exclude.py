@@ -10,6 +10,7 @@ from wdsloader.dataset.format.columns import KEY_HASH, LIVE
 from wdsloader.dataset.format.hashes import name_hash
 from wdsloader.dataset.table import Table
 from wdsloader.errors import DataError
+from wdsloader.legacy.purged import count_nameless
 from wdsloader.storage import Storage
 
 _NUMBER = re.compile(r"0*(\d+?)(?:\.0+)?", re.ASCII)  # as a spreadsheet or pandas saves a key
@@ -42,12 +43,12 @@ def excluded_places(
         meant += found
         if not found:
             unknown.append(key)
-    if unknown and table.rows:
+    if unknown and table.rows and len(unknown) > count_nameless(storage, table):
         first = table.stored_column(storage, np.arange(min(table.rows, 100)), "key").to_pylist()
         example = next(filter(None, first), "")
         raise DataError(
             f"{label}: no sample has {len(unknown):,} of the keys in exclude, such as "
-            f"{min(unknown)!r}. Its keys look like {example!r}."
+            f"{min(unknown)!r}. Its keys look like {example!r}. Mend or drop those."
         )
     places = places[np.isin(hashes, np.array(meant, np.uint64))]
     _check_unique(storage, table, label, places[table.status(storage, places) == LIVE])

@@ -1,5 +1,6 @@
 """Filters on columns and shapes."""
 
+import numbers
 from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
@@ -102,6 +103,8 @@ class Filter:
         if op == "is null":
             return np.asarray(column.is_null()) == value
         values = [value] if op in _COMPARISONS else value
+        if pa.types.is_boolean(column.type):
+            values = [bool(one) if _is_bit(one) else one for one in values]
         null_passes = _null_passes(op, values)
         if column.null_count == len(column):
             return np.full(len(column), null_passes)
@@ -135,6 +138,10 @@ def _shape_of(name: str) -> str | None:
     return side if side in SHAPE_COLUMNS else None
 
 
+def _is_bit(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and value in (0, 1)
+
+
 def _null_passes(op: str, values: Sequence[Any]) -> bool:
     is_named = any(value is False or value is np.False_ for value in values)
     if op in ("!=", "not in"):
@@ -156,6 +163,9 @@ def _comparable(column: pa.ChunkedArray, values: list[Any]) -> tuple[pa.ChunkedA
             return column.cast(pa.date32(), safe=False), pa.array(moments, pa.date32())
         instants = pa.array(map(_instant, moments), pa.timestamp("us"))
         return column.cast(instants.type, safe=False), instants
+    is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    if is_number and values and all(isinstance(value, bool | np.bool_) for value in values):
+        return column.cast(pa.bool_()), pa.array(values)  # flags that were saved as 0 and 1
     # In the column's own precision, so that a stored float32 0.7 is >= 0.7.
     are_floats = pa.types.is_floating(column.type) and all(isinstance(v, float) for v in values)
     return column, pa.array(values, column.type if are_floats or not values else None)
