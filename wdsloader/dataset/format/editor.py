@@ -37,7 +37,7 @@ from wdsloader.errors import DataError
 from wdsloader.storage import Storage, join, redact
 
 # The columns that are edited as NumPy arrays, and what they hold where a segment lacks them.
-DEFAULTS = {STATUS: np.int8(LIVE), LOCATION: np.int64(IN_OWN_TAR)}
+DEFAULTS: dict[str, np.generic] = {STATUS: np.int8(LIVE), LOCATION: np.int64(IN_OWN_TAR)}
 _OPEN_SEGMENTS = 8
 _NO_FILE = StoredFile("", 0)
 

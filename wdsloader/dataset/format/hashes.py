@@ -45,7 +45,7 @@ def content_hashes(suffixes: list[str], checksums: np.ndarray) -> list[int]:
     files = [number for number, suffix in enumerate(suffixes) if ":" not in suffix]
     names = "/".join(suffixes[number] for number in files).encode()
     table = np.ascontiguousarray(np.array(checksums, "<u8")[:, files])
-    are_known = table.all(axis=1).tolist()
+    are_known = np.asarray(table.all(axis=1)).tolist()
     return [
         (xxhash.xxh3_64_intdigest(names + row.tobytes()) or 1) if is_known else 0
         for row, is_known in zip(table, are_known, strict=True)

@@ -90,7 +90,8 @@ def pack_block(members: MemberRecords) -> ShapesBlock:
     which = np.empty(len(members.which), "<u4")
     own_ids, starts = members.layout_ids[members.which], members.starts[members.which]
     layout_ids: list[int] = []
-    extents, counts, uneven = [], {}, set()
+    counts: dict[Layout, int] = {}
+    extents, uneven = [], set[str]()
     for number in dict.fromkeys(own_ids.tolist()):
         layout, rows = members.layouts[number], np.flatnonzero(own_ids == number)
         distinct, found = _distinct_extents(members.records, starts[rows], len(layout))

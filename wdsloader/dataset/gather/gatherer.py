@@ -70,10 +70,11 @@ class Gatherer:
             if not field.is_column
         }
         self._clips = [name for name in self._slots if _has_clips(fields[name], table)]
-        record = [("status", "u1"), ("shape", SHAPE)]
+        record: list[tuple[Any, ...]] = [("aligning", "i8"), ("status", "u1"), ("shape", SHAPE)]
         record += [(f"field {name}", MEMBER, (slots,)) for name, slots in self._slots.items()]
-        record += [("drift", "f8", (4,))] if needs_drift(fields) else []
-        self._record = np.dtype([("aligning", "i8"), *record], align=True)  # type: ignore[list-item]
+        if needs_drift(fields):
+            record.append(("drift", "f8", (4,)))
+        self._record = np.dtype(record, align=True)
         # The rows of a chunk, by shard, such that about `CHUNK_ROWS` of them are chosen.
         chosen = np.maximum(selection.counts + selection.unusable_counts, 1)
         self._spans = np.maximum(CHUNK_ROWS * table.samples // chosen, 1)
@@ -143,7 +144,7 @@ class Gatherer:
 
     def _with_neighbours(self, firsts: list[int]) -> list[tuple[int, int, int]]:
         """The shard, first place and end of each. Opening a large index is slow."""
-        table, wanted = self._table, set()
+        table, wanted = self._table, set[tuple[int, int, int]]()
         for first, shard in zip(firsts, table.locate(np.array(firsts))[0].tolist(), strict=True):
             span, start = self._spans.item(shard), table.starts.item(shard)
             end = start + table.samples.item(shard)
@@ -209,7 +210,9 @@ class Gatherer:
                 entries["drift"] = drift
             matches = [self._selection.match(layout) for layout in members.layouts]
             unsuited = np.array([bool(one.faulty_field) for one in matches])[members.layout_ids]
-            is_unusable = unsuited | pairing.unfit if pairing and self._pairing else unsuited
+            is_unusable = unsuited
+            if pairing and self._pairing:
+                is_unusable = unsuited | pairing.unfit
             entries["status"] = is_unusable * UNUSABLE
             entries["status"][is_gone] = GONE
             if table.has_later_versions:

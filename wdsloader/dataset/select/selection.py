@@ -68,7 +68,8 @@ class RowSelection:
         lose_rows = np.array([one.record.live < one.record.samples for one in table.shards], bool)
         lose_rows |= may_be_unusable | may_be_unfit | bool(conditions or table.joins)
         for group in table.groups(np.flatnonzero(lose_rows | self.holds_out)):
-            self._select(storage, group, may_be_unusable[group].any(), may_be_unfit[group].any())
+            to_check = bool(may_be_unusable[group].any()), bool(may_be_unfit[group].any())
+            self._select(storage, group, *to_check)
 
     def match(self, layout: Layout) -> Match:
         if layout not in self._matches:

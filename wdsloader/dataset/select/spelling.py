@@ -70,7 +70,7 @@ def _check_absent(
 
 
 def _unread_stems(layouts: Iterable[Layout], fields: Sequence[Field]) -> set[str]:
-    stems, read = set(), set()
+    stems, read = set[str](), set[str]()
     for layout in layouts:
         own = [slot.suffix.partition(".")[0] for slot in layout]
         stems.update(own)
