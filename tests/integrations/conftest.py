@@ -1,17 +1,6 @@
-import gc
-
 import pytest
 
 from tests.samples import MIXED_SHAPES, triple, write_set, write_tar
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Lightning collects garbage after every run, which would walk all of torch's objects."""
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
