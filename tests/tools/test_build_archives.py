@@ -27,6 +27,8 @@ from tests.tools.making import (
 )
 from wdsloader.storage import Storage
 
+pytestmark = pytest.mark.slow
+
 FILES = {
     f"{side}/{n}.jpg": picture(2 * n + (side == "tgt")) for side in ("src", "tgt") for n in range(4)
 }
@@ -206,13 +208,13 @@ def test_parts_and_workers_change_no_byte(run, tmp_path):
     assert snapshot(tmp_path / "parts") == snapshot(tmp_path / "out")
 
 
-@pytest.mark.slow
 def test_tables_roots_and_the_output_on_s3(s3_server, bucket, tmp_path, private_cache):  # noqa: F811
     options = {"storage_options": s3_server.options, "workers": 1}
     tgt = {name: data for name, data in FILES.items() if "tgt" in name}
     files = {name: FILES[name] for name in FILES.keys() - tgt} | {"t.csv": TABLE.encode()}
     files |= split("tgt.tar.gz", packed("tar.gz", tgt), [".00", ".01"])
-    files["../embedded/t.parquet"] = write_parquet(tmp_path / "t.parquet", pairs(2)).read_bytes()
+    further = write_parquet(tmp_path / "t.parquet", pairs(6)[4:])
+    files["../embedded/t.parquet"] = further.read_bytes()
     with Storage(s3_server.options) as storage:
         for name, data in files.items():
             storage.write_file(f"{bucket}/in/{name}".replace("in/../", ""), data)

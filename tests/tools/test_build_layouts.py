@@ -13,6 +13,8 @@ from tests.tools.advice import follow_advice
 from tests.tools.making import columns, identities, picture, stored, write_files, write_tar
 from tests.tools.running import result
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS, FAULTS = ROOT / "tests/data/layouts", ROOT / "tests/data/faults"
 A, B, C = picture(1), picture(2), picture(3)
 
@@ -63,13 +65,11 @@ def test_a_layout_builds_with_its_command(name, built, tmp_path):
         "x2edit", "zip-download",
     ],
 )  # fmt: skip
-@pytest.mark.slow
 def test_the_downloaded_folder_is_enough(name, built):
     built(name, ".")
 
 
 @pytest.mark.parametrize("name", ["openve", "senorita"])
-@pytest.mark.slow
 def test_a_download_with_other_prefixes_needs_the_advised_rename(name, tmp_path):
     check_samples(name, follow_advice(LAYOUTS / name, tmp_path / "out", "--rename")[0])
 

@@ -51,7 +51,7 @@ FOLDERS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("packed", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FOLDERS)
 def test_folders(name, packed, tmp_path, out):
     data = tmp_path / "in"
@@ -106,7 +106,7 @@ TABLES = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("named", ["", "t.jsonl"])
+@pytest.mark.parametrize("named", ["", pytest.param("t.jsonl", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", TABLES)
 def test_tables(name, named, tmp_path, out):
     row, members = TABLES[name]

@@ -11,6 +11,8 @@ from shard_tools import build
 from tests.tools.advice import check, commands_in, content, files, follow_advice, jsonl, run_command
 from tests.tools.making import columns, stored, write_files
 
+pytestmark = pytest.mark.slow
+
 S, T, P = "s/{}.png", "t/{}.png", "do {}"
 PAIR = {"src": S, "tgt": T, "txt": b"do {}"}
 ALONE = {"tgt": T, "txt": b"do {}"}

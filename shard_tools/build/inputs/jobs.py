@@ -216,7 +216,7 @@ class Input:
 
 def _check_alike(tables: list[Table]) -> None:
     """A folder's tables are taken together only if they are parts of one."""
-    kinds = defaultdict(list)
+    kinds: dict[tuple[str | None, ...], list[str]] = defaultdict(list)
     for table in tables:
         guessed = table.chooser(_ALIKE_ROWS).selectors
         kinds[tuple(guessed.get(role) for role in ("source", "target", "prompt"))] += table.urls
