@@ -139,17 +139,34 @@ class Queue:
 
     def left_of_pass(self, exact_up_to: int) -> int:
         """Of the pass that the next sample belongs to. A higher count may be too high."""
-        next_index = int(self.peek(1).index[-1])
+        next_index = int(self._ready_for(1).index[self._counted[0]])
         number = next_index // PASS
         unread = self._pass(number).left if number == self._open_pass else 0
         if unread and len(self._counted) + unread <= exact_up_to:
             self._read(unread)
             unread = 0
-        assert self._ready
-        return unread + int(self._ready.index[self._counted].searchsorted((number + 1) * PASS))
+        ready = self._ready_for(1).index[self._counted]
+        return unread + int(ready.searchsorted((number + 1) * PASS))
 
-    def peek(self, count: int) -> Samples:
+    def take(self, count: int) -> Samples:
         """The next `count` samples, and in a stream the unusable ones among them."""
+        ready = self._ready_for(count)
+        rows = int(self._counted[count - 1]) + 1
+        self._hold(ready.take(np.arange(rows, len(ready.index))))  # a copy, which frees the rest
+        return ready.take(slice(rows))
+
+    def put_back(self, taken: Samples) -> None:
+        assert self._ready
+        self._hold(concatenated([taken, self._ready]))
+
+    def _hold(self, ready: Samples) -> None:
+        self._ready = ready
+        if self._options.resampled:
+            self._counted = np.flatnonzero(ready.pixels)
+        else:
+            self._counted = np.arange(len(ready.index))
+
+    def _ready_for(self, count: int) -> Samples:
         in_vain = 0
         while (had := len(self._counted)) < count:
             in_vain += self._read(max(count - had, min(in_vain, 2**14)))
@@ -161,14 +178,7 @@ class Queue:
                     f"{in_vain:,} samples in a row. Change them, or leave those out with where="
                 )
         assert self._ready
-        return self._ready.take(slice(int(self._counted[count - 1]) + 1))
-
-    def skip(self, count: int) -> None:
-        """Leave behind the samples that `peek` gave."""
-        assert self._ready
-        rows = int(self._counted[count - 1]) + 1
-        self._ready = self._ready.take(slice(rows, None))
-        self._counted = self._counted[count:] - rows
+        return self._ready
 
     def _read(self, count: int) -> int:
         """Measure at least so many more samples, and say how many."""
@@ -186,11 +196,7 @@ class Queue:
         new = measured(self._dataset, index, place, table, self._options)
         del table
         check_fit(new, self._data, self._options)
-        self._ready = concatenated([self._ready, new]) if self._ready else new
-        if self._options.resampled:
-            self._counted = np.flatnonzero(self._ready.pixels)
-        else:
-            self._counted = np.arange(len(self._ready.index))
+        self._hold(concatenated([self._ready, new]) if self._ready else new)
         return len(index)
 
     def _leave_pass(self) -> None:

@@ -214,24 +214,25 @@ class _Draft:
         self, quotas: Quotas, first: int, dealt: int, key: int
     ) -> tuple[Batches, int]:
         """Steps of these units' samples, or of fewer if those are too few to fill every slot."""
-        counts = quotas.counts(first, dealt)
-        batches = self._steps(counts, key)
+        batches = self._steps(quotas.counts(first, dealt), key)
         if not self._mixture.has_constant_rows and not batches.real.all():
+            by_set = _by_data_set(batches.samples, len(self.queues))
+            for queue, own in zip(self.queues, by_set, strict=True):
+                if len(own.index):
+                    queue.put_back(own)
             dealt -= dealt % self._slots.slots
-            counts = quotas.counts(first, dealt)
-            batches = self._steps(counts, key)
-        for number, count in counts.items():
-            self.queues[number].skip(count)
+            batches = self._steps(quotas.counts(first, dealt), key)
         return batches, dealt
 
     def _steps(self, counts: Mapping[int, int], key: int) -> Batches:
         """Whole steps of the next samples of some data sets, in the order of their delivery."""
         mixture, options, slots = self._mixture, self._options, self._slots
-        parts = [self.queues[number].peek(count) for number, count in counts.items()]
+        parts = [self.queues[number].take(count) for number, count in counts.items()]
         samples = concatenated(parts)
         lengths = [len(samples.index)]  # of the stretches that are batched by themselves
         if options.apart:
             lengths = [len(part.index) for part in parts]
+        del parts
         node = np.zeros(len(samples.index), np.int32)
         cuts = []
         for number, first, length in zip(counts, run_starts(np.array(lengths)), lengths):  # noqa: B905
