@@ -1,6 +1,7 @@
-"""States that earlier releases saved, each with the samples that remain of its passes.
+"""States of each format, each with the samples that remain of its passes.
 
-`remaining` is what that release went on to deliver, by data set and pass.
+`remaining` is what the release that saved one went on to deliver, by data set and pass. Add a
+folder for a new format, and never change one.
 """
 
 import json
