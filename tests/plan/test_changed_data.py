@@ -13,6 +13,7 @@ import shard_tools
 import wdsloader as wl
 from tests.samples import valid_keys
 from wdsloader.plan import queue
+from wdsloader.plan.state import read_state
 
 TARGET = {"target": "tgt"}
 
@@ -55,6 +56,16 @@ def begun(loader, batches=3):
     return valid_keys(first), first[-1]["state"]
 
 
+def counted(data):
+    """The same for a state that has a count for the first shard, as later rounds have."""
+    first, state = begun(make(data, shuffle=False, bucket=False))
+    loader = make(data)
+    loader.load_state_dict({"state": state}, new_mix=True)
+    second, state = begun(loader, 1)
+    assert read_state(state).head.sets[0].progress.done
+    return first + second, state
+
+
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_running_job_drops_a_removed_sample_from_its_next_epoch(data, workers):
     loader = DataLoader(
@@ -84,16 +95,31 @@ def test_the_plan_and_the_batch_agree_on_a_removed_sample(data):
 
 @pytest.mark.parametrize("cleans", [False, True])
 def test_a_resume_goes_on_without_what_was_removed(data, cleans):
-    first, state = begun(make(data))
+    first, state = counted(data)
     rest = sorted(set(keys(range(16))) - set(first))
     shard_tools.remove(data, [first[0], rest[0]], purge=cleans)
     if cleans:
-        shard_tools.versions(data, clean=True)
+        shard_tools.versions(data, clean=True, keep=1)
     assert sorted(valid_keys(make(data, state))) == rest[1:]
 
 
+def test_a_filter_outlives_a_purge_and_new_values_but_not_their_version(data):
+    shards = wl.Shards(data, where=[("note", "==", "old")])
+    shard_tools.annotate(data, [{"key": key, "note": "new"} for key in keys(range(0, 16, 4))])
+    first, state = counted(shards)
+    shard_tools.remove(data, first[:1], purge=True)
+    shard_tools.annotate(data, [{"key": key, "note": "old"} for key in keys(range(0, 16, 4))])
+    assert sorted(first + valid_keys(make(shards, state).plan())) == keys(range(16))
+    shard_tools.versions(data, clean=True, keep=1)
+    with pytest.raises(ValueError, match="the version that its filter was applied to is gone"):
+        make(shards, state)
+    (loader := make(shards)).load_state_dict({"state": state}, new_mix=True)
+    _, later = begun(loader, 1)
+    assert not set(first) & set(valid_keys(make(shards, later).plan()))
+
+
 def test_a_state_from_before_a_split_goes_on_without_held_out_rows(data):
-    first, state = begun(make(data))
+    first, state = counted(data)
     shard_tools.annotate(data, [{"key": key, "split": "val"} for key in keys(range(6))])
     assert sorted(valid_keys(make(data, state))) == sorted(set(keys(range(6, 16))) - set(first))
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import date, datetime
 from functools import partial
 from typing import Any
@@ -48,25 +47,42 @@ class PlannedSet(PlanSet):
         self.measurer, self._number, self._reporter = measurer, number, reporter
         self._passed_over: str | None = None  # the first unusable sample, and why
         self._identities: dict[int, str] = {}
-        self._selections: dict[str, np.ndarray] = {}
+        self._selections: dict[str, np.ndarray | None] = {}
 
     def identity(self, shards: int) -> str:
         if shards not in self._identities:
             self._identities[shards] = self.dataset.digest(shards)
         return self._identities[shards]
 
-    def selected_by(self, filter: str) -> np.ndarray:
-        if filter not in self._selections:
-            self._selections[filter] = self._select(filter)
-        return self._selections[filter]
+    def stand_in_for(self, filter: str) -> str:
+        """The same conditions on the present version, or else the present filter.
 
-    def _select(self, filter: str) -> np.ndarray:
-        """The present version stands in for one that is gone, and then the present filter."""
-        where, version = json.loads(filter, object_hook=_read_date)
-        for tried in (version, self.dataset.version):
-            with suppress(DataError):
-                return self._without_takedowns(self.dataset.selected_by(self.storage, where, tried))
+        With no conditions, the present version tells enough: it has only lost rows, or gained some
+        that can wait for the next pass.
+        """
+        where, _ = json.loads(filter)
+        if not where or self._select(filter) is not None:
+            return filter
+        on_present_version = json.dumps([where, self.dataset.version])
+        return self.filter if self._select(on_present_version) is None else on_present_version
+
+    def selected_by(self, filter: str) -> np.ndarray:
+        where, _ = json.loads(filter)
+        for tried in (filter, json.dumps([where, self.dataset.version])):
+            if (bits := self._select(tried)) is not None:
+                return bits
         return self.selected
+
+    def _select(self, filter: str) -> np.ndarray | None:
+        """None if its version or one of its columns is gone."""
+        if filter not in self._selections:
+            where, version = json.loads(filter, object_hook=_read_date)
+            try:
+                bits = self.dataset.selected_by(self.storage, where, version)
+                self._selections[filter] = self._without_takedowns(bits)
+            except DataError:
+                self._selections[filter] = None
+        return self._selections[filter]
 
     def _without_takedowns(self, bits: np.ndarray) -> np.ndarray:
         differing = np.flatnonzero(bits & ~self.selected)

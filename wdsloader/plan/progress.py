@@ -65,7 +65,7 @@ class Progress:
 
     def with_other_filter(self, old: str) -> "Progress":
         """`done` spoke of the `old` filter. The new one has to be gone through from the start."""
-        earlier = dict(self.earlier)
+        earlier = dict(sorted(self.earlier))  # Of a filter that is listed twice, the furthest.
         earlier[old] = max(self.done, earlier.get(old, 0))
         return replace(self, done=0, earlier=tuple(map(EarlierFilter._make, earlier.items())))
 

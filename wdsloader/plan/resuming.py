@@ -4,6 +4,7 @@ import hashlib
 import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -91,12 +92,13 @@ class Setting:
     def progress_now(self, number: int, entry: SavedSet) -> Progress:
         """The entry's progress, in terms of the rows that the data set selects now."""
         data, progress = self._sets[number], entry.progress
-        rows = int(data.rows[: entry.shards].sum())
-        if not progress.done or (now := _digest(data.selected, rows)) == entry.selection:
-            return progress
-        if _digest(data.selected_by(entry.filter), rows) == now:  # Rows were only removed.
-            return progress
-        return progress.with_other_filter(entry.filter)
+        if _selects_other_rows(data, entry):
+            rows = int(data.rows[: entry.shards].sum())
+            still_there = data.selected_by(data.stand_in_for(entry.filter))
+            if _digest(still_there, rows) != _digest(data.selected, rows):  # not by removals alone
+                progress = progress.with_other_filter(entry.filter)
+        earlier = (one._replace(filter=data.stand_in_for(one.filter)) for one in progress.earlier)
+        return replace(progress, earlier=tuple(earlier))
 
     def changes(self, saved: Saved, matches: Sequence[int | None]) -> list[str]:
         """In words, what the user has changed since the state was saved."""
@@ -113,6 +115,11 @@ class Setting:
                 continue
             were = {name: text for name, text in head.sets[at].words.items() if name != "weight"}
             found += [f"in data set {data.name!r}, {one}" for one in _differences(were, data.words)]
+            if _lacks_a_version(data, head.sets[at]):
+                found.append(
+                    f"data set {data.name!r} has changed, and the version that its filter was "
+                    "applied to is gone, so rows that changed may miss this pass or come twice"
+                )
         gone = [entry for at, entry in enumerate(head.sets) if at not in listed]
         found += [f"the state's data set {entry.name!r} is not among these" for entry in gone]
         old_weights = [head.sets[at].words["weight"] for at in listed if at is not None]
@@ -133,6 +140,20 @@ def shown_shares(weights: Sequence[float | None]) -> list[str]:
 
 def _has_shards_of(data: PlanSet, entry: SavedSet) -> bool:
     return entry.shards <= len(data.rows) and data.identity(entry.shards) == entry.identity
+
+
+def _selects_other_rows(data: PlanSet, entry: SavedSet) -> bool:
+    """Than those that the entry's `done` speaks of."""
+    rows = int(data.rows[: entry.shards].sum())
+    return bool(entry.progress.done) and _digest(data.selected, rows) != entry.selection
+
+
+def _lacks_a_version(data: PlanSet, entry: SavedSet) -> bool:
+    """One that is needed to tell what the entry has delivered."""
+    needed = [one.filter for one in entry.progress.earlier]
+    if _selects_other_rows(data, entry):
+        needed.append(entry.filter)
+    return any(data.stand_in_for(filter) != filter for filter in needed)
 
 
 def _digest(bits: np.ndarray, rows: int) -> str:

@@ -165,6 +165,10 @@ class PlanSet(ABC):
     def selected_by(self, filter: str) -> np.ndarray:
         """The bits that `selected` had under an earlier `filter`, less the rows removed since."""
 
+    def stand_in_for(self, filter: str) -> str:
+        """`filter` if `selected_by` can still tell its rows, or else the nearest one."""
+        return filter
+
     @abstractmethod
     def measure(self, places: np.ndarray, passes: np.ndarray, stage: int) -> np.ndarray:
         """The table that `Column` describes, as int64, for these samples on these passes."""
