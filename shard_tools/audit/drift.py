@@ -60,10 +60,14 @@ def align(source: np.ndarray, target: np.ndarray, aspect: float) -> Alignment | 
 
 
 def _is_trusted(fit: Fit) -> bool:
+    return _is_clear(fit) and fit.extent >= _LEAST_EXTENT
+
+
+def _is_clear(fit: Fit) -> bool:
+    """Whether something lies where the fit says, if only one object."""
     return (
         fit.agreement >= _LEAST_AGREEMENT
         and fit.rigidity >= _LEAST_RIGIDITY
-        and fit.extent >= _LEAST_EXTENT
         and fit.error <= _LARGEST_ERROR
     )
 
@@ -115,25 +119,30 @@ class _Matcher:
                 middle, target_detail = len(target) // 2, detail(target[-1])
                 closer = self._middle.improve(target[middle], start).transform
                 fit = self._cells.fit(target_detail, closer)
-                if fit and _is_trusted(fit):
-                    return self._against_rivals(target_detail, fit)
+                if fit and _is_clear(fit):
+                    best = self._against_rivals(target_detail, fit)
+                    if best is None or _is_trusted(best):
+                        return best
         return None
 
     def _against_rivals(self, target_detail: np.ndarray, fit: Fit) -> Fit | None:
+        """The fit, a better one, or None if the pictures leave the choice open."""
         rivals = Rivals(self._cells.detail, target_detail, fit)
         is_ambiguous = rivals.is_ambiguous()
         if fit.extent >= _BACKGROUND_EXTENT and not is_ambiguous:
             return fit
         rival = self._cells.fit(target_detail, rivals.start_for_the_rest())
         if is_ambiguous:  # What lies on a pattern may tell which of its shifts is right.
-            if not (rival and _is_trusted(rival) and rival.agreement > fit.agreement):
+            if rival is None or rival.agreement <= fit.agreement:
                 return None
-            return (
-                None if Rivals(self._cells.detail, target_detail, rival).is_ambiguous() else rival
-            )
+            is_ambiguous = Rivals(self._cells.detail, target_detail, rival).is_ambiguous()
+            return None if is_ambiguous else rival
         if rival is None or not _lies_around(rival, fit):
             return fit
-        return rival if _is_trusted(rival) and rival.error <= _LARGEST_RIVALS_ERROR else None
+        if rival.error > _LARGEST_RIVALS_ERROR:
+            return None
+        # The object's cells are explained, and don't count against the background.
+        return rival._replace(agreement=rival.agreement / max(1 - fit.agreement, rival.agreement))
 
     @cached_property
     def _middle(self) -> Blocks:
