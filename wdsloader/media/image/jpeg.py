@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -69,7 +70,10 @@ def jpeg_decoder(
     """An array, and a function that decodes a file's bytes into it or raises ValueError."""
     height, width = -(-header.size[0] // reduction), -(-header.size[1] // reduction)
     picture = new_picture(height, width, header.channels, reuse=reuse)
-    options = {"colorspace": _COLOURSPACES[header.channels], "buffer": picture.reshape(-1)}
+    options: dict[str, Any] = {
+        "colorspace": _COLOURSPACES[header.channels],
+        "buffer": picture.reshape(-1),
+    }
     if reduction > 1:
         options |= {"min_height": height, "min_width": width}
     return picture, partial(simplejpeg.decode_jpeg, strict=True, **options)

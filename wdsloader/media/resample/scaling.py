@@ -133,8 +133,10 @@ def bind_resample(
 
     if filter == "lanczos_exact":
         axis = _pillows_first_axis(box.size, resized)
-        window = {"resized": resized, "offset": offset, "flip": flip, "format": format}
-        return bind_axis_by_axis(picture, out, axis, box=box, filter="lanczos", **window)
+        rest: dict[str, Any] = {"resized": resized, "offset": offset, "flip": flip}
+        return bind_axis_by_axis(
+            picture, out, axis, box=box, filter="lanczos", format=format, **rest
+        )
     if backend() == "torch":
         from wdsloader.media.resample.torch_path import resample_levels, store_levels
 
