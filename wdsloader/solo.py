@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+BRIEF_BYTES = 2**19  # Copying less than this for each sample is mostly Python's work.
 _PATIENCE_SECONDS = 0.02
 
 _lock = threading.Lock()

@@ -11,6 +11,7 @@ from wdsloader.fields.planning import plan_table
 from wdsloader.fields.table import MEMBER, ROW, BatchTable, Reading, Shape, blank_records
 from wdsloader.geometry.draws import turns
 from wdsloader.plan.sizing import sample_draws
+from wdsloader.solo import solo
 from wdsloader.storage import FileChanged, Storage
 
 _AS_GATHERED = (
@@ -32,7 +33,8 @@ def gather_table(
     rows["place"], rows["key"], rows["shard"] = places, gathered.key, gathered.shard
     rows["turn"] = 0 if turn is None else turn
     is_ready = gathered.status == READY
-    members = {name: _members(gathered, name, is_ready) for name in reading.fields}
+    with solo():
+        members = {name: _members(gathered, name, is_ready) for name in reading.fields}
     table = BatchTable([reading], rows, members, gathered.columns)
     for row in np.flatnonzero(~is_ready).tolist():
         if gathered.status[row] == GONE:
@@ -82,8 +84,9 @@ def planned_table(
         storage, dataset, reading, places, turns(seed, passes, shards, rows)
     )
     table.rows["pass"] = passes
-    table.rows["draws"] = sample_draws(seed, number, *keys).key
-    plan_table(table, gathered.drift, within)
+    with solo():
+        table.rows["draws"] = sample_draws(seed, number, *keys).key
+        plan_table(table, gathered.drift, within)
     return table
 
 

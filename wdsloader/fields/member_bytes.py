@@ -84,6 +84,11 @@ class MemberBytes:
             size += parts.size
         return size
 
+    def wait_for_all(self) -> None:
+        """For the members that were wanted whole."""
+        if self._filling:
+            self._filling.wait(range(len(self._plan.reads.files)))
+
     def wait(self, name: str, rows: range) -> dict[int, str]:
         """For a field's whole members in these rows. Gives the causes of faults, by place."""
         slots, use_of = self._slots[name], self._uses[name]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from wdsloader import stopwatch
@@ -14,6 +15,7 @@ from wdsloader.limits import MAX_BATCH_BYTES
 from wdsloader.runtime.collate import collate, token_keys
 from wdsloader.runtime.occupancy import Usage, measure_usage
 from wdsloader.runtime.transform import transform_row
+from wdsloader.solo import BRIEF_BYTES, solo
 
 
 class Assembly:
@@ -72,12 +74,18 @@ class Assembly:
         return [*groups, [column for column in self._first if column not in slow[:-1]]]
 
     def fill(self, some: range, columns: Sequence[BatchColumn]) -> None:
-        for column in columns:
-            column.fill(some)
+        is_brief = self.rows_together == ALL_ROWS and sum(self.sizes) < len(self.rows) * BRIEF_BYTES
+        if is_brief:
+            self.rows.data.wait_for_all()
+        with solo() if is_brief else nullcontext():
+            for column in columns:
+                column.fill(some)
 
     def finish(self, some: range) -> None:
         rows, columns = self.rows, self._columns
-        self.fill(some, [column for column in columns.values() if column not in self._first])
+        for column in columns.values():
+            if column not in self._first:
+                column.fill(some)
         if rows.recipe.transform:
             stopwatch.lap("python")
             for row in some:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsloader import stopwatch
-from wdsloader.solo import solo
+from wdsloader.solo import BRIEF_BYTES, solo
 from wdsloader.storage import faults
 from wdsloader.storage.local.files import BYTES_PER_TIMEOUT, LocalFiles
 from wdsloader.storage.local.read_ahead import FileCall
@@ -32,7 +32,6 @@ _BATCHES_IN_FLIGHT = 8  # These share `Transfer.connections`.
 # A mount is slow if each read of a call took this much longer than copying its bytes would.
 _SLOW_SECONDS, _FAST_BYTES_A_SECOND = 0.0005, 2e9
 _CACHED_SECONDS = 0.0001  # If most took no longer than this, they came from the page cache.
-_BRIEF_BYTES = 2**19  # Cached reads of less than this are mostly Python's work.
 
 
 class Reads(NamedTuple):
@@ -144,7 +143,7 @@ def _reading(
 
     def read() -> None:
         delays = []
-        is_brief = files.calls.is_cached and longest < _BRIEF_BYTES
+        is_brief = files.calls.is_cached and longest < BRIEF_BYTES
         with solo() if is_brief else nullcontext():
             for parts in reads.parts(left):
                 if not (call := own_call()):
