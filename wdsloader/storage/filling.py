@@ -163,6 +163,7 @@ def _reading(
             files.calls.is_cached = statistics.median_low(delays) < _CACHED_SECONDS
 
     call = FileCall(reads.files[numbers[0]][0], read, 1 + longest // BYTES_PER_TIMEOUT)
+    call.is_one_of_many = True
     own_call = weakref.ref(call)
     return call
 

@@ -6,12 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
 T = TypeVar("T")
 
 CLOSE_SECONDS = 1.0  # for which closing waits for a thread
+_IDLE_SECONDS = 0.05  # Starting a thread costs as much as several reads.
 
 
 class PoolTask(Generic[T]):
@@ -21,6 +23,7 @@ class PoolTask(Generic[T]):
         self.function = function
         self.outcome: list[T | Exception] = []  # the first one counts
         self.thread: threading.Thread | None = None
+        self.is_one_of_many = False  # so its thread waits a moment for the next
         self.ends_thread = False
         self.unfinished = threading.Lock()  # an Event would cost ten times as much
         self.unfinished.acquire()
@@ -42,11 +45,15 @@ class ThreadPool:
         self._execute = execute
         self._lock = threading.RLock()  # the garbage collector may close us at any point
         self._threads: WeakSet[threading.Thread] = WeakSet()
+        self._idle: list[SimpleQueue[PoolTask[Any] | None]] = []  # an inbox for each waiting thread
+        self._may_idle = False
         self._is_closed = False
 
     def submit(self, tasks: Iterable[PoolTask[Any]]) -> None:
         with self._lock:
-            self.backlog.extend(tasks)
+            for task in tasks:
+                self.backlog.append(task)
+                self._may_idle |= task.is_one_of_many
         while task := self._next():
             self._start(task)
 
@@ -65,6 +72,9 @@ class ThreadPool:
     def join(self, deadline: float) -> None:
         with self._lock:
             threads = set(self._threads) - {threading.current_thread()}
+            self._may_idle = False
+            while self._idle:
+                self._idle.pop().put(None)
         for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 
@@ -84,6 +94,10 @@ class ThreadPool:
             return task
 
     def _start(self, task: PoolTask[Any]) -> None:
+        with self._lock:
+            if self._idle:
+                self._idle.pop().put(task)
+                return
         # In a list that the thread empties, or it would keep the first task's bytes to its end.
         thread = threading.Thread(target=self._work, args=([task],), name=self._name, daemon=True)
         try:
@@ -103,10 +117,27 @@ class ThreadPool:
             task.thread = threading.current_thread()
             outcome = self._execute(task)
             self.running.discard(task)
-            following = self._next()
-            task.ends_thread = not following
+            following, waits = self._next(), task.is_one_of_many
+            task.ends_thread = not (following or waits)
             self._finish(task, outcome)
             task, outcome = following, None
+            if waits and not task:
+                task = self._await_task()
+
+    def _await_task(self) -> PoolTask[Any] | None:
+        inbox: SimpleQueue[PoolTask[Any] | None] = SimpleQueue()
+        with self._lock:
+            if self._is_closed or not self._may_idle:
+                return None
+            self._idle.append(inbox)
+        try:
+            return inbox.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            with self._lock:
+                if inbox not in self._idle:  # It was chosen just now.
+                    return inbox.get()
+                self._idle.remove(inbox)
+            return None
 
     def _finish(self, task: PoolTask[Any], outcome: object) -> None:
         self.finished += 1
