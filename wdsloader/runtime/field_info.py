@@ -17,7 +17,7 @@ def field_info(fields: Mapping[str, BatchField], recipe: Recipe) -> str:
 
 
 def _of_field(field: BatchField, recipe: Recipe) -> dict[str, Any]:
-    info = {"kind": field.kind.name, "many": field.many}
+    info: dict[str, Any] = {"kind": field.kind.name, "many": field.many}
     if isinstance(field.kind, Pixels):
         colours = field.kind.pixel_format(field.spec, recipe.format)
         alpha = colours.of_alpha

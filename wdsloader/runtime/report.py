@@ -61,7 +61,7 @@ class Tally:
 
 def flattened(stats: Mapping[str, Any], prefix: str) -> dict[str, float]:
     """Numbers alone, under names such as `loader/mix/videos`, as loggers take them."""
-    numbers = {}
+    numbers: dict[str, float] = {}
     for name, value in stats.items():
         if isinstance(value, Mapping):
             numbers |= flattened(value, f"{prefix}/{name}")
@@ -100,7 +100,7 @@ class Reporter:
             raise DataError(str(skip))
         logger.warning("skipped %s", skip)
 
-    def batch(self, outcome: Outcome, *_: int) -> Tally:
+    def batch(self, outcome: Outcome) -> Tally:
         """Report a batch's failed rows. Returns its tally, for the caller to add to the total."""
         tally = Tally(1, outcome.fillers, samples=outcome.samples, **outcome.usage._asdict())
         tally.failures = outcome.skips

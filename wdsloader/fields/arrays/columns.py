@@ -154,7 +154,9 @@ class DirectArrays(_Arrays):
         loaders = self._kind.loaders_dtype(rows.readings[0])
         self._dtype = batch_dtype(field.spec, torch_dtype(stored), loaders)
         self._are_read = table.are_read(field.name)
-        forms = self._forms = np.where(self._are_read, members["form"], None).ravel().tolist()
+        read_forms = members["form"].copy()
+        read_forms[~self._are_read] = None
+        forms = self._forms = read_forms.ravel().tolist()
         shape_of = {form: self._kind.shape_of(form) for form in set(forms) if form}
         shapes = list(map(shape_of.get, forms))
         self._nulls: dict[int, np.ndarray] = {}  # by place
