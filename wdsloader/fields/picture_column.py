@@ -55,9 +55,8 @@ class PictureColumn(BatchColumn):
         super().__init__(field, rows)
         table, recipe = rows.table, rows.recipe
         self._members = members = table.members[self.name]
-        self._pictures = table.pictures.get(self.name)
-        if self._pictures is None:
-            self._pictures = blank_records(members.shape, PICTURE)
+        pictures = table.pictures.get(self.name)
+        self._pictures = blank_records(members.shape, PICTURE) if pictures is None else pictures
         self._present = table.are_read(self.name)
         self._dropped = table.are_dropped(self.name)
         self._canvases = self._pictures["canvas"] * self._present[..., None]

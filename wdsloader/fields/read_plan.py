@@ -148,7 +148,8 @@ def _uses(
 ) -> tuple[np.ndarray, list[FileToRead], list[memoryview]]:
     """Nine columns, of which the first four give the order; each use's tar; and its memory."""
     uses = np.zeros((9, sum(map(len, places.values()))), np.int64)
-    tars, memories = [], []
+    tars: list[FileToRead] = []
+    memories: list[memoryview] = []
     for name, own in places.items():
         members, columns = table.members[name], uses[:, len(tars) : len(tars) + len(own)]
         columns[0] = own // members.shape[1]

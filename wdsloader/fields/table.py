@@ -133,11 +133,14 @@ class BatchTable:
 
     def member(self, name: str, row: int, slot: int = 0) -> Member:
         """One member in the form that decoders take."""
-        _, form, _, offset, length, check, _, _, *measures, packets = self.members[name].item(
-            row, slot
+        record = self.members[name].item(row, slot)
+        _, form, _, offset, length, check, _, _, height, width, frames, fps, seconds, packets = (
+            record
         )
-        place = form.suffix, offset, length, check
-        return Member(*place, form.kind, *measures, form.fault, form.shape, packets=packets)  # type: ignore[misc]
+        return Member(
+            form.suffix, offset, length, check, form.kind, height, width, frames, fps, seconds,
+            form.fault, form.shape, packets=packets,
+        )  # fmt: skip
 
     def are_read(self, name: str) -> np.ndarray:
         """(rows, slots): the field's members that are present, in rows that have not failed."""

@@ -173,8 +173,8 @@ def _policys_keys(rows: BatchRows) -> dict[str, Any]:
     if geometries[0].image_info or any(isinstance(policy, FitPad) for policy in policies):
         keys["image_info"] = _column([one.image_info or [0] * 7 for one in geometries], np.float32)
     if all(map(has_scales, policies)) and not rows.recipe.pack:
-        size = geometries[0].size
-        schedules = (p.scales(*size, rows.shape[0]) for p in policies if isinstance(p, Template))
+        (height, width), frames = geometries[0].size, rows.shape[0]
+        schedules = (p.scales(height, width, frames) for p in policies if isinstance(p, Template))
         keys["scales"] = next(filter(None, schedules), None)
     return keys
 

@@ -51,9 +51,9 @@ class ThreadPool:
 
     def submit(self, tasks: Iterable[PoolTask[Any]]) -> None:
         with self._lock:
-            for task in tasks:
-                self.backlog.append(task)
-                self._may_idle |= task.is_one_of_many
+            for new in tasks:
+                self.backlog.append(new)
+                self._may_idle |= new.is_one_of_many
         while task := self._next():
             self._start(task)
 

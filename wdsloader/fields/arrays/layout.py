@@ -87,7 +87,7 @@ class ArrayLayout:
             mask.fill(False)
             for place, extent in enumerate(marked):
                 if extent is not None:
-                    mask[place, *map(slice, extent)] = True
+                    mask[place, ...][tuple(map(slice, extent))] = True
         lead = (count // self.slots, self.slots) if field.many else (count,)
         mask = mask.reshape(*lead, *self._mask_shape(self.padded))
         return {
@@ -111,7 +111,7 @@ class ArrayLayout:
                 continue
             mask = np.zeros(self._mask_shape(shape), bool)
             if extent is not None:
-                mask[..., *map(slice, extent)] = True
+                mask.reshape(shape[self.masked])[tuple(map(slice, extent))] = True
             values.append(whole[self.starts[place] : self.starts[place + 1]].view(shape))
             masks.append(torch.from_numpy(mask))
         return values, masks
