@@ -5,7 +5,7 @@ version: 1
 fields:
   source: src
   target: tgt
-  prompt: "column:prompt;txt"  # as `annotate` has mended it, or else as stored
+  prompt: txt
   references: {member: "ref*", kind: reference, optional: true}
   source_view:
     member: src

@@ -3,7 +3,7 @@ version: 1
 fields:
   source: src
   target: {member: tgt, fit: stretch}  # onto the source, whatever its aspect ratio
-  prompt: "column:prompt;txt"  # as `annotate` has mended it, or else as stored
+  prompt: txt
 resize: {type: Template, family: infinity, size: 0.25M, aspect: 1.0}  # 512x512; 0.06M is 256x256
 frames: {count: 1}
 batch_size: 16

@@ -4,7 +4,7 @@ version: 1
 fields:
   source: src
   target: tgt
-  prompt: "column:prompt;txt"  # as `annotate` has mended it, or else as stored
+  prompt: txt
   region: {member: mask, kind: mask, optional: true}  # region_mask is false where there is none
 resize:
   type: Area

@@ -13,11 +13,10 @@ from shard_tools.cli.conditions import WhereOption
 from shard_tools.cli.console import counted
 from shard_tools.inspect.prompts import StoredPrompts
 from shard_tools.inspect.reading import chosen_samples, measured_fields
-from wdsloader import DataError
 from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.shapes import stored_shapes
 from wdsloader.dataset.resolve.resolver import open_set
-from wdsloader.dataset.select.fields import settle_fields
+from wdsloader.dataset.select.prompts import has_mended_prompts
 from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import FieldsOption, parse_fields
@@ -59,7 +58,8 @@ def export(
     result, types = ExportResult(redact(url)), _column_types(storage, source)
     given = parse_fields(fields).get("prompt") if fields else None
     stored = None if given is None or given.is_column else given
-    is_mended = given is None and types.get("prompt") == pa.string() and _mends(storage, source)
+    is_text = types.get("prompt") == pa.string()
+    is_mended = given is None and is_text and has_mended_prompts(storage, source)
     if is_mended:
         del types["prompt"]
     names = {name: _free_name(name, types) for name in types}
@@ -94,14 +94,6 @@ def export(
         result.notes.append(f"{counted(prompts.unreadable, 'prompt')} could not be read")
     result.columns = {column.name: str(column.type) for column in schema}
     return result
-
-
-def _mends(storage: Storage, data: Table) -> bool:
-    """Whether a loader delivers the column `prompt` in place of the stored text."""
-    try:
-        return bool(settle_fields(storage, data, None)["prompt"].columns)
-    except DataError:  # It can't tell, so the user gets to see both.
-        return False
 
 
 def _column_types(storage: Storage, data: Table) -> dict[str, pa.DataType]:

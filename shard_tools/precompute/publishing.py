@@ -17,9 +17,10 @@ from shard_tools.build.write.shard import finished_index
 from shard_tools.precompute.ledger import Ledger
 from wdsloader.dataset.computed.provenance import PRECOMPUTED
 from wdsloader.dataset.computed.stamps import stamp_columns
-from wdsloader.dataset.format.columns import LIVE
+from wdsloader.dataset.format.columns import LAST_INPUT, LIVE
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.select.prompts import input_prompts
 from wdsloader.dataset.versions.commit import commit
 from wdsloader.dataset.versions.draft import UNUSED, Draft
 from wdsloader.dataset.versions.matcher import NEW
@@ -113,6 +114,9 @@ def _copy_columns(draft: Draft, ledger: Ledger, places: np.ndarray, rows: np.nda
         some = places[start : start + _COPIED_TOGETHER]
         columns = source.table.read_columns(source.storage, some, names)
         draft.set_columns(rows[some], dict.fromkeys(gone, pa.nulls(len(some))) | columns)
+        if "prompt" in names and (own := input_prompts(source.storage, source.table, some)).any():
+            # Or the copies would pass for mended prompts.
+            draft.set_columns(rows[some], {LAST_INPUT + "prompt": pa.array(own)})
 
 
 def _delete_leftovers(ledger: Ledger, manifest: Manifest) -> None:

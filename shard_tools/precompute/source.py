@@ -45,9 +45,6 @@ class SourceData:
         given = shards.fields or options.fields
         self.chosen = Dataset(storage, replace(shards, fields=given), purpose="encoding")
         self.fields, self.label = dict(self.chosen.fields), self.chosen.label
-        if given is None and "prompt" not in self.chosen.table.columns:
-            # The default prompt is the one that `annotate` has mended, should it ever do so.
-            self.fields["prompt"] = replace(self.fields["prompt"], member="column:prompt;txt")
         snapshots = self.chosen.table.snapshots
         self.folder = snapshots[0].folder if len(snapshots) == 1 else ""  # if it has a manifest
         self.shards = replace(shards, fields=self.chosen.fields, where=None, exclude=None)

@@ -34,7 +34,9 @@ def test_a_mended_prompt_is_delivered(tmp_path):
     shard_tools.annotate(tmp_path, [{"key": "000000001", "prompt": "mended 11"}])
     assert edits(tmp_path) == [0, 2, 11]
     assert [sample["prompt"] for sample in wl.read(tmp_path)] == ["edit 0", "mended 11", "edit 2"]
-    assert edits(tmp_path, fields={"target": "tgt", "prompt": "txt"}) == [0, 1, 2]
+    assert edits(tmp_path, fields={"target": "tgt", "prompt": "txt"}) == [0, 2, 11]
+    stored = wl.read(tmp_path, fields={"stored": "txt"})
+    assert [sample["stored"] for sample in stored] == ["edit 0", "edit 1", "edit 2"]
 
 
 def test_a_column_that_build_did_not_take_for_the_prompt_is_no_mended_one(tmp_path):

@@ -29,6 +29,7 @@ from wdsloader.dataset.format.scan import scan_shard
 from wdsloader.dataset.format.shapes import leading_shapes
 from wdsloader.dataset.resolve.paths import locate
 from wdsloader.dataset.resolve.resolver import open_set
+from wdsloader.dataset.select.prompts import has_mended_prompts
 from wdsloader.dataset.select.where import Filter, parse_where
 from wdsloader.fields.member_matching import describe_suffixes
 from wdsloader.media.members import Member, is_pickle
@@ -73,6 +74,7 @@ def tar_pieces(storage: Storage, tars: Tars, choices: Choices) -> Iterator["TarP
     leading = shape_fields(data.layouts)
     where = Filter(parse_where(choices.where), located.label)
     where.check(data.columns)
+    is_mended = has_mended_prompts(storage, data)
     for shard in data.contents(storage):
         own = data.places([shard.number])
         columns = dict(zip(shard.table.column_names, shard.table.columns, strict=True))
@@ -84,7 +86,7 @@ def tar_pieces(storage: Storage, tars: Tars, choices: Choices) -> Iterator["TarP
             source = np.full(len(index), -1)  # for each row of the tar, the one in the shard
             source[rows] = kept[positions]
             table = shard.table.drop_columns("key").take(pa.array(source, mask=source < 0))
-            yield piece(tar.file, data.manifest.number, table, source >= 0)
+            yield piece(tar.file, data.manifest.number, table, source >= 0, is_mended)
 
 
 @dataclass
@@ -98,6 +100,7 @@ class TarPiece:
     set_version: int = 0
     table: pa.Table | None = field(default=None, repr=False)  # in place of the index's columns
     keep: np.ndarray | None = field(default=None, repr=False)
+    is_mended: bool = False  # whether the column `prompt` hides the member `txt`
 
     def drafts(self) -> Iterator[RowDraft]:
         is_unindexed = is_remote(self.url) and not self.versions[1]
@@ -134,7 +137,10 @@ class TarPiece:
                     continue
                 values = side.get(key, {}) | {name: own[row] for name, own in columns.items()}
                 cells = {member.suffix: cell(key, member) for member in members}
-                yield Row(place, values | {"column": values} | cells | {"__key__": key})
+                copied = dict(values)
+                if self.is_mended and (mended := str(copied.pop("prompt", None) or "")).strip():
+                    cells["txt"] = File(mended.encode())
+                yield Row(place, copied | {"column": values} | cells | {"__key__": key})
 
     def _side_rows(self) -> dict[str, dict[str, Any]]:
         has_side_table = self.versions[2:] and self.versions[2]

@@ -6,7 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from shard_tools.build.write.columns import ColumnChange, changed_columns, settle_columns
+from shard_tools.build.write.columns import (
+    ColumnChange,
+    changed_columns,
+    outdated_prompts,
+    settle_columns,
+)
 from shard_tools.build.write.matching import BARRED, Signs, match
 from shard_tools.build.write.survey import Survey
 from shard_tools.cli.console import counted
@@ -94,6 +99,7 @@ def plan_changes(
     old_keys = table.read_columns(storage, own_places[is_replaced], ["key"])["key"].to_pylist()
     columns = settle_columns(storage, table, survey)
     followed = entries[paired[is_followed]], own_places[is_followed]
+    replaced = entries[paired[is_replaced]], own_places[is_replaced]
 
     notes = []
     barred = np.union1d(paired[is_taken_down(status[own_places])], np.where(partners == BARRED))
@@ -116,7 +122,10 @@ def plan_changes(
         places=np.concatenate([own_places[is_replaced], np.full(len(new), NEW)]),
         dropped=dropped,
         columns=columns,
-        column_changes=changed_columns(storage, table, survey, columns, *followed),
+        column_changes=[
+            *outdated_prompts(storage, table, survey, *replaced),
+            *changed_columns(storage, table, survey, columns, *followed),
+        ],
         renamed=(own_places[is_renamed], entries[paired[is_renamed]]),
         next_number=next_number,
         notes=notes,

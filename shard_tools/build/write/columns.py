@@ -6,7 +6,7 @@ written, a hidden column has its hash.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,13 @@ from shard_tools.build.write.spool import Record
 from shard_tools.build.write.survey import Survey
 from shard_tools.tables.column_kinds import ColumnType, to_array
 from wdsloader.dataset.format.column_types import common_type, told_type
-from wdsloader.dataset.format.hashes import name_hash
+from wdsloader.dataset.format.columns import LAST_INPUT
+from wdsloader.dataset.format.hashes import value_hashes
+from wdsloader.dataset.select.prompts import has_mended_prompts
 from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.files import members_of
 from wdsloader.dataset.versions.fingerprints import identity_columns
 from wdsloader.storage import Storage
-
-_LAST_INPUT = "wds:input:"  # and the column's name
 
 
 class ColumnChange(NamedTuple):
@@ -73,7 +74,7 @@ def changed_columns(
     """`entries` are the rows of the samples at `places`."""
     of_members = [*identity_columns(table, "_path"), *identity_columns(table, "_hash")]
     columns = dict.fromkeys(of_members, ColumnType(pa.string())) | dict(columns)
-    noted = {name: table.hashes(storage, places, _LAST_INPUT + name) for name in columns}
+    noted = {name: table.hashes(storage, places, LAST_INPUT + name) for name in columns}
     changes = []
     for positions, _, index, rows in table.indexed(storage, places):
         arrays = column_arrays(list(survey.records(entries[positions])), columns)
@@ -82,10 +83,10 @@ def changed_columns(
             last = noted[name][positions]
             if not last.any() and values.equals(_flat(built)):
                 continue
-            now = _hashes(values)
-            changed = np.flatnonzero(now != np.where(last != 0, last, _hashes(built)))
+            now = value_hashes(values)
+            changed = np.flatnonzero(now != np.where(last != 0, last, value_hashes(built)))
             if len(changed):
-                own = {name: values.take(changed), _LAST_INPUT + name: pa.array(now[changed])}
+                own = {name: values.take(changed), LAST_INPUT + name: pa.array(now[changed])}
                 changes.append(ColumnChange(places[positions][changed], own))
     return changes
 
@@ -94,12 +95,22 @@ def _flat(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
 
-def _hashes(values: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    return np.array([name_hash(_as_text(value)) for value in values.to_pylist()], np.uint64)
-
-
-def _as_text(value: Any) -> str:
-    """The same for 2 and 2.0, since one fraction in the input changes a whole column's type."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return "" if value is None else f"={value}"
+def outdated_prompts(
+    storage: Storage, table: Table, survey: Survey, entries: np.ndarray, places: np.ndarray
+) -> list[ColumnChange]:
+    """A prompt that has changed in the input is newer than the one that `annotate` mended."""
+    if not (len(places) and has_mended_prompts(storage, table)):
+        return []
+    prompts = table.read_columns(storage, places, ["prompt"])["prompt"]
+    mended = np.flatnonzero(np.asarray(prompts.is_valid()))
+    stored = members_of(storage, table, places[mended])
+    outdated = []
+    for at, record, members in zip(mended, survey.records(entries[mended]), stored, strict=True):
+        new = next((one for one in record.members if one.suffix == "txt"), None)
+        if new and "txt" in members:
+            old = members["txt"].member
+            if old.length != new.length or old.checksum not in (0, new.checksum):
+                outdated.append(at)
+    if not outdated:
+        return []
+    return [ColumnChange(places[outdated], {"prompt": pa.nulls(len(outdated), prompts.type)})]

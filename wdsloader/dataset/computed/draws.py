@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from wdsloader.dataset.computed.provenance import Provenance
+from wdsloader.dataset.select.prompts import takes_mended_prompts
 from wdsloader.dataset.table import Table
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field
@@ -44,9 +45,10 @@ def _check_same_columns(
     for name, encoded in provenance.input_fields().items():
         if encoded.kind != "text" or name not in fields:
             continue
-        for column in (
-            set(fields[name].columns).intersection(table.columns).difference(encoded.columns)
-        ):
+        followed = set(encoded.columns)
+        if takes_mended_prompts({name: encoded}):
+            followed.add("prompt")
+        for column in set(fields[name].columns).intersection(table.columns) - followed:
             raise DataError(
                 f"{label}: its embeddings are of {encoded.member!r}, but {name!r} reads the column "
                 f"{column!r}. Run `precompute` with that field, or give it another name here."

@@ -18,6 +18,7 @@ from wdsloader.dataset.computed.stamps import (
 from wdsloader.dataset.format.columns import KEY_HASH, LIVE, REVISION, STATUS
 from wdsloader.dataset.join import JoinedSets
 from wdsloader.dataset.resolve.paths import locate_each, together
+from wdsloader.dataset.select.prompts import takes_mended_prompts, with_mended_prompts
 from wdsloader.dataset.select.where import parse_where
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.snapshot import Snapshot
@@ -43,7 +44,7 @@ def columns_in_use(shards: Shards, fields: Mapping[str, Field], *, training: boo
     columns |= {one.column.removeprefix("column:") for one in parse_where(shards.where)}
     if training:
         columns.add("split")
-    if shards.fields is None:
+    if takes_mended_prompts(fields):
         columns.add("prompt")
     return columns
 
@@ -54,6 +55,7 @@ def check_fresh(
     """`columns` are those that the reader uses. A set that `is_pinned` is read as it once was."""
     problems = Problems()
     with_prompt = [one for one in table.sets if _has_prompt(one)]
+    origins: dict[str, Table] = {}  # by lineage. Joined sets must fit one copy of their origin.
     for own in table.sets:
         used = set(columns) if own is table else set(columns).difference(_own_columns(table))
         shows_prompt = reads_prompt and any(own is one for one in with_prompt[-1:])
@@ -63,6 +65,8 @@ def check_fresh(
                 copies = Copies(used, shows_prompt, samples=origin is None)
                 if origin is None and not (is_pinned and own is table):
                     origin = _origin_on_storage(storage, snapshot, provenance)
+                    if origin is not None and not (provenance.pinned or provenance.join):
+                        origin = origins.setdefault(provenance.lineage, origin)
                 with problems.noting():
                     if origin is not None:
                         _check_set(storage, snapshot, provenance, origin, copies)
@@ -130,7 +134,8 @@ def _check_set(
     results = Table.of(storage, snapshot.folder, snapshot.manifest)
     if _has_same_tables(provenance, origin, watched) and not _outlives(storage, results, origin):
         return  # Samples were taken down, and their results with them.
-    inputs = Inputs(storage, origin, provenance.input_fields(), provenance.read_columns)
+    fields = with_mended_prompts(storage, origin, provenance.input_fields())
+    inputs = Inputs(storage, origin, fields, provenance.read_columns)
     _, status, found = compare_results(results, provenance, inputs)
     is_live = status == LIVE
     counts = {
@@ -151,8 +156,11 @@ def _check_set(
 
 
 def _read_columns(provenance: Provenance) -> set[str]:
-    fields = provenance.input_fields().values()
-    return {*provenance.read_columns, *(name for field in fields for name in field.columns)}
+    fields = provenance.input_fields()
+    names = {name for field in fields.values() for name in field.columns}
+    if takes_mended_prompts(fields):
+        names.add("prompt")
+    return {*provenance.read_columns, *names}
 
 
 def _outlives(storage: Storage, results: Table, origin: Table) -> bool:

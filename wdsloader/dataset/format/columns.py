@@ -12,6 +12,8 @@ HIDDEN_TEXT = "wds:text"  # starts the names of those that may hold a user's tex
 KEY_HASH = "wds:key"  # It outlives the key, so that a purged sample's key is never given again.
 CONTENT = "wds:content"  # null where the members have no checksums
 REVISION = "wds:revision"  # null until the row's members are replaced
+# With a column's name: the hash of its last value in the input, where the index hasn't that value.
+LAST_INPUT = "wds:input:"
 
 STATUS = "wds:status"
 LIVE = 0

@@ -5,6 +5,7 @@ Each is a uint64 other than 0, which stands for "not known".
 
 import struct
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,17 @@ def name_hashes(texts: pa.Array | pa.ChunkedArray | Iterable[str | None]) -> np.
     names = texts.cast(pa.large_binary()).fill_null(b"").to_numpy(zero_copy_only=False)
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(names))
     return np.maximum(hashes, np.uint64(1)) * np.asarray(texts.is_valid())
+
+
+def value_hashes(values: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return np.array([name_hash(_as_text(value)) for value in values.to_pylist()], np.uint64)
+
+
+def _as_text(value: Any) -> str:
+    """The same for 2 and 2.0, since one fraction in the input changes a whole column's type."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None else f"={value}"
 
 
 def content_hash(members: Iterable[Member]) -> int:

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from wdsloader.dataset.select.fields import MENDED_PROMPT, is_present
+from wdsloader.dataset.select.fields import is_present
 from wdsloader.dataset.table import Table
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field, Layout
@@ -38,7 +38,7 @@ def check_spelling(sets: Sequence[_SetWithFields]) -> None:
 
 def _check_column(name: str, field: Field, columns: Sequence[str]) -> None:
     """A column may be yet to come, unless its name is nearly that of another."""
-    if set(field.columns) & set(columns) or field.member == MENDED_PROMPT:
+    if set(field.columns) & set(columns):
         return
     if near := _nearest(field.columns[0], columns):
         raise DataError(
