@@ -365,3 +365,23 @@ def test_the_results_may_go_to_an_object_store(data, s3_server):  # noqa: F811
     for rank in range(2):
         assert len(encoded(data, "s3://latents/a", rank=rank, world_size=2, **options)) == 6
     assert len(list(wl.read("s3://latents/a", **options))) == 12
+
+
+def test_results_find_their_origin_through_any_link(data, tmp_path):
+    (real := tmp_path / "far/away/latents").mkdir(parents=True)
+    (link := tmp_path / "link").symlink_to(real)
+    encoded(data, link)
+    shard_tools.build(rows(range(11)), data, overwrite=True, workers=1)
+    for place in (link, real):
+        with pytest.raises(wl.DataError, match="1 left the set"):
+            wl.Loader(place, batch_size=1)
+
+
+def test_results_of_two_copies_that_have_grown_apart_are_not_joined(data, out, tmp_path):
+    shutil.copytree(data, copy := tmp_path / "copy")
+    for folder, row in zip((data, copy), rows([20, 21]), strict=True):
+        shard_tools.build([row | {"key": "new"}], folder, append=True, workers=1)
+    encoded(data, out, fields=PICTURES)
+    encoded(copy, text := tmp_path / "text", text_encoder, fields=TEXT)
+    with pytest.raises(wl.DataError, match="1 changed"):
+        wl.Loader(wl.Shards(out, join=[text]), fields=PICTURES | {"emb": "t5"}, batch_size=1)

@@ -95,7 +95,7 @@ def relative(folder: str, place: str) -> str:
     if place.startswith(_UNNAMED):
         return _UNNAMED
     if not (is_remote(folder) or is_remote(place)):
-        return os.path.relpath(place, folder)
+        return os.path.relpath(_real(place), _real(folder))
     start, end = urlsplit(folder), urlsplit(place)
     if is_remote(place) and start[:2] == end[:2] and not (start.query or end.query):
         return posixpath.relpath(end.path or "/", start.path or "/")
@@ -106,9 +106,16 @@ def resolved(folder: str, place: str) -> str:
     if is_remote(place) or os.path.isabs(place):
         return place
     if not is_remote(folder):
-        return os.path.normpath(os.path.join(folder, place))
+        return os.path.normpath(os.path.join(_real(folder), place))
     start = urlsplit(folder)
     return start._replace(path=posixpath.normpath(f"{start.path}/{place}")).geturl()
+
+
+def _real(place: str) -> str:
+    """The same through any link to a folder. A linked tar stays, since its index lies beside it."""
+    if os.path.isdir(place):
+        return os.path.realpath(place)
+    return os.path.join(os.path.realpath(os.path.dirname(place)), os.path.basename(place))
 
 
 def describe_tables(manifest: Manifest, like: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import COMPUTED, OWN_FOLDER, read_newest
 from wdsloader.dataset.versions.purge import purge
 from wdsloader.errors import DataError
-from wdsloader.storage import Storage, is_remote, join, redact
+from wdsloader.storage import Storage, join, redact
 from wdsloader.storage.urls import origin as server_of
 from wdsloader.storage.urls import scheme
 
@@ -49,7 +49,7 @@ class Followed(NamedTuple):
 
 def register_computed(storage: Storage, origin: str, folder: str, source: str) -> None:
     """`source` is that of the manifest in `folder`. A read-only origin is left alone."""
-    places = list(dict.fromkeys([relative(_real(origin), _real(folder)), redact(folder)]))
+    places = list(dict.fromkeys([relative(origin, folder), redact(folder)]))
     name = hashlib.sha256(os.fsencode(places[0])).hexdigest()[:16]
     url = join(origin, f"{COMPUTED}/{name}.json")
     data = json.dumps({"places": places, "source": source}).encode()
@@ -75,15 +75,11 @@ def registered_sets(storage: Storage, origin: str) -> list[Registered]:
         if url.endswith(".json") and (data := storage.read_file(url, 2**16)):
             try:
                 stored = json.loads(data)
-                places = [resolved(_real(origin), place) for place in stored["places"]]
+                places = [resolved(origin, place) for place in stored["places"]]
                 found.append(Registered(url, list(dict.fromkeys(places)), stored["source"]))
             except (ValueError, LookupError, TypeError):
                 raise DataError(f"{redact(url)}: it is damaged. Delete it.") from None
     return found
-
-
-def _real(folder: str) -> str:
-    return folder if is_remote(folder) else os.path.realpath(folder)
 
 
 def pass_on(storage: Storage, origin: str, *, erase: bool) -> list[Followed]:
