@@ -128,3 +128,15 @@ def test_unfit_pairs_are_not_planned_and_count_towards_the_limit_at_the_start(tm
         wl.Loader(tar, batch_size=2)
     batches = list(wl.Loader(tar, batch_size=2, max_errors=6))
     assert len(batches) == 7 and sorted(map(int, valid_keys(batches))) == list(range(6, 20))
+
+
+@pytest.mark.parametrize(("fit", "counts"), [("stretch", (1, 0)), ("crop", (0, 1))])
+def test_stats_count_the_pairs_that_were_made_to_fit(tmp_path, fit, counts):
+    members = {
+        f"{n}.{side}.png": image_bytes(noise(40, 40)) for n in "01" for side in ("src", "tgt")
+    }
+    members["1.tgt.png"] = image_bytes(noise(40, 60))
+    fields = {"source": "src", "target": wl.Field("tgt", fit=fit)}
+    loader = wl.Loader(write_tar(tmp_path / "a.tar", members), fields=fields, batch_size=3)
+    list(loader)
+    assert (loader.stats()["stretched"], loader.stats()["cropped"]) == counts

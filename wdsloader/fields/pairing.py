@@ -43,6 +43,8 @@ class Pairing:
     frames: np.ndarray  # 0 if the sample has no picture
     seconds: np.ndarray
     unfit: np.ndarray  # bool; `fault` says why
+    stretched: np.ndarray  # bool: whether `fit` stretches a picture of another aspect ratio
+    cropped: np.ndarray  # or crops one
     boxes: Mapping[str, np.ndarray]  # by field, (n, slots, 4): the part of each that is drawn
     by_time: Mapping[str, np.ndarray]  # by field, (n, slots); false for frame by frame
     _columns: Sequence[_Column]
@@ -112,7 +114,7 @@ def pair_samples(
     has_picture = (extents[:, ~is_mask, 2] > 0).any(axis=1)
     extents[~has_picture] = 0
 
-    size, boxes, mismatches = _pair_in_space(columns, extents, drift)
+    size, boxes, mismatches, differs = _pair_in_space(columns, extents, drift)
     frames, seconds, by_time, is_out_of_time = _pair_in_time(columns, extents)
     mismatches[is_out_of_time & (mismatches == Mismatch.NONE)] = Mismatch.TIMING
     return Pairing(
@@ -121,6 +123,8 @@ def pair_samples(
         frames=frames * has_picture,
         seconds=seconds,
         unfit=mismatches.max(axis=1) > 0,
+        stretched=differs[:, [column.fit == "stretch" for column in columns]].any(axis=1),
+        cropped=differs[:, [column.fit == "crop" for column in columns]].any(axis=1),
         boxes={name: boxes[:, own] for name, own in places.items()},
         by_time={name: by_time[:, own] for name, own in places.items()},
         _columns=columns,
@@ -143,8 +147,10 @@ def _settings(fields: Mapping[str, Field]) -> dict[str, _Column]:
 
 def _pair_in_space(
     columns: Sequence[_Column], extents: np.ndarray, drift: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The size that all pictures show, each one's box, and each one's `Mismatch`."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The size that all pictures show. Then each one's box, its `Mismatch`, and whether its aspect
+    ratio differs from the source's.
+    """
     is_present = extents[..., 2] > 0
     first = is_present.argmax(axis=1)
     source = np.maximum(extents[np.arange(len(extents)), first, :2], 1)
@@ -153,7 +159,7 @@ def _pair_in_space(
     mismatches = np.where(differs, Mismatch.ASPECT, Mismatch.NONE).astype(np.int8)
     footprints = np.broadcast_to(np.array(WHOLE, np.float64), (*is_present.shape, 4))
     if not any(column.fit for column in columns):
-        return source.astype(np.int64), footprints, mismatches
+        return source.astype(np.int64), footprints, mismatches, differs
 
     footprints = footprints.copy()
     for place, column in enumerate(columns):
@@ -174,7 +180,7 @@ def _pair_in_space(
     size, box = pairs.overlap(footprints, source)
     is_moved = (footprints != WHOLE).any(axis=2)
     mismatches[is_moved & (size[:, :1] == 0)] = Mismatch.NO_OVERLAP
-    return size, pairs.boxes_showing(box, footprints), mismatches
+    return size, pairs.boxes_showing(box, footprints), mismatches, differs
 
 
 def _lies_on_target(mask: _Column, size: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -41,6 +41,7 @@ def plan_table(
     for name, field in reading.fields.items():
         kind_of(field).plan(name, table)
     if pairing:
+        rows["stretched"], rows["cropped"] = pairing.stretched, pairing.cropped
         for name, boxes in pairing.boxes.items():
             table.pictures[name]["box"] = boxes
             table.pictures[name]["by_time"] = pairing.by_time[name]

@@ -71,13 +71,13 @@ PICTURE = np.dtype(
 # A sample. `draws` is the key of its random choices, and `turn` picks its variant and caption. A
 # row that has `failed` is not read, and its `skip` says why. A `filler` only keeps the batch's
 # shape, so its failure is no error. `size` is the F, H and W of its content, and `canvas` adds the
-# padding that its geometry asks for.
+# padding that its geometry asks for. `stretched` and `cropped` are as in `Pairing`.
 ROW = np.dtype(
     [
         ("dataset", "i8"), ("key", "O"), ("shard", "O"), ("draws", "u8"), ("turn", "i8"),
         ("filler", "?"), ("failed", "?"), ("skip", "O"), ("geometry", "O"), ("size", "i8", 3),
         ("canvas", "i8", 3), ("original", "i8", 2), ("resized", "i8", 2), ("crop", "i8", 2),
-        ("flip", "?"), ("place", "i8"), ("pass", "i8"),
+        ("flip", "?"), ("stretched", "?"), ("cropped", "?"), ("place", "i8"), ("pass", "i8"),
     ],
     align=True,
 )  # fmt: skip

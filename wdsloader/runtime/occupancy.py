@@ -1,4 +1,4 @@
-"""How many tokens a batch has, and how much of it is padding."""
+"""How many tokens a batch has, how much of it is padding, and how many pairs were made to fit."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,16 +19,19 @@ class Usage(NamedTuple):
     content: int = 0
     padded: int = 0
     tokens: int = 0
+    stretched: int = 0
+    cropped: int = 0
 
 
 def measure_usage(rows: BatchRows, columns: Mapping[str, BatchColumn]) -> tuple[Usage, np.ndarray]:
     """Also gives each row's tokens, which are 0 for a filler."""
     recipe, valid = rows.recipe, len(rows) - len(rows.invalid)
+    fitted = [int(rows.table.rows[how][rows.valid].sum()) for how in ("stretched", "cropped")]
     if recipe.tokens:
         tokens, room = _counted([columns[name] for name in recipe.tokens], recipe.token_size)
         tokens *= rows.valid
         total = int(tokens.sum())
-        return Usage(total, total if recipe.pack else valid * room, total), tokens
+        return Usage(total, total if recipe.pack else valid * room, total, *fitted), tokens
     sizes = rows.sizes()
     tokens = cells(*sizes.T, cell=recipe.token_size) * rows.valid
     leading = [columns[name] for name in rows.readings[0].leading]
@@ -36,7 +39,7 @@ def measure_usage(rows: BatchRows, columns: Mapping[str, BatchColumn]) -> tuple[
         content, room = _counted(leading, _CELL)
     else:
         content, room = sizes.prod(axis=1), math.prod(rows.shape)
-    return Usage(int(content @ rows.valid), valid * room, int(tokens.sum())), tokens
+    return Usage(int(content @ rows.valid), valid * room, int(tokens.sum()), *fitted), tokens
 
 
 def _counted(columns: Sequence[BatchColumn], cell: Sequence[int]) -> tuple[Any, int]:

@@ -23,6 +23,8 @@ class Tally:
     content: int = 0
     padded: int = 0
     tokens: int = 0
+    stretched: int = 0
+    cropped: int = 0
     bytes_read: int = 0
     wait_seconds: float = 0.0
     samples: Counter[str] = field(default_factory=Counter)  # by data set
@@ -36,6 +38,8 @@ class Tally:
         self.content += other.content
         self.padded += other.padded
         self.tokens += other.tokens
+        self.stretched += other.stretched
+        self.cropped += other.cropped
         self.bytes_read += other.bytes_read
         self.wait_seconds += other.wait_seconds
         for name in ("samples", "skips", "seconds"):
@@ -53,6 +57,8 @@ class Tally:
             "skips": dict(self.skips),
             "mix": {name: count / samples for name, count in self.samples.items()},
             "padding": 1 - self.content / self.padded if self.padded else 0.0,
+            "stretched": self.stretched,
+            "cropped": self.cropped,
             "tokens": self.tokens,
             "bytes_read": self.bytes_read,
             "wait_seconds": self.wait_seconds,
