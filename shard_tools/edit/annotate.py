@@ -16,7 +16,7 @@ from shard_tools.inspect.opening import shape_fields, stored_indexes
 from shard_tools.inspect.prompts import StoredPrompts
 from shard_tools.tables.column_kinds import TwoReadings, column_types, is_scalar, kind_of, to_array
 from shard_tools.tables.formats import plain_name
-from shard_tools.tables.listings import ABSENT, Listing, Source
+from shard_tools.tables.listings import ABSENT, SampleList, Source
 from wdsloader import DataError
 from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.columns import LIVE, is_hidden
@@ -78,7 +78,7 @@ def annotate(
     """
     storage = Storage(storage_options)
     whole = _open(storage, data)
-    job = _Annotation(storage, Listing(storage, table, key, [on], bare=False), on, columns)
+    job = _Annotation(storage, SampleList(storage, table, key, [on], bare=False), on, columns)
     results = [] if len(whole.snapshots) == 1 else [job.plan(whole)[0]]
     for snapshot in whole.snapshots:
         shards = [shard for shard in whole.shards if shard.snapshot is snapshot]
@@ -143,7 +143,7 @@ class _Annotation:
     """A user's table, with a type for each column that is to be copied."""
 
     def __init__(
-        self, storage: Storage, listing: Listing, on: str, columns: Sequence[str] | None
+        self, storage: Storage, listing: SampleList, on: str, columns: Sequence[str] | None
     ) -> None:
         self._storage, self.listing, self._on = storage, listing, on
         self._asked = {plain_name(name) for name in columns or ()}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shard_tools.cli.console import track
-from shard_tools.tables.listings import ABSENT, Listing
+from shard_tools.tables.listings import ABSENT, SampleList
 from wdsloader import DataError
 from wdsloader.dataset.format.columns import PURGED
 from wdsloader.dataset.format.editor import grouped
@@ -43,7 +43,7 @@ class Matches(NamedTuple):
     def take(self, chosen: np.ndarray) -> "Matches":
         return Matches(*(column[chosen] for column in self))
 
-    def unmatched(self, listing: Listing) -> list[str]:
+    def unmatched(self, listing: SampleList) -> list[str]:
         rows = np.setdiff1d(np.arange(len(listing.names)), self.name).tolist()
         return list(dict.fromkeys(listing.names[row].text for row in rows))
 
@@ -64,7 +64,7 @@ class Matches(NamedTuple):
 def find_samples(
     storage: Storage,
     table: Table,
-    listing: Listing,
+    listing: SampleList,
     on: Sequence[str],
     *,
     is_takedown: bool = False,
@@ -95,7 +95,7 @@ def find_samples(
 
 
 def _search(
-    storage: Storage, table: Table, listing: Listing, column: str
+    storage: Storage, table: Table, listing: SampleList, column: str
 ) -> Iterator[tuple[int, int, int, bool]]:
     names: dict[str, list[int]] = defaultdict(list)
     for number, name in enumerate(listing.names):
@@ -130,7 +130,7 @@ def tombstone_entries(storage: Storage, table: Table) -> Iterator[tuple[int, int
 
 
 def _are_in_named_shard(
-    storage: Storage, table: Table, listing: Listing, places: np.ndarray, names: np.ndarray
+    storage: Storage, table: Table, listing: SampleList, places: np.ndarray, names: np.ndarray
 ) -> np.ndarray:
     """A table's column `shard` tells apart samples that have one key."""
     if not any(name.shard for name in listing.names):
@@ -156,13 +156,13 @@ def _closeness(url: str, named: str) -> int:
     return int(file_name(named) == file_name(url))  # The set may have been moved.
 
 
-def proof_columns(table: Table, listing: Listing) -> list[str]:
+def proof_columns(table: Table, listing: SampleList) -> list[str]:
     """Those of both the set and the listing that show which sample a row is about."""
     return [name for name in _PROOFS if name in listing.columns and name in table.columns]
 
 
 def check_same_samples(
-    storage: Storage, table: Table, listing: Listing, matches: Matches, proofs: Sequence[str]
+    storage: Storage, table: Table, listing: SampleList, matches: Matches, proofs: Sequence[str]
 ) -> None:
     """Refuse keys that were taken from another build, where they named other samples."""
     is_proven = False
@@ -189,7 +189,7 @@ def check_same_samples(
         )
 
 
-def _predates_keys(storage: Storage, table: Table, listing: Listing, matches: Matches) -> bool:
+def _predates_keys(storage: Storage, table: Table, listing: SampleList, matches: Matches) -> bool:
     shards = [table.shards[n] for n in np.unique(table.locate(matches.place)[0]).tolist()]
     snapshots = {
         shard.snapshot for shard in shards if shard.record.numbered and shard.snapshot.folder

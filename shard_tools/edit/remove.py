@@ -12,7 +12,7 @@ from shard_tools.build.write.tab_manifest import write_tab_manifest
 from shard_tools.cli.console import counted
 from shard_tools.edit.changing import change, set_folder
 from shard_tools.edit.matching import Matches, check_same_samples, find_samples, proof_columns
-from shard_tools.tables.listings import Listing, Source
+from shard_tools.tables.listings import SampleList, Source
 from wdsloader import DataError
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.manifest import Manifest
@@ -80,7 +80,7 @@ def remove(
     for place in forget:
         forget_computed(storage, folder, absolute(place))
     if keys is not None:
-        listing = Listing(storage, keys, key, columns, bare=True)
+        listing = SampleList(storage, keys, key, columns, bare=True)
         removal = _Removal(storage, listing, columns, all_matches, allow_unmatched)
         result, _ = change(storage, folder, "remove", removal.apply)
     followed = pass_on(storage, folder, erase=False)  # at once, since a purge may take hours
@@ -105,7 +105,7 @@ def remove(
 @dataclass
 class _Removal:
     storage: Storage
-    listing: Listing
+    listing: SampleList
     on: list[str]
     all_matches: bool
     allow_unmatched: bool

@@ -36,7 +36,7 @@ class ListedName(NamedTuple):
     shard: str = ""  # a tar, for data sets that repeat their keys
 
 
-class Listing:
+class SampleList:
     """`names` says which sample each row is about, and `columns` has the rows' other values.
 
     The names stand in the column `key`, or else in one that is called like one of `on`.

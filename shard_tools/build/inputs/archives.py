@@ -69,7 +69,7 @@ class Archive(NamedTuple):
         return [join(self.root, part) for part in self.parts]
 
 
-class Entry(NamedTuple):
+class ArchivedFile(NamedTuple):
     """A file in an archive. `chunks` can be read only until the next entry is asked for."""
 
     name: str
@@ -97,7 +97,7 @@ def find_archives(root: str, names: Iterable[str]) -> list[Archive]:
     ]
 
 
-def entries(storage: Storage, archive: Archive) -> Iterator[Entry]:
+def entries(storage: Storage, archive: Archive) -> Iterator[ArchivedFile]:
     """Each file, in stored order. Names are only ever looked up: nothing is written under them."""
     _check_parts(archive)
     with _damage_reported(archive), _Joined(storage, archive.urls) as joined:
@@ -165,7 +165,7 @@ def _chunks(open: Callable[[Any], Any], member: Any) -> Iterator[bytes]:
 
 def _zip_entries(
     archive: Archive, file: IO[bytes], check: Callable[[int], None]
-) -> Iterator[Entry]:
+) -> Iterator[ArchivedFile]:
     with zipfile.ZipFile(file) as zip:
         members = [member for member in zip.infolist() if not member.is_dir()]
         check(sum(member.file_size for member in members))
@@ -175,12 +175,12 @@ def _zip_entries(
             name = member.filename
             if not member.flag_bits & 0x800:  # Unix tools write UTF-8 without saying so.
                 name = name.encode("cp437", "replace").decode(errors="replace")
-            yield Entry(name, member.file_size, partial(_chunks, zip.open, member))
+            yield ArchivedFile(name, member.file_size, partial(_chunks, zip.open, member))
 
 
 def _tar_entries(
     label: str, file: Any, plain: "_Joined | None", check: Callable[[int], None]
-) -> Iterator[Entry]:
+) -> Iterator[ArchivedFile]:
     with tarfile.open(fileobj=file, mode="r:", errors="replace") as tar:
         total = 0
         while member := tar.next():
@@ -189,11 +189,13 @@ def _tar_entries(
             chunks = partial(_chunks, tar.extractfile, member)
             if member.islnk() or member.issym():
                 folder = posixpath.dirname(member.name) if member.issym() else ""
-                yield Entry(member.name, 0, chunks, link=posixpath.join(folder, member.linkname))
+                yield ArchivedFile(
+                    member.name, 0, chunks, link=posixpath.join(folder, member.linkname)
+                )
             elif member.isfile():
                 part = plain.part(member.offset_data, member.size) if plain else None
                 place = None if member.issparse() else part
-                yield Entry(member.name, member.size, chunks, place, passing=not place)
+                yield ArchivedFile(member.name, member.size, chunks, place, passing=not place)
         # tarfile takes a missing or broken header for the end.
         if plain:
             file.seek(tar.offset)

@@ -48,7 +48,7 @@ class Copy(NamedTuple):
 
 
 @dataclass
-class Wanted:
+class WantedPaths:
     """Tells the members of a compressed archive that a path may mean, so that it is read once."""
 
     whole: np.ndarray = field(repr=False)  # sorted hashes of the paths
@@ -56,7 +56,7 @@ class Wanted:
     digest: str
 
     @classmethod
-    def of(cls, texts: Sequence[str]) -> "Wanted":
+    def of(cls, texts: Sequence[str]) -> "WantedPaths":
         whole = np.unique(_hashes(texts))
         endings = np.unique(_hashes(ending for text in texts for ending in _endings(text)))
         return cls(whole, endings, hashlib.sha256(whole.tobytes()).hexdigest())
@@ -175,7 +175,7 @@ class Finder:
     def _read(self, archives: Sequence[Archive], is_input: bool) -> None:
         wanted = None
         if not is_input:
-            wanted = Wanted.of([text for texts in self._left.values() for text in texts])
+            wanted = WantedPaths.of([text for texts in self._left.values() for text in texts])
         try:
             lists = list(self._unpack([Unpacking(archive, wanted) for archive in archives]))
         except DataError as error:

@@ -14,7 +14,7 @@ from shard_tools.build.draft import Choices, FileName
 from shard_tools.build.inputs.frames import find_clips, is_series, numbered_folders
 from shard_tools.build.inputs.matching import (
     Lookup,
-    Match,
+    PatternMatch,
     listed_name,
     match_patterns,
     pattern_regex,
@@ -245,7 +245,7 @@ class Folder:
             values["split"] = split
             self._held_out.add(values["{stem}"])
 
-    def _row(self, key: str, lead: Match, lookups: Mapping[str, Lookup]) -> Row:
+    def _row(self, key: str, lead: PatternMatch, lookups: Mapping[str, Lookup]) -> Row:
         values: dict[str, Any] = {"{stem}": key}
         for selector, lookup in lookups.items():
             found = lookup.find(lead)

@@ -16,7 +16,7 @@ from shard_tools.build.inputs.paths import Renaming, Roots
 from shard_tools.build.inputs.recognition import Recognised, Recogniser
 from shard_tools.build.inputs.samples import SampleReader, Samples
 from shard_tools.build.inputs.stream import Stream
-from shard_tools.build.inputs.tables import FIRST_ROWS, Table, in_pieces
+from shard_tools.build.inputs.tables import FIRST_ROWS, InputTable, in_pieces
 from shard_tools.build.inputs.tars import side_table, tar_pieces
 from shard_tools.build.inputs.unpacking import Unpacking, tidy, unpack
 from shard_tools.build.mapping import BY_PATH, split_of_files
@@ -214,7 +214,7 @@ class Input:
         return (Job(piece, roots, reusable=False) for piece in in_pieces(drafts, self.choices))
 
 
-def _check_alike(tables: list[Table]) -> None:
+def _check_alike(tables: list[InputTable]) -> None:
     """A folder's tables are taken together only if they are parts of one."""
     kinds: dict[tuple[str | None, ...], list[str]] = defaultdict(list)
     for table in tables:

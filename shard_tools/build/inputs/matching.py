@@ -15,7 +15,7 @@ _SLOTS = {"stem": ".+", "folder": ".+", "n": r"\d+"}
 _ANY_PICTURE = "|".join(ending for ending, kind in FILE_KINDS.items() if kind in PICTURES)
 
 
-class Match(NamedTuple):
+class PatternMatch(NamedTuple):
     """`slots` always has `stem`, with the folder in front, and `folder`."""
 
     path: str
@@ -51,10 +51,12 @@ def pattern_regex(pattern: str, extensions: str = r"\w+") -> re.Pattern[str]:
     return re.compile("".join(parts), re.DOTALL)
 
 
-def match_patterns(patterns: Iterable[str], paths: Collection[str]) -> dict[str, list[Match]]:
+def match_patterns(
+    patterns: Iterable[str], paths: Collection[str]
+) -> dict[str, list[PatternMatch]]:
     """A file goes to the pattern that says most of its name, so `{stem}.*` leaves `a_src.png` to
     `{stem}_src.*`. The ending `.*` means any picture or clip or, failing those, any file."""
-    matches: dict[str, list[Match]] = {}
+    matches: dict[str, list[PatternMatch]] = {}
     claimed: dict[str, int] = {}
     for pattern in sorted(patterns, key=_literal_length, reverse=True):
         length = _literal_length(pattern)
@@ -65,7 +67,7 @@ def match_patterns(patterns: Iterable[str], paths: Collection[str]) -> dict[str,
     return matches
 
 
-def _matching(regex: re.Pattern[str], paths: Collection[str]) -> list[Match]:
+def _matching(regex: re.Pattern[str], paths: Collection[str]) -> list[PatternMatch]:
     matches = []
     for found in filter(None, map(regex.fullmatch, paths)):
         slots = found.groupdict()
@@ -73,7 +75,7 @@ def _matching(regex: re.Pattern[str], paths: Collection[str]) -> list[Match]:
             slots["stem"] = f"{slots['folder']}/{slots['stem']}"
         stem = slots.setdefault("stem", found[0].rpartition(".")[0])
         slots.setdefault("folder", stem.rpartition("/")[0])
-        matches.append(Match(found[0], slots))
+        matches.append(PatternMatch(found[0], slots))
     return matches
 
 
@@ -85,7 +87,7 @@ class Lookup:
     """The files of one selector, by the slots that they share with the rows."""
 
     def __init__(
-        self, patterns: list[str], slots: set[str], matches: Mapping[str, list[Match]]
+        self, patterns: list[str], slots: set[str], matches: Mapping[str, list[PatternMatch]]
     ) -> None:
         self._indexes = []
         for pattern in patterns:
@@ -97,8 +99,8 @@ class Lookup:
                 own.sort(key=lambda match: natural_order(match.path))
             self._indexes.append((shared, index))
 
-    def find(self, lead: Match) -> list[Match]:
-        found: list[Match] = []
+    def find(self, lead: PatternMatch) -> list[PatternMatch]:
+        found: list[PatternMatch] = []
         for shared, index in self._indexes:
             found += index.get(lead.key(shared), ())
         return found

@@ -15,7 +15,7 @@ from shard_tools.build.inputs.archives import Archive, entries, find_archives, i
 from shard_tools.build.inputs.folders import Folder
 from shard_tools.build.inputs.listing import Listing, for_training, is_bookkeeping, is_hidden
 from shard_tools.build.inputs.stream import Tree
-from shard_tools.build.inputs.tables import Table
+from shard_tools.build.inputs.tables import InputTable
 from shard_tools.build.inputs.tars import Tars, energon_tars, side_table
 from shard_tools.build.inputs.unpacking import Unpack, mount
 from shard_tools.build.mapping import BY_PATH
@@ -49,7 +49,7 @@ class Recognised:
     """One of three: `tables`, `tars` or a `folder`. `tree` is where they were found, if they were
     not named. `is_packed` says that the user named its archives, and not the folder they lie in."""
 
-    tables: list[Table] = field(default_factory=list)
+    tables: list[InputTable] = field(default_factory=list)
     tars: Tars | None = None
     folder: Folder | None = None
     tree: Tree | None = None
@@ -94,9 +94,9 @@ class Recogniser:
             names = " and ".join(sorted({split or "train" for split in splits.values()}))
             raise Unclear(f"the input mixes the splits {names}", fixes)
 
-    def _table(self, url: str) -> Table:
+    def _table(self, url: str) -> InputTable:
         split = split_of("/".join(redact(url).split("/")[-2:]), by_file_name=True)
-        return Table([url], parent(url), "", self._choices, self._storage, split)
+        return InputTable([url], parent(url), "", self._choices, self._storage, split)
 
     def _place(self, place: str) -> Recognised:
         if place.startswith("pipe:") or self._is_manifest(place):
@@ -183,7 +183,7 @@ class Recogniser:
         tree = Tree(root, names, self._output, archives, parts)
         return self._tables_or_folder(tree, self._tables(tree))
 
-    def _tables_or_folder(self, tree: Tree, tables: list[Table]) -> Recognised:
+    def _tables_or_folder(self, tree: Tree, tables: list[InputTable]) -> Recognised:
         """Tables that name files win, unless they name one picture of each sample, and the
         folder has more of its roles."""
         kinds = set(map(file_kind, tree.names))
@@ -203,7 +203,7 @@ class Recogniser:
                 return Recognised(tables, tree=tree)
         return Recognised(folder=folder, tree=own)
 
-    def _tables(self, tree: Tree, *, of_files: bool = True) -> list[Table]:
+    def _tables(self, tree: Tree, *, of_files: bool = True) -> list[InputTable]:
         """The tables that name or hold files; or, if not `of_files`, those that have prompts."""
         described = {_stem(n) for n in tree.names if file_kind(n) in PICTURES}
         names = [name for name in tree.names if extension_of(name) in (*TABLE_EXTENSIONS, "txt")]
@@ -215,10 +215,12 @@ class Recogniser:
         for name in names:
             alike[name.count("/"), re.sub(r"\d+", "0", posixpath.basename(name))].append(name)
 
-        def table(name: str) -> Table:
+        def table(name: str) -> InputTable:
             split = split_of(name, by_file_name=True)
             base = posixpath.dirname(name)
-            return Table([tree.url(name)], tree.root, base, self._choices, self._storage, split)
+            return InputTable(
+                [tree.url(name)], tree.root, base, self._choices, self._storage, split
+            )
 
         fitting = [n for own in alike.values() if self._fits(table(own[0]), of_files) for n in own]
         names = self._training(_shallowest(fitting), by_file_name=True)
@@ -236,7 +238,7 @@ class Recogniser:
         tree.used.update(names)
         return tables
 
-    def _fits(self, table: Table, of_files: bool) -> bool:
+    def _fits(self, table: InputTable, of_files: bool) -> bool:
         try:
             chooser = table.chooser(_PROBED_ROWS)
         except DataError:
@@ -247,7 +249,7 @@ class Recogniser:
             return table.lists_files or chooser.has_files()
         return "prompt" in chooser.roles() and (not table.is_lines or table.has_several_lines)
 
-    def _joined(self, lists: list[Table]) -> list[Table]:
+    def _joined(self, lists: list[InputTable]) -> list[InputTable]:
         """Lists in one folder go line by line, unless all have the same sort of line."""
         groups = defaultdict(list)
         for table in lists:
@@ -283,7 +285,7 @@ class Recogniser:
         return True
 
 
-def _pictures_named(tables: list[Table]) -> int:
+def _pictures_named(tables: list[InputTable]) -> int:
     cells = (cell for table in tables for row in table.rows() for cell in row.values.values())
     return len({cell for cell in cells if isinstance(cell, str) and names_a_picture(cell)})
 

@@ -11,7 +11,7 @@ from shard_tools.build.columns import InputColumn, columns_of, resolve_among
 from shard_tools.build.draft import Choices
 from shard_tools.build.inputs.patterns import Pattern
 from shard_tools.build.inputs.stream import Tree
-from shard_tools.build.inputs.tables import Table, named_by_looks
+from shard_tools.build.inputs.tables import InputTable, named_by_looks
 from shard_tools.build.inputs.unpacking import tidy
 from shard_tools.build.names import (
     PICTURES,
@@ -115,7 +115,7 @@ class SideTables:
         self.names = PictureNames(pictures if candidates else [])
         found = []
         for name in candidates:
-            table = Table([tree.url(name)], tree.root, "", choices, tree.output.storage)
+            table = InputTable([tree.url(name)], tree.root, "", choices, tree.output.storage)
             with suppress(DataError):  # It is then listed as not used.
                 if not table.is_lines or split_of(name, by_file_name=True):
                     found.append(SideTable(name, self._by_picture(table, name)))
@@ -143,7 +143,7 @@ class SideTables:
     def _lists_a_part(table: SideTable, pictures: Sequence[Pattern]) -> bool:
         return not table.columns and len(table.rows) < max(len(own.stems) for own in pictures)
 
-    def _by_picture(self, table: Table, name: str) -> RowsByPicture:
+    def _by_picture(self, table: InputTable, name: str) -> RowsByPicture:
         def picture(cell: Any) -> str | None:
             return self.names.called(cell, posixpath.dirname(name))
 

@@ -55,7 +55,7 @@ class HeaderNames:
 
 
 @dataclass
-class Table:
+class InputTable:
     """Several `urls` are lists with a line for each row. Paths start from `base` in `root`."""
 
     urls: list[str]

@@ -7,7 +7,7 @@ from shard_tools.cli.conditions import WhereOption, parse_conditions
 from shard_tools.cli.console import warn
 from shard_tools.edit.matching import find_samples
 from shard_tools.tables.formats import python_values
-from shard_tools.tables.listings import Listing
+from shard_tools.tables.listings import SampleList
 from wdsloader import DataError, Shards
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.open import Dataset
@@ -51,7 +51,7 @@ def on_any_side(table: Table) -> list[Condition]:
 
 def _stored_keys(storage: Storage, data: Table, keys: list[str]) -> dict[str, str]:
     """Each key as the set spells it, with the user's spelling."""
-    listing = Listing(storage, keys, None, ["key"], bare=True)
+    listing = SampleList(storage, keys, None, ["key"], bare=True)
     matches = find_samples(storage, data, listing, ["key"])
     matches = matches.take(data.status(storage, matches.place) == LIVE)
     stored = data.stored_column(storage, matches.place, "key").to_pylist()
