@@ -14,6 +14,7 @@ from wdsloader.catalog.measurer import Measurer
 from wdsloader.catalog.planned_set import PlannedSet, upgrade_state
 from wdsloader.catalog.rehearsal import rehearse
 from wdsloader.catalog.slow_paths import warn_of_slow_paths
+from wdsloader.catalog.splits import refuse_mixed_splits
 from wdsloader.catalog.suitability import find_unsuitable
 from wdsloader.checks import Problems
 from wdsloader.dataset.gather.chunk_cache import ChunkCache
@@ -63,7 +64,9 @@ class Catalog:
         opened = _open(storage, sets, agree)
         self._versions = [dataset.version for dataset in opened]
         problems = Problems()
-        for dataset in opened:
+        for dataset, shards in zip(opened, sets, strict=True):
+            with problems.noting():
+                refuse_mixed_splits(dataset, shards)
             with problems.noting():
                 _report_left_out(storage, dataset, reporter)
         if any(one.unusable_counts.any() and not one.counts.any() for one in opened):
@@ -190,8 +193,6 @@ def _with_samples(datasets: Sequence[Dataset]) -> list[Dataset]:
     for dataset in datasets:
         if not dataset.counts.any() and (dataset.weight or not kept or dataset.table.live):
             cause = "no sample meets `where`" if dataset.table.live else "it holds no sample"
-            if dataset.holds_out:
-                cause += ". Validation and test rows are left out, unless `where` names `split`"
             if dataset.holds_out:
                 cause += ". Validation and test rows are left out unless it names `split`."
             raise DataError(f"{dataset.label}: {cause}")

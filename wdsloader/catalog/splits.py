@@ -1,0 +1,30 @@
+"""A folder whose tars are named for their splits, as downloads from a hub often are."""
+
+import os
+import re
+
+from wdsloader.dataset.open import Dataset
+from wdsloader.dataset.select.held_out import SPLIT, is_held_out
+from wdsloader.dataset.select.where import parse_where
+from wdsloader.dataset.shards import Shards
+from wdsloader.errors import DataError
+from wdsloader.storage import file_name
+
+
+def refuse_mixed_splits(dataset: Dataset, shards: Shards) -> None:
+    """A list, a pattern or a filter on the split is the user's own choice of tars."""
+    if isinstance(shards.data, list | tuple) or re.search(r"[*{\[]", os.fspath(shards.data)):
+        return
+    if dataset.holds_out or any(one.column == SPLIT for one in parse_where(shards.where)):
+        return
+    names = [shard.record.path for shard in dataset.table.shards if not shard.record.retired]
+    training = [name for name in names if "train" in name]
+    if not training:
+        return
+    for name in map(file_name, sorted(set(names).difference(training))):
+        if any(map(is_held_out, re.findall("[a-z]+", name))):
+            raise DataError(
+                f"{dataset.label}: it has {name} beside {file_name(training[0])}, so held-out "
+                "samples would be trained on. Name the tars in the folder by a pattern: "
+                "*train*.tar for training, or *.tar for all."
+            )
