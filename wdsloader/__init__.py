@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from wdsloader.storage import Transfer
     from wdsloader.tokens import Tokens
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that the shard tools never load torch.
 _MODULES = {
