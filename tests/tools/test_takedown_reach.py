@@ -1,5 +1,6 @@
 """A takedown reaches computed sets, what killed tools left, and tools that run beside it."""
 
+import itertools
 import os
 import shutil
 from contextlib import contextmanager
@@ -121,3 +122,20 @@ def test_a_clean_up_spares_a_column_that_is_written_as_an_old_version_had_it(dat
     with interrupted("link", "000004.json", lambda: versions(data, clean=True, keep=1)):
         annotate(data, scores[0])
     assert verify(data, workers=1).faults == []
+
+
+def test_a_purge_reaches_a_first_precompute_that_was_stopped(data, out, tmp_path):
+    def stopping(batch):
+        if next(calls) == 8:
+            raise KeyboardInterrupt
+        return vae(batch)
+
+    calls = itertools.count()
+    with pytest.raises(KeyboardInterrupt):
+        precompute(data, out, stopping)
+    assert files_holding(out, "edit ")
+    gone = keys(data)[:6]
+    assert remove(data, gone, purge=True).computed == [str(out)]
+    assert files_holding(tmp_path, *(f"edit {n}" for n in (0, 2, 3, 4, 5))) == []
+    precompute(data, out, vae)
+    assert keys(out) == keys(data)

@@ -24,9 +24,10 @@ def scrub_versions(storage: Storage, folder: str, newest: Manifest) -> None:
         for number, record in enumerate(newest.shards)
         if record.purged
     }
+    snapshot = Snapshot(folder, newest, shard_urls(folder, newest))
     done: set[str] = set()
     for version in kept_versions(storage, folder, newest):
-        kept_rows = _kept_rows(folder, version, table.snapshots[0], purged)
+        kept_rows = _kept_rows(folder, version, snapshot, purged)
         if kept_rows is None:
             delete_version(storage, folder, version.number)
             continue
