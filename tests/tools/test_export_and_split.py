@@ -141,3 +141,24 @@ def test_the_exported_prompt_is_the_one_that_a_loader_delivers(tmp_path):
     build([pair | {"long": "in full"} for pair in pairs(2)], out, prompt="long", workers=1)
     assert {row["prompt"] for row in rows(out, table).values()} == {"in full"}
     assert {one["prompt"] for one in wl.read(out)} == {"in full"}
+
+
+def test_a_mended_source_keeps_its_side_and_leaks_to_no_other(tmp_path):
+    out, given = tmp_path / "out", [row | {"key": f"k{n}"} for n, row in enumerate(pairs(12))]
+
+    def sides():
+        return {key: row["split"] for key, row in rows(out, tmp_path / "t.parquet").items()}
+
+    build(given, out, workers=1)
+    split(out, fraction=0.5)
+    before = sides()
+    val, train = ([r for r in given if before[r["key"]] == side] for side in ("val", "train"))
+    for number, row in enumerate(val[1:] + train[1:]):
+        row["src"] = picture(100 + number)
+    train[0]["src"] = val[0]["src"]
+    build(given, out, overwrite=True, workers=1)
+    expected = before | {train[0]["key"]: "val"}
+    assert sides() == expected
+    later = [row | {"key": f"{row['key']}b", "tgt": picture(99), "prompt": "b"} for row in given]
+    build(later, out, append=True, workers=1)
+    assert sides() == expected | {f"{key}b": side for key, side in expected.items()}

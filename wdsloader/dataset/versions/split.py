@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from wdsloader.dataset.format.columns import PURGED
+from wdsloader.dataset.format.columns import PURGED, REVISION
 from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.select.held_out import SPLIT, are_held_out
@@ -42,7 +42,11 @@ def with_rule_applied(storage: Storage, folder: str, base: Manifest, new: Manife
     if len(new.shards) == len(base.shards) and _split_files(new) == _split_files(base):
         return new
     draft = Draft(storage, folder, new)
-    apply_rule(storage, draft, Rule(**new.split), regroup=False)
+    before = Table.of(storage, folder, base)
+    revisions = draft.base.hashes(storage, draft.base.places(), REVISION)
+    earlier = before.hashes(storage, before.places(), REVISION)
+    is_mended = (revisions != 0) & ~np.isin(revisions, earlier[earlier != 0])
+    apply_rule(storage, draft, Rule(**new.split), regroup=False, is_mended=is_mended)
     return draft.finish() or new
 
 
@@ -51,11 +55,17 @@ def _split_files(manifest: Manifest) -> list[object]:
 
 
 def apply_rule(
-    storage: Storage, draft: Draft, rule: Rule, *, regroup: bool
+    storage: Storage,
+    draft: Draft,
+    rule: Rule,
+    *,
+    regroup: bool,
+    is_mended: np.ndarray | np.bool_ = np.False_,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Write the column `split`, and give every row's value and whether it is held out.
 
     Without `regroup`, only the rows that the rule has not seen yet are looked at to find groups.
+    A row that `is_mended` may have another source now. It takes its side into that group.
     A row that someone else held out stays as it is, and keeps its whole group out of training.
     """
     table = draft.base
@@ -71,9 +81,9 @@ def apply_rule(
     stored = table.hashes(storage, places, _GROUP)
     is_there = table.status(storage, places) != PURGED
     hashes = stored.copy()
-    unknown = places[is_there & ((stored == 0) | regroup)]
+    unknown = places[is_there & ((stored == 0) | is_mended | regroup)]
     hashes[unknown] = _group_hashes(storage, table, unknown, rule)
-    is_seen = is_there & (hashes == stored)
+    is_seen = is_there & (stored != 0) & ((hashes == stored) | is_mended)
     groups = hashes if rule.group else _with_near_copies(storage, table, hashes)
 
     is_out = _is_drawn(hashes, groups, rule.fraction)
@@ -89,7 +99,7 @@ def apply_rule(
     wanted = sides.copy()
     wanted[is_out & ~is_fixed] = VAL
     wanted[~is_out & (by_rule | ~np.asarray(splits.is_valid()) | (sides == ""))] = TRAIN
-    changed = places[is_there & (~is_seen | (wanted != sides))]
+    changed = places[is_there & ((hashes != stored) | (wanted != sides))]
     columns = {
         SPLIT: pa.array(wanted[changed], pa.string()),
         _GROUP: pa.array(hashes[changed]),
