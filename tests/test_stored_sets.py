@@ -77,7 +77,7 @@ def test_an_old_set_is_changed_and_upgraded(v2, name):
 
 
 def test_old_versions_of_an_old_set_open():
-    assert numbers(wl.Shards(V2 / "purged", version=1)) == [0, 2, 3, 4, 5]
+    assert numbers(wl.Shards(V2 / "purged", version=1)) == [0, 2, 3, 5]
     before = wl.read(wl.Shards(V2 / "overwritten", version=2))
     assert [sample["prompt"] for sample in before] == ["old 0", "old 1", "old 3"]
 

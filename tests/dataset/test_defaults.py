@@ -70,7 +70,7 @@ def test_references_are_delivered_if_any_sample_has_them(tmp_path):
 
 
 def test_held_out_rows_are_left_out_of_training_only(tmp_path):
-    splits = ["train", "TestA", "val", None, "validation_2", "testament", "dev", "train"]
+    splits = ["train", "TestA", "val", None, "validation_2", "testament", "validate", "train"]
     build(tmp_path, [row | {"split": one} for row, one in zip(pairs(8), splits, strict=True)])
     assert edits(tmp_path) == [0, 3, 5, 7]
     assert edits(wl.Shards(tmp_path, where=[("key", "<", "000000004")])) == [0, 3]

@@ -64,7 +64,7 @@ def test_a_takedown_holds_for_a_job_on_an_old_version(folder):
     shard_tools.remove(folder, ["0003"])
     first = wl.Shards(folder, version=1)
     assert "0003" not in valid_keys(wl.Loader(first, batch_size=2, threads=1))
-    assert left(first) == [0, 1, 2, 3, 4, 5]
+    assert left(first) == [0, 1, 2, 4, 5]
 
 
 @pytest.fixture

@@ -62,7 +62,6 @@ class Dataset:
     ) -> None:
         cache = cache or ChunkCache()
         self._training, self._pairing = purpose == "training", purpose != "reading"
-        self._heeds_takedowns = shards.version is None or purpose != "reading"
         self._sets, self.version, table = _open_agreed(storage, shards, agree)
         self.given_fields = parse_fields(shards.fields)
         self.table, self.label = table, self._sets.located.label
@@ -202,7 +201,7 @@ class Dataset:
         None if no sample of the set was.
         """
         self._watch.look_if_due(storage)
-        return self.table.taken_down(places) if self._heeds_takedowns else None
+        return self.table.taken_down(places)
 
     def begin_epoch(self) -> None:
         """Its first batch waits to learn of every takedown up to now."""

@@ -34,7 +34,7 @@ class Shards:
     `exclude` lists keys that are never read: their rows are fillers, and the plan stays the same.
     `join` lists sets that were computed from the same data. Their members count as each sample's
     own, and the last set wins. `index` is the folder that `wdsloader index --out` wrote.
-    `version` opens that version of the set, and not its newest. A loader heeds later takedowns.
+    `version` opens that version of the set, and not its newest. Later takedowns hold there too.
     `resize`, `frames` and `batch_size` replace the loader's, in every stage. If any data set has
     its own `batch_size`, each batch is of one data set. `repeats` puts each sample into an epoch
     that many times.

@@ -11,7 +11,7 @@ from wdsloader.storage import Storage
 
 SPLIT = "split"
 _HELD_OUT = re.compile(
-    r"(val|valid|validation|dev|test|testing|eval|evaluation|held[-_ ]?out|hold[-_ ]?out)"
+    r"(val|valid|validate|validation|dev|test|testing|eval|evaluation|held[-_ ]?out|hold[-_ ]?out)"
     r"(\d*|[ab]|set|[-_. ].*)"
 )
 
