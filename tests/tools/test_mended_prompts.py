@@ -73,3 +73,14 @@ def test_another_column_named_prompt_never_becomes_the_prompt(tmp_path):
     assert encoded(data, latents, vae, fields=PICTURES) == []
     assert delivered(latents) == expected
     assert delivered(latents, fields=PICTURES | {"prompt": "column:prompt"}) == ["barn", "pond"]
+
+
+def test_a_job_with_fields_of_its_own_resumes_after_the_first_mend(tmp_path):
+    build(rows(range(4)), tmp_path)
+    options = {"fields": PICTURES | {"prompt": "txt"}, "batch_size": 2}
+    first = wl.Loader(tmp_path, **options)
+    left = sorted({"00", "01", "02", "03"}.difference(next(iter(first))["key"]))
+    mend(tmp_path, **{f"k{key}": "mended" for key in left})
+    resumed = wl.Loader(tmp_path, **options)
+    resumed.load_state_dict(first.state_dict())
+    assert [(sorted(b["key"]), b["prompt"]) for b in resumed] == [(left, ["mended"] * 2)]
