@@ -162,3 +162,13 @@ def test_a_mended_source_keeps_its_side_and_leaks_to_no_other(tmp_path):
     later = [row | {"key": f"{row['key']}b", "tgt": picture(99), "prompt": "b"} for row in given]
     build(later, out, append=True, workers=1)
     assert sides() == expected | {f"{key}b": side for key, side in expected.items()}
+
+
+def test_a_new_edit_follows_a_held_out_source_where_the_set_has_no_rule(tmp_path):
+    given, out = pairs(4), tmp_path / "out"
+    marked = zip(given, ("train", "val", "test", "train"), strict=True)
+    build([row | {"split": side} for row, side in marked], out, workers=1)
+    later = [row | {"tgt": picture(50 + n), "prompt": f"later {n}"} for n, row in enumerate(given)]
+    build(later, out, append=True, workers=1)
+    sides = {row["prompt"]: row["split"] for row in rows(out, tmp_path / "t.parquet").values()}
+    assert [sides[f"later {n}"] for n in range(4)] == [None, "val", "test", None]

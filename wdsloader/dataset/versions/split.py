@@ -37,8 +37,10 @@ class Rule(NamedTuple):
 
 def with_rule_applied(storage: Storage, folder: str, base: Manifest, new: Manifest) -> Manifest:
     """`new` is about to follow `base`. The samples that it adds get their side at once."""
-    if not base.split or base.purges != new.purges:
+    if base.purges != new.purges:
         return new
+    if not base.split:
+        return _with_sources_held_out(storage, folder, base, new)
     if len(new.shards) == len(base.shards) and _split_files(new) == _split_files(base):
         return new
     draft = Draft(storage, folder, new)
@@ -47,6 +49,30 @@ def with_rule_applied(storage: Storage, folder: str, base: Manifest, new: Manife
     earlier = before.hashes(storage, before.places(), REVISION)
     is_mended = (revisions != 0) & ~np.isin(revisions, earlier[earlier != 0])
     apply_rule(storage, draft, Rule(**new.split), regroup=False, is_mended=is_mended)
+    return draft.finish() or new
+
+
+def _with_sources_held_out(
+    storage: Storage, folder: str, base: Manifest, new: Manifest
+) -> Manifest:
+    """A set may have sides but no rule. An unmarked new edit then follows a held-out source."""
+    if len(new.shards) <= len(base.shards) or not {SPLIT, "source_hash"} <= set(base.columns):
+        return new
+    draft = Draft(storage, folder, new)
+    table = draft.base
+    added = table.places(range(len(base.shards), len(new.shards)))
+    added = added[np.asarray(table.stored_column(storage, added, SPLIT).is_null())]
+    if not len(added):
+        return new
+    splits = table.stored_column(storage, table.places(), SPLIT)
+    held = np.flatnonzero(are_held_out(splits))
+    sources = name_hashes(table.stored_column(storage, held, "source_hash")).tolist()
+    sides = dict(zip(sources, splits.take(held).to_pylist(), strict=True))
+    own = name_hashes(table.stored_column(storage, added, "source_hash")).tolist()
+    following = [n for n, source in enumerate(own) if source and source in sides]
+    if not following:
+        return new
+    draft.set_columns(added[following], {SPLIT: pa.array([sides[own[n]] for n in following])})
     return draft.finish() or new
 
 
