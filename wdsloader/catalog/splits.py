@@ -13,7 +13,8 @@ from wdsloader.storage import file_name
 
 def refuse_mixed_splits(dataset: Dataset, shards: Shards) -> None:
     """A list, a pattern or a filter on the split is the user's own choice of tars."""
-    if isinstance(shards.data, list | tuple) or re.search(r"[*{\[]", os.fspath(shards.data)):
+    data = shards.data
+    if not isinstance(data, str | os.PathLike) or re.search(r"[*{\[]", os.fspath(data)):
         return
     if dataset.holds_out or any(one.column == SPLIT for one in parse_where(shards.where)):
         return

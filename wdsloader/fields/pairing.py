@@ -117,14 +117,15 @@ def pair_samples(
     size, boxes, mismatches, differs = _pair_in_space(columns, extents, drift)
     frames, seconds, by_time, is_out_of_time = _pair_in_time(columns, extents)
     mismatches[is_out_of_time & (mismatches == Mismatch.NONE)] = Mismatch.TIMING
+    fits = np.array([column.fit for column in columns], object)
     return Pairing(
         height=size[:, 0] * has_picture,
         width=size[:, 1] * has_picture,
         frames=frames * has_picture,
         seconds=seconds,
         unfit=mismatches.max(axis=1) > 0,
-        stretched=differs[:, [column.fit == "stretch" for column in columns]].any(axis=1),
-        cropped=differs[:, [column.fit == "crop" for column in columns]].any(axis=1),
+        stretched=differs[:, fits == "stretch"].max(axis=1, initial=False),
+        cropped=differs[:, fits == "crop"].max(axis=1, initial=False),
         boxes={name: boxes[:, own] for name, own in places.items()},
         by_time={name: by_time[:, own] for name, own in places.items()},
         _columns=columns,
