@@ -22,7 +22,7 @@ class Instants(NamedTuple):
     def seconds(self, count: int, clip: ClipName | None = None) -> tuple[float, float] | None:
         """The time that the first `count` frames cover, in `clip` or else in the source."""
         edges = self.edges
-        if clip in self.own_edges:
+        if clip and clip in self.own_edges:
             edges = self.own_edges[clip]
         if not edges:
             return None
