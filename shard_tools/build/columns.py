@@ -187,6 +187,10 @@ def may_be(role: str, column: InputColumn) -> bool:
     return column.looks not in ("prose", "number", "text", "json", "sound")
 
 
+def suits(role: str, selector: str, read: list[InputColumn]) -> bool:
+    return selector != read[0].selector or may_be(role, read[0])
+
+
 def stands_in(first: InputColumn, second: InputColumn) -> bool:
     """In musubi's tables a row has `image_path` or `video_path`, `control_path` or `..._0`."""
     if not (first.filled_in and second.filled_in) or first.meaning.number or second.meaning.number:

@@ -13,6 +13,7 @@ from shard_tools.build.draft import TIE, FileName, RowDraft, Window
 from shard_tools.build.names import split_of
 from shard_tools.build.selectors import is_blank, select, unpack
 from shard_tools.build.signatures import unsigned
+from shard_tools.build.splits import flagged_split, split_by_flags
 from shard_tools.tables.column_kinds import is_scalar
 from shard_tools.tables.formats import Row
 from wdsloader.dataset.format.index import OWN_COLUMNS
@@ -124,7 +125,7 @@ class RowMapping:
         members |= cells.prompt_members(chosen.get("prompt"), members.get("json"), self.markup)
         if not members:
             raise SampleFault("the row is empty")
-        if split := self._split(chosen, members, columns):
+        if split := self._split(values, chosen, members, columns):
             columns["split"] = split
         key = cells.plain(chosen.get("key"))
         return RowDraft(
@@ -163,8 +164,19 @@ class RowMapping:
                 files[f"ref{number}.*"] = file
         return files
 
-    def _split(self, chosen: Cells, members: Mapping[str, Any], columns: Mapping[str, Any]) -> Any:
-        if self.roles.get("split") != BY_PATH:
+    @cached_property
+    def _split_flags(self) -> list[str]:
+        """The parts of the split's selector, if they are named like `is_train` or `is_val`."""
+        parts = self.roles.get("split", "").split("|")
+        return parts if all(map(flagged_split, parts)) else []
+
+    def _split(
+        self, values: Mapping[str, Any], chosen: Cells, members: Cells, columns: Cells
+    ) -> Any:
+        if self._split_flags:
+            if split := split_by_flags(values, self._split_flags):
+                return split
+        elif self.roles.get("split") != BY_PATH:
             return chosen.get("split")
         return columns.get("split") or split_of_files(members) or self.split or "train"
 

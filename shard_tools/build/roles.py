@@ -19,11 +19,13 @@ from shard_tools.build.columns import (
     resolve_among,
     side_order,
     stands_in,
+    suits,
     undoes,
 )
 from shard_tools.build.draft import Choices
 from shard_tools.build.mapping import BY_PATH, MEMBER_NAME, ROLES, RowMapping
-from shard_tools.build.names import RELATIVE_ROLES, leanings, split_named, words
+from shard_tools.build.names import RELATIVE_ROLES, leanings, words
+from shard_tools.build.splits import doubtful_flag, split_selector
 from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.tables.formats import plain_name
 
@@ -158,7 +160,7 @@ class RoleChooser:
         for preset in (preset for preset in presets.PRESETS if names.issuperset(preset.columns)):
             wanted = {n: selector for n, selector in preset.roles.items() if self._is_open(n)}
             found = {n: resolve_among(self.free, selector) for n, selector in wanted.items()}
-            fitting = {n: own for n, own in found.items() if own and _suits(n, *own)}
+            fitting = {n: own for n, own in found.items() if own and suits(n, *own)}
             is_changed = any(self.selectors.get(n, s) != s for n, s in preset.roles.items())
             if len(fitting) < len(found) or (preset.label and is_changed):
                 continue
@@ -356,12 +358,13 @@ class RoleChooser:
 
     def _name_columns(self) -> None:
         for column in (column for column in self._columns if not column.is_inner):
-            name = plain_name(column.name)
-            if name in presets.KEY_NAMES and column in self.free:
+            if plain_name(column.name) in presets.KEY_NAMES and column in self.free:
                 self.selectors.setdefault("key", column.selector)
-            has_splits = column.examples and all(map(split_named, column.examples))
-            if name == "split" or (name in presets.SPLIT_NAMES and has_splits):
-                self.selectors.setdefault("split", column.selector)
+        if self._is_open("split") and (selector := split_selector(self._columns)):
+            self.selectors["split"] = selector
+            if doubtful_flag(selector):
+                self._doubts.append(f"{selector} may mark the validation rows")
+                self._others.append(("To train on all rows", {"split": ""}))
 
     def _doubt_window(self) -> None:
         has_clips = any(column.looks == "video" for column in self._columns)
@@ -376,10 +379,6 @@ class RoleChooser:
                     self.selectors |= {"start": numbers[start], "end": numbers[end]}
                     self._others.append(("To keep whole clips", {"start": "", "end": ""}))
                 return
-
-
-def _suits(role: str, selector: str, read: list[InputColumn]) -> bool:
-    return selector != read[0].selector or may_be(role, read[0])
 
 
 def _may_lead(column: InputColumn, template: str) -> bool:
