@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from wdsloader.dataset.format.columns import KEY_HASH, LIVE
+from wdsloader.dataset.resolve.named_tars import refuse_copies
 from wdsloader.dataset.resolve.resolver import Resolver
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import ABSENT, TAKEN_DOWN, Join, Table, is_taken_down
@@ -32,6 +33,10 @@ class JoinedSets:
         self.newest = self.wanted = first.newest + of_joined
         if shards.version is not None:
             self.wanted = (shards.version,) * len(first.folders) + of_joined
+
+    def refuse_copies(self, table: Table) -> None:
+        """Among the first set's tars. Copies in a joined set are refused for their keys."""
+        refuse_copies(self.located.label, self._resolvers[0].found_loose(table))
 
     def open(self, storage: Storage, version: Sequence[int], *, checks: bool = True) -> Table:
         """A `version` that is too short goes on with 1.

@@ -63,6 +63,7 @@ class Dataset:
         cache = cache or ChunkCache()
         self._training, self._pairing = purpose == "training", purpose != "reading"
         self._sets, self.version, table = _open_agreed(storage, shards, agree)
+        self._sets.refuse_copies(table)
         self.given_fields = parse_fields(shards.fields)
         self.table, self.label = table, self._sets.located.label
         self.name, self.weight = shards.name or self._sets.located.name, shards.weight

@@ -1,18 +1,22 @@
 """Tars that were given one by one: those that a manifest describes, and loose ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.find_index import find_indexes, shard_has_changed
+from wdsloader.dataset.format.index import digest_has_checksums, header_part
 from wdsloader.dataset.resolve.paths import unlisted_tar
 from wdsloader.dataset.snapshot import Shard, Snapshot
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.history import unclaimed
+from wdsloader.errors import DataError
 from wdsloader.legacy.tables import manifest_of_loose_tars
-from wdsloader.storage import Storage, file_name, is_remote
+from wdsloader.storage import Storage, file_name, is_remote, redact
+
+_COPIES_NAMED = 10
 
 
 class NamedTar(NamedTuple):
@@ -77,6 +81,33 @@ def _changed_tars(
             if snapshot.newest.has_tar(record):
                 changed.append(listed[position].url)
     return changed
+
+
+def refuse_copies(label: str, shards: Iterable[Shard]) -> None:
+    """Of loose tars. Keys may repeat between tars, so only whole files are compared."""
+    originals: dict[str, list[Shard]] = {}
+    copies: dict[str, str] = {}
+    for shard in sorted(shards, key=lambda shard: (len(shard.url), shard.url)):
+        alike = originals.setdefault(header_part(shard.record.digest), [])
+        original = next((one for one in alike if _may_be_same(one, shard)), None)
+        if original is None:
+            alike.append(shard)
+        elif original.url != shard.url and shard.record.samples:
+            copies[shard.url] = original.url
+    if copies:
+        named = [f"{redact(copy)} is a copy of {redact(url)}" for copy, url in copies.items()]
+        if len(named) > _COPIES_NAMED:
+            named[_COPIES_NAMED:] = [f"and {len(named) - _COPIES_NAMED:,} more are copies"]
+        raise DataError(
+            f"{label}: samples would come twice, since {', '.join(named)}. Move the copies away. "
+            "To repeat samples on purpose, give the tars as a list, or use wl.Shards(repeats=)."
+        )
+
+
+def _may_be_same(one: Shard, other: Shard) -> bool:
+    """Of two tars with the same headers and ends, which only checksums can tell apart."""
+    digests = one.record.digest, other.record.digest
+    return digests[0] == digests[1] or not all(map(digest_has_checksums, digests))
 
 
 def loose_shards(storage: Storage, urls: Sequence[str]) -> dict[str, list[Shard]]:

@@ -138,6 +138,13 @@ class Resolver:
             shards += run
         return Table(shards, self.located.manifest)
 
+    def found_loose(self, table: Table) -> list[Shard]:
+        """Its shards that no manifest lists and the user did not name one by one."""
+        found = {one.url for one in self._items if isinstance(one, NamedTar) and one.is_listing}
+        if not found:
+            return []
+        return [one for one in table.shards if not one.snapshot.folder and one.url in found]
+
     def _whole(self, storage: Storage, part: Located, numbers: dict[str, int]) -> Snapshot:
         folder = self._index or part.folder
         newest = self._manifests[folder]
