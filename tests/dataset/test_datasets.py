@@ -258,7 +258,7 @@ def test_columns_as_fields_also_after_a_copy(scored, caplog, tmp_path):
     (batch,) = wl.Loader(copied, fields=fields, batch_size=9, shuffle=False, bucket=False)
     assert batch["prompt"][:2] == ["add", "swap"]
     assert batch["score"][:2] == [None, pytest.approx(0.1)]
-    assert batch["valid"].tolist() == [True, True, False] * 3
+    assert valid_keys([batch]) == ["0000", "0001", "0003", "0004", "0006", "0007"]
     assert "sample 0002: prompt is missing" in caplog.text
     with pytest.raises(wl.DataError, match="score, task"):
         keys_of(scored, fields={"target": "tgt", "prompt": "column:caption"})

@@ -52,6 +52,33 @@ def read_column(
     return _read_rows(_read_whole(storage, url), url, segment, rows)
 
 
+def has_nulls(
+    storage: Storage, folder: str, manifest: Manifest, segment: Segment, name: str
+) -> bool:
+    """Whether a segment's column may have any, by its file's footer."""
+    if name not in segment.columns:
+        return True
+    file = segment.columns[name]
+    url = join(folder, file.path)
+    try:
+        if file.path in manifest.in_memory:
+            return _counts_nulls(manifest.in_memory[file.path])
+        if file.size <= _READ_WHOLE:
+            return _counts_nulls(_read_whole(storage, url))
+        with storage.open(url) as source:
+            return _counts_nulls(source)
+    except (FileChanged, *DAMAGE):  # Reading its values then mends that, or names the fault.
+        storage.forget(url)
+        return True
+
+
+def _counts_nulls(source: bytes | BinaryIO) -> bool:
+    footer = open_parquet(source).metadata
+    groups = (footer.row_group(number) for number in range(footer.num_row_groups))
+    counted = (group.column(0).statistics for group in groups)
+    return any(one is None or not one.has_null_count or one.null_count for one in counted)
+
+
 def read_shapes(storage: Storage, folder: str, manifest: Manifest, file: StoredFile) -> bytes:
     if file.path in manifest.in_memory:
         return manifest.in_memory[file.path]

@@ -194,7 +194,8 @@ class Gatherer:
         for join in table.joins:
             parts.append(self._reader.read(storage, join.table, join.places[places], packets)[0])
         drift = read_drift(storage, table, self._fields, places)
-        values = [_objects(one.to_pylist()) for one in self._read_columns(storage, places)]
+        columns = self._read_columns(storage, places)
+        values = [_objects(columns[name].to_pylist()) for name in self._columns]
         is_gone = np.isin(places, self._excluded) | (keys == "")
         records, objects = np.zeros((len(places), self._turns), self._record), []
         faults = {}
@@ -213,12 +214,17 @@ class Gatherer:
             is_unusable = unsuited
             if pairing and self._pairing:
                 is_unusable = unsuited | pairing.unfit
-            entries["status"] = is_unusable * UNUSABLE
+            nulls = self._selection.nulls.find(len(places), columns, members)
+            entries["status"] = np.any([is_unusable, *nulls.values()], axis=0) * UNUSABLE
             entries["status"][is_gone] = GONE
             if table.has_later_versions:
                 entries["status"][self._have_changed(storage, places, turns, entries)] = GONE
             for row in np.flatnonzero(entries["status"] == UNUSABLE).tolist():
-                if pairing and not unsuited[row]:
+                if not is_unusable[row]:
+                    name = next(name for name, is_null in nulls.items() if is_null[row])
+                    cause = f"is missing: {self._fields[name].member!r} has no value"
+                    faults[row, turn] = name, cause
+                elif pairing and not unsuited[row]:
                     faults[row, turn] = pairing.fault(row)
                 else:
                     faults[row, turn] = self._fault(members, row, places.item(row))
@@ -227,12 +233,12 @@ class Gatherer:
             objects.append(np.column_stack([keys, keys, *own_values, *tables]))
         return records, np.stack(objects, axis=1), faults
 
-    def _read_columns(self, storage: Storage, places: np.ndarray) -> list[Any]:
+    def _read_columns(self, storage: Storage, places: np.ndarray) -> dict[str, Any]:
         found = self._table.read_columns(storage, places, self._columns)
         if self._encoded:  # a joined set's
             join = self._table.joins[self._encoded - 1]
             found[GEOMETRY] = joined_column(storage, join, places, GEOMETRY)
-        return [found[name] for name in self._columns]
+        return found
 
     def _of_turn(self, values: list[np.ndarray], turn: int) -> list[np.ndarray]:
         """The columns, with the geometry of only this turn's variant."""

@@ -9,6 +9,8 @@ from wdsloader.dataset.format.records import MemberRecords, split_variant
 from wdsloader.dataset.format.shapes import sample_shapes
 from wdsloader.dataset.select.drift import read_drift
 from wdsloader.dataset.select.held_out import SPLIT, are_held_out, has_training_rows
+from wdsloader.dataset.select.labels import LabelCheck
+from wdsloader.dataset.select.nulls import NullFields
 from wdsloader.dataset.select.where import Condition, Filter
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import Field, Layout
@@ -58,6 +60,7 @@ class RowSelection:
         self._matches: dict[Layout, Match] = {}
         self._where = Filter(conditions, label)
         self._where.check(table.columns)
+        self.labels, self.nulls = LabelCheck(conditions), NullFields(table, fields)
         names_split = SPLIT in self._where.columns
         self.holds_out = training and not names_split and has_training_rows(storage, table)
         self.chosen, self.selected = Bits(table.rows), Bits(table.rows)
@@ -66,10 +69,11 @@ class RowSelection:
         may_be_unusable = table.may_have(unusable)
         may_be_unfit = _may_be_unfit(table, fields) if pairing else np.zeros_like(may_be_unusable)
         lose_rows = np.array([one.record.live < one.record.samples for one in table.shards], bool)
-        lose_rows |= may_be_unusable | may_be_unfit | bool(conditions or table.joins)
+        may_be_null = self.nulls.may_occur(storage)
+        lose_rows |= may_be_unusable | may_be_unfit | may_be_null | bool(conditions or table.joins)
         for group in table.groups(np.flatnonzero(lose_rows | self.holds_out)):
-            to_check = bool(may_be_unusable[group].any()), bool(may_be_unfit[group].any())
-            self._select(storage, group, *to_check)
+            doubts = may_be_unusable[group], may_be_unfit[group], may_be_null[group]
+            self._select(storage, group, *(bool(doubt.any()) for doubt in doubts))
 
     def match(self, layout: Layout) -> Match:
         if layout not in self._matches:
@@ -78,7 +82,12 @@ class RowSelection:
         return self._matches[layout]
 
     def _select(
-        self, storage: Storage, group: list[int], may_be_unusable: bool, may_be_unfit: bool
+        self,
+        storage: Storage,
+        group: list[int],
+        may_be_unusable: bool,
+        may_be_unfit: bool,
+        may_be_null: bool,
     ) -> None:
         table, places = self._table, self._table.places(group)
         if not len(places):
@@ -96,7 +105,13 @@ class RowSelection:
             shapes, pairing, which = measure(self._fields, members, drift)
             if pairing and may_be_unfit:
                 usable &= ~pairing.unfit[which]
+        if may_be_null:
+            values = table.read_columns(storage, places, self.nulls.columns)
+            fallbacks = table.shapes(storage, places) if self.nulls.needs_members else None
+            for is_null in self.nulls.find(len(places), values, fallbacks).values():
+                usable &= ~is_null
         columns = table.read_columns(storage, places, self._where.wanted)
+        self.labels.note(columns)
         chosen = self._where.keeps(columns, shapes, chosen)
         if self.holds_out:
             chosen &= ~are_held_out(table.read_columns(storage, places, [SPLIT])[SPLIT])
