@@ -14,7 +14,7 @@ from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.history import unclaimed
 from wdsloader.errors import DataError
 from wdsloader.legacy.tables import manifest_of_loose_tars
-from wdsloader.storage import Storage, file_name, is_remote, redact
+from wdsloader.storage import Storage, file_name, is_remote, parent, redact
 
 _COPIES_NAMED = 10
 
@@ -84,11 +84,11 @@ def _changed_tars(
 
 
 def refuse_copies(label: str, shards: Iterable[Shard]) -> None:
-    """Of loose tars. Keys may repeat between tars, so only whole files are compared."""
-    originals: dict[str, list[Shard]] = {}
+    """Among the loose tars of each folder. Keys may repeat, so only whole files are compared."""
+    originals: dict[tuple[str, str], list[Shard]] = {}
     copies: dict[str, str] = {}
     for shard in sorted(shards, key=lambda shard: (len(shard.url), shard.url)):
-        alike = originals.setdefault(header_part(shard.record.digest), [])
+        alike = originals.setdefault((parent(shard.url), header_part(shard.record.digest)), [])
         original = next((one for one in alike if _may_be_same(one, shard)), None)
         if original is None:
             alike.append(shard)
