@@ -100,7 +100,7 @@ def keep_all(folder, **when):
     return ModelCheckpoint(folder, filename="{step}", save_top_k=-1, **when)
 
 
-@pytest.mark.parametrize(("mode", "from_hook"), zip(MODES, [False, True, False], strict=True))
+@pytest.mark.parametrize(("mode", "from_hook"), [*zip(MODES, [False, True, False], strict=True)])
 def test_resuming_from_a_checkpoint_of_any_step(data, tmp_path, mode, from_hook):
     def run(**options):
         model = Recorder(lambda: make(data[0], **MODES[mode]))

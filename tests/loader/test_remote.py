@@ -72,7 +72,9 @@ def test_an_outage_raises_without_the_secret_and_the_run_can_go_on(folder):
             stream = iter(loader)
             batches = list(itertools.islice(stream, 2))
             server.failing, server.faults = 1, ["503"]
-            with pytest.raises(wl.DataError, match=r"shard-\d+\.tar.*503") as raised:
+            # Either a read meets the outage first, or the look for takedowns.
+            file = r"(shard-\d+\.tar|versions/\d+\.json)"
+            with pytest.raises(wl.DataError, match=f"{file}.*503") as raised:
                 batches.extend(stream)
             server.failing = 0
             batches.extend(loader)

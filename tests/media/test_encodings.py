@@ -204,9 +204,11 @@ def test_recorded_compressed_shard():
 
 
 @pytest.mark.parametrize(("module", "ending"), [(lzma, "txz"), (bz2, "tar.bz2")])
-def test_other_compressed_shards_are_read_and_stay_so_in_a_purge(tmp_path, module, ending):
+def test_other_compressed_shards_are_read_and_stay_so_in_a_purge(
+    tmp_path, tmp_path_factory, module, ending
+):
     png = save(texture(24, 24), "PNG")
-    plain = write_tar(tmp_path / "0.tar", {"BZh.txt": "a", "BZh.png": png})
+    write_tar(tmp_path / "0.tar", {"BZh.txt": "a", "BZh.png": png})
     members = {"b.txt": "b", "b.png": png, "c.txt": "c", "c.png": png}
     packed = module.compress(write_tar(tmp_path / "x", members).read_bytes())
     (tmp_path / f"1.{ending}").write_bytes(packed)
@@ -218,6 +220,6 @@ def test_other_compressed_shards_are_read_and_stay_so_in_a_purge(tmp_path, modul
     (rewritten,) = tmp_path.glob(f"*.{ending}")
     assert b"c.txt" in module.decompress(rewritten.read_bytes())
     for spoilt, cause in ((packed[:-9], "cut short"), (packed[:30] + packed[:29:-1], "damaged")):
-        plain.with_name(f"{cause}.bad").write_bytes(spoilt)
+        (loose := tmp_path_factory.mktemp("spoilt") / "1.bad").write_bytes(spoilt)
         with pytest.raises(wl.DataError, match=f"stream is {cause}"):
-            read_all(plain.with_name(f"{cause}.bad"), prompt="txt")
+            read_all(loose, prompt="txt")

@@ -151,6 +151,8 @@ def _is_map(table: BatchTable, name: str, row: int) -> bool:
     reading, shape = table.readings[0], table.members[name]["form"][row, 0].shape
     sizes = []
     for picture in reading.leading:
+        if not table.members[picture]["present"][row, 0]:
+            continue
         member = table.member(picture, row)
         sizes.append((member.height, member.width))
         for scale in (2, 4, 8) if reading.recipe.flip else ():
@@ -162,7 +164,7 @@ def _is_map(table: BatchTable, name: str, row: int) -> bool:
 def _is_left_behind(table: BatchTable, name: str, row: int) -> bool:
     reading, sample = table.readings[0], table.rows[row]
     shape = table.members[name]["form"][row, 0].shape
-    stored_frames = table.member(reading.leading[-1], row).frames
+    stored_frames = max(table.members[picture]["frames"][row, 0] for picture in reading.leading)
     is_cut = sample["size"][0] < stored_frames and stored_frames in shape[:-2]
     sizes = {tuple(size) for size in (sample["canvas"][1:], sample["resized"])}
     stays = len(sizes) == 1 and sizes & {shape[-2:], shape[-3:-1]}
