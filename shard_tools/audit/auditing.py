@@ -176,4 +176,4 @@ def _update(
         values.is_valid()
     )
     if differs.any():
-        draft.set_columns(places[differs], {name: values.filter(differs)})
+        draft.set_columns(places[differs], {name: values.filter(pa.array(differs))})

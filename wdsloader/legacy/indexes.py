@@ -42,7 +42,7 @@ def _with_fields(lists: pa.ListArray, fields: Sequence[pa.Field]) -> pa.ListArra
         elif field.name == "packets":
             arrays.append(pa.nulls(len(members), field.type))
         else:
-            arrays.append(pa.array(np.zeros(len(members), field.type.to_pandas_dtype())))
+            arrays.append(pa.repeat(pa.scalar(0).cast(field.type), len(members)))
     names = [field.name for field in fields]
     return pa.ListArray.from_arrays(lists.offsets, pa.StructArray.from_arrays(arrays, names))
 
