@@ -33,8 +33,11 @@ _KNOWN_WORDS = {*FILLER_WORDS, *_PICTURE_ROLES, *_TEXT_ROLES}
 _SPLITS = {
     "train": "train", "val": "validation", "valid": "validation", "validation": "validation",
     "validate": "validation", "dev": "validation", "eval": "validation", "test": "test",
+    "holdout": "test", "heldout": "test",
 }  # fmt: skip
-_SPLIT = re.compile(r"(train|validation|validate|valid|val|dev|eval|test)(?:ing|uation)?[-_ ]?(.*)")
+_SPLIT = re.compile(
+    r"(train|validation|validate|valid|val|dev|eval|test|h[eo]ld[-_ ]?out)(?:ing|uation)?[-_ ]?(.*)"
+)
 _AFTER_SPLIT = re.compile(r"set|data|split|list|[ab]|\d*")
 
 
@@ -105,7 +108,7 @@ def split_named(name: str) -> str | None:
     if found := _SPLIT.fullmatch(name.strip().lower()):
         rest = meaning(found[2])
         if _AFTER_SPLIT.fullmatch(found[2]) or rest.picture is not None or rest.text:
-            return _SPLITS[found[1]]
+            return _SPLITS[re.sub("[-_ ]", "", found[1])]
     return None
 
 

@@ -19,13 +19,14 @@ def refuse_mixed_splits(dataset: Dataset, shards: Shards) -> None:
     if dataset.holds_out or any(one.column == SPLIT for one in parse_where(shards.where)):
         return
     names = [shard.record.path for shard in dataset.table.shards if not shard.record.retired]
-    training = [name for name in names if "train" in name]
+    training = [name for name in names if "train" in name.lower()]
     if not training:
         return
     for name in map(file_name, sorted(set(names).difference(training))):
-        if any(map(is_held_out, re.findall("[a-z]+", name))):
+        if any(map(is_held_out, re.findall("[a-z]+", name.lower()))):
+            word = re.findall("(?i)train", training[0])[-1]
             raise DataError(
                 f"{dataset.label}: it has {name} beside {file_name(training[0])}, so held-out "
                 "samples would be trained on. Name the tars in the folder by a pattern: "
-                "*train*.tar for training, or *.tar for all."
+                f"*{word}*.tar for training, or *.tar for all."
             )
