@@ -23,9 +23,9 @@ from shard_tools import build
 from wdsloader.dataset.format.columns import CONTENT
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.identity.fingerprints import FINGERPRINT, as_columns
 from wdsloader.dataset.versions.commit import commit
 from wdsloader.dataset.versions.draft import Draft
-from wdsloader.dataset.versions.fingerprints import FINGERPRINT, as_columns
 from wdsloader.storage import Storage
 
 SHARD_SAMPLES = 1000

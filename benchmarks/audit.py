@@ -21,9 +21,9 @@ from threadpoolctl import threadpool_limits
 
 import shard_tools
 import wdsloader as wl
-from shard_tools.audit.fingerprints import FINGERPRINT, group_copies
+from shard_tools.audit.perceptual_hash import PERCEPTUAL_HASH, group_copies
 from shard_tools.audit.transform import Transform
-from wdsloader.dataset.format.columns import DRIFT_COLUMNS
+from wdsloader.geometry.pairs import DRIFT_COLUMNS
 
 LEAST_POINTS = 40
 
@@ -148,16 +148,16 @@ def report_pairs(pairs: Path) -> None:
 
 
 def report_copies(count: int) -> None:
-    """Random fingerprints. A tenth are copies with up to 4 of the 64 coarse bits changed."""
-    rng, prints, copies = np.random.default_rng(0), np.zeros(count, FINGERPRINT), count // 10
-    prints["bits"] = rng.integers(0, 2**64, (count, 4), np.uint64)
-    prints[-copies:] = prints[:copies]
+    """Random hashes. A tenth are copies with up to 4 of the 64 coarse bits changed."""
+    rng, hashes, copies = np.random.default_rng(0), np.zeros(count, PERCEPTUAL_HASH), count // 10
+    hashes["bits"] = rng.integers(0, 2**64, (count, 4), np.uint64)
+    hashes[-copies:] = hashes[:copies]
     for _ in range(4):
-        prints["bits"][-copies:] ^= np.uint64(1) << rng.integers(0, 64, (copies, 4), np.uint64)
+        hashes["bits"][-copies:] ^= np.uint64(1) << rng.integers(0, 64, (copies, 4), np.uint64)
     began = time.process_time()
-    groups = group_copies(prints)
+    groups = group_copies(hashes)
     print(
-        f"{count:,} fingerprints: {time.process_time() - began:.0f} s, "
+        f"{count:,} hashes: {time.process_time() - began:.0f} s, "
         f"{np.mean(groups[-copies:] == np.arange(copies)):.3%} of the copies found, "
         f"{(groups[:-copies] != np.arange(count - copies)).sum()} joined wrongly, "
         f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB at the peak"
@@ -169,7 +169,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("pairs", type=Path, nargs="?")
-    parser.add_argument("--copies", type=int, metavar="N", help="also group this many fingerprints")
+    parser.add_argument("--copies", type=int, metavar="N", help="also group this many hashes")
     args = parser.parse_args()
     if args.pairs:
         report_pairs(args.pairs)

@@ -22,10 +22,10 @@ from wdsloader.geometry.draws import Draws, mix
 from wdsloader.geometry.frames import Frames
 from wdsloader.geometry.scale import Area
 from wdsloader.plan.costs import cells
-from wdsloader.plan.ordering import run_lengths
+from wdsloader.plan.inputs import Cluster, PlanOptions, PlanSet
 from wdsloader.plan.planner import Planner
 from wdsloader.plan.summary import summarise
-from wdsloader.plan.types import Cluster, PlanOptions, PlanSet
+from wdsloader.ragged import run_lengths
 
 IMAGE_SHARE = 0.3
 SETS = ((200, 8), (2_000, 8), (2_000, 64), (20_000, 64), (1_000_000, 64), (1_000_000, 1024))

@@ -35,7 +35,7 @@ from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.manifest import Manifest, Segment
 from wdsloader.dataset.format.scan import scan_shard
-from wdsloader.dataset.versions.commit import create_version
+from wdsloader.dataset.versions.history import create_version
 from wdsloader.storage import Storage
 
 FIVE_SIZES = [(36, 64), (64, 36), (48, 48), (48, 64), (64, 48)]

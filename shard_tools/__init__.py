@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from wdsloader.lazy import export_lazily
 
 if TYPE_CHECKING:
-    from shard_tools.audit.auditing import audit
+    from shard_tools.audit.audit import audit
     from shard_tools.build.builder import build
     from shard_tools.edit.annotate import annotate
     from shard_tools.edit.index import index
@@ -15,16 +15,16 @@ if TYPE_CHECKING:
     from shard_tools.inspect.export import export
     from shard_tools.inspect.stats import stats
     from shard_tools.inspect.verify import verify
-    from shard_tools.precompute.encoding import precompute
+    from shard_tools.precompute.precompute import precompute
 
 # Imported on first use, so that `wdsloader --help` is quick.
 _MODULES = {
     "annotate": "edit.annotate",
-    "audit": "audit.auditing",
+    "audit": "audit.audit",
     "build": "build.builder",
     "export": "inspect.export",
     "index": "edit.index",
-    "precompute": "precompute.encoding",
+    "precompute": "precompute.precompute",
     "remove": "edit.remove",
     "split": "edit.split",
     "stats": "inspect.stats",

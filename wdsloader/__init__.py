@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from wdsloader.fields.kinds.pictures import Clip
     from wdsloader.fields.patches import Patches
     from wdsloader.fields.tensors import pad_clips, pool_mask
-    from wdsloader.integrations.agreement import check_ranks
+    from wdsloader.integrations.check_ranks import check_ranks
     from wdsloader.loader import Loader
     from wdsloader.plan.stages import Stage
     from wdsloader.read import read
@@ -43,7 +43,7 @@ _MODULES = {
     "Tokens": "tokens",
     "Transfer": "storage",
     "WDSEditDataset": "compat.varedit",
-    "check_ranks": "integrations.agreement",
+    "check_ranks": "integrations.check_ranks",
     "pad_clips": "fields.tensors",
     "pool_mask": "fields.tensors",
     "read": "read",

@@ -20,17 +20,17 @@ from wdsloader.config.recipe_file import make_loader
 from wdsloader.dataset.shards import split_data, with_default_fields
 from wdsloader.integrations import accelerate, dataloader, torchdata
 from wdsloader.integrations.accumulation import check_accumulation
-from wdsloader.integrations.agreement import cluster_shape
+from wdsloader.integrations.check_ranks import cluster_shape
 from wdsloader.integrations.launchers import default_threads, members_of
 from wdsloader.integrations.lightning import LightningSupport
 from wdsloader.integrations.membership import Membership
 from wdsloader.integrations.peers import Peers
 from wdsloader.options.conflicts import find_conflicts
-from wdsloader.options.loading import make_resources
+from wdsloader.options.for_runtime import make_resources
 from wdsloader.options.options import Options, takes_arguments_of
+from wdsloader.plan.inputs import Cluster
 from wdsloader.plan.planner import Planner
 from wdsloader.plan.position import PlannedBatch, Position
-from wdsloader.plan.types import Cluster
 from wdsloader.runtime.collate import Batch
 from wdsloader.runtime.cursor import Cursor, WorkerTurn
 from wdsloader.runtime.feed import Feed, Resources

@@ -8,7 +8,7 @@ import numpy as np
 from wdsloader.catalog.tables import follow_changes, forget_tars, gather_table
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.select.spelling import check_spelling
-from wdsloader.dataset.shards import Data, Shards, split_data, with_default_fields
+from wdsloader.dataset.shards import DataOption, Shards, split_data, with_default_fields
 from wdsloader.errors import SampleFault, Skip
 from wdsloader.fields.field import FieldsOption
 from wdsloader.fields.kind import BatchField
@@ -17,7 +17,7 @@ from wdsloader.fields.member_bytes import MemberBytes, Wanted
 from wdsloader.fields.planning import refuse_oversize
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import BatchTable, Reading
-from wdsloader.options.loading import make_recipe
+from wdsloader.options.for_runtime import make_recipe
 from wdsloader.options.options import Options
 from wdsloader.runtime.report import OnError, Reporter
 from wdsloader.storage import FileChanged, Storage, Transfer
@@ -27,7 +27,7 @@ _MOVES = 4  # A purge moves a tar twice.
 
 
 def read(
-    data: Data,
+    data: DataOption,
     *,
     fields: FieldsOption | None = None,
     on_error: OnError = "skip",

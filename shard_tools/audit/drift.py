@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shard_tools.audit.filters import halved
-from shard_tools.audit.refine import Cells, Fit, detail
+from shard_tools.audit.refine import CellFit, CellGrid, detail
 from shard_tools.audit.rivals import Rivals
 from shard_tools.audit.search import BLOCK, Blocks, Candidate, recentred
 from shard_tools.audit.transform import Transform
@@ -40,17 +40,17 @@ def align(source: np.ndarray, target: np.ndarray, aspect: float) -> Alignment | 
     """
     if min(source.shape) < BLOCK:
         return None
-    matcher = _Matcher(source)
-    sides = [matcher.levels_of(target), matcher.levels_of(target[:, ::-1])]
-    found = [[matcher.search(levels, Transform())] for levels in sides]
+    pyramid = _Pyramid(source)
+    sides = [pyramid.levels_of(target), pyramid.levels_of(target[:, ::-1])]
+    found = [[pyramid.search(levels, Transform())] for levels in sides]
     for start in _other_starts(aspect):
         if max(map(max, found)).score > _CLEAR_SCORE:
             break
         for own, levels in zip(found, sides, strict=True):
-            own.append(matcher.search_widely(levels, start))
+            own.append(pyramid.search_widely(levels, start))
     least = max(max(map(max, found)).score / 2, _LEAST_SCORE)
     plain, mirrored = (
-        matcher.first_trusted(levels, [one for one in own if one.score >= least])
+        pyramid.first_trusted(levels, [one for one in own if one.score >= least])
         for own, levels in zip(found, sides, strict=True)
     )
     # A picture that is its own mirror image fits both ways, and is not called mirrored.
@@ -59,11 +59,11 @@ def align(source: np.ndarray, target: np.ndarray, aspect: float) -> Alignment | 
     return plain and Alignment(plain.transform, is_mirrored=False)
 
 
-def _is_trusted(fit: Fit) -> bool:
+def _is_trusted(fit: CellFit) -> bool:
     return _is_clear(fit) and fit.extent >= _LEAST_EXTENT
 
 
-def _is_clear(fit: Fit) -> bool:
+def _is_clear(fit: CellFit) -> bool:
     """Whether something lies where the fit says, if only one object."""
     return (
         fit.agreement >= _LEAST_AGREEMENT
@@ -72,7 +72,7 @@ def _is_clear(fit: Fit) -> bool:
     )
 
 
-def _lies_around(rival: Fit, fit: Fit) -> bool:
+def _lies_around(rival: CellFit, fit: CellFit) -> bool:
     """Whether `fit` is of an object that moved, and `rival` of the background."""
     is_elsewhere = (rival.agreeing & fit.agreeing).sum() < 0.25 * rival.agreeing.sum()
     return bool(is_elsewhere) and rival.extent > fit.extent and rival.error <= _LARGEST_ERROR
@@ -88,7 +88,7 @@ def _other_starts(aspect: float) -> list[Transform]:
     return starts + [Transform(zoom * undistorted, zoom / undistorted) for zoom in _ZOOMS]
 
 
-class _Matcher:
+class _Pyramid:
     """A grey source at up to three sizes, from the smallest to its own."""
 
     def __init__(self, source: np.ndarray) -> None:
@@ -109,7 +109,7 @@ class _Matcher:
     def search_widely(self, target: list[np.ndarray], start: Transform) -> Candidate:
         return self.search(target, recentred(self._levels[0], target[0], start))
 
-    def first_trusted(self, target: list[np.ndarray], found: list[Candidate]) -> Fit | None:
+    def first_trusted(self, target: list[np.ndarray], found: list[Candidate]) -> CellFit | None:
         """The best may be an object that moved, so the next that differs gets its turn."""
         tried: list[Transform] = []
         for _, start in sorted(found, reverse=True):
@@ -125,7 +125,7 @@ class _Matcher:
                         return best
         return None
 
-    def _against_rivals(self, target_detail: np.ndarray, fit: Fit) -> Fit | None:
+    def _against_rivals(self, target_detail: np.ndarray, fit: CellFit) -> CellFit | None:
         """The fit, a better one, or None if the pictures leave the choice open."""
         rivals = Rivals(self._cells.detail, target_detail, fit)
         is_ambiguous = rivals.is_ambiguous()
@@ -149,5 +149,5 @@ class _Matcher:
         return Blocks(self._levels[len(self._levels) // 2], 2 * _BLOCKS)
 
     @cached_property
-    def _cells(self) -> Cells:
-        return Cells(self._levels[-1])
+    def _cells(self) -> CellGrid:
+        return CellGrid(self._levels[-1])

@@ -10,10 +10,10 @@ import pyarrow as pa
 import xxhash
 
 from shard_tools.audit import tasks
-from shard_tools.audit.fingerprints import FINGERPRINT
-from shard_tools.audit.tasks import FINGERPRINTS, RESULTS, PairFields, Task
+from shard_tools.audit.perceptual_hash import PERCEPTUAL_HASH
+from shard_tools.audit.tasks import PAIR_HASHES, RESULTS, MeasuringTask, PairFields
 from shard_tools.cli.console import track
-from shard_tools.inspect.opening import present_fields, shape_fields
+from shard_tools.inspect.usual_fields import present_fields, shape_fields
 from shard_tools.workers.engine import Engine
 from wdsloader import DataError
 from wdsloader.dataset.format.columns import LIVE
@@ -60,7 +60,7 @@ def unmeasured(storage: Storage, table: Table) -> np.ndarray:
     """A commit that replaces a sample's pictures empties what was measured from them."""
     found = [np.zeros(0, np.int64)]
     for places in live_places(storage, table):
-        known = table.read_columns(storage, places, [FINGERPRINTS]).get(FINGERPRINTS)
+        known = table.read_columns(storage, places, [PAIR_HASHES]).get(PAIR_HASHES)
         found.append(places if known is None else places[np.asarray(known.is_null())])
     return np.concatenate(found)
 
@@ -73,12 +73,14 @@ def still_valid(storage: Storage, table: Table, results: pa.Table) -> pa.Table:
     return results.take(np.unique(np.asarray(results["place"]), return_index=True)[1])
 
 
-def as_fingerprints(column: pa.ChunkedArray) -> np.ndarray:
-    """(samples, 2) of `FINGERPRINT`, with zeros for a null."""
-    size = 2 * FINGERPRINT.itemsize
+def as_pair_hashes(column: pa.ChunkedArray) -> np.ndarray:
+    """(samples, 2) of `PERCEPTUAL_HASH`, with zeros for a null."""
+    size = 2 * PERCEPTUAL_HASH.itemsize
     filled = column.cast(pa.binary(size)).fill_null(bytes(size)).combine_chunks()
     values = filled.buffers()[1] or b""
-    return np.frombuffer(values, FINGERPRINT, 2 * len(filled), filled.offset * size).reshape(-1, 2)
+    return np.frombuffer(values, PERCEPTUAL_HASH, 2 * len(filled), filled.offset * size).reshape(
+        -1, 2
+    )
 
 
 @dataclass
@@ -98,12 +100,12 @@ class Workers:
         )
         shares = iter(lambda: list(itertools.islice(pairs, size)), [])
         done = self.engine.map(
-            tasks.run, (Task(one, self.storage_options, folder) for one in shares)
+            tasks.run, (MeasuringTask(one, self.storage_options, folder) for one in shares)
         )
         shown = track(done, "Measuring", -(-len(places) // size))
         return pa.concat_tables([RESULTS.empty_table(), *shown])
 
-    def fingerprints(self, table: Table, label: str, fields: PairFields) -> np.ndarray:
+    def hashes(self, table: Table, label: str, fields: PairFields) -> np.ndarray:
         """Of the sources and targets of a set that is only compared with. It is not changed."""
         results = self.measure(table, unmeasured(self.storage, table), fields, None)
         for result in results.filter(results["fault"].is_valid()).slice(0, 1).to_pylist():
@@ -113,7 +115,7 @@ class Workers:
                 f"{label}: sample {key}: {result['fault']}. Its copies could not be found, so "
                 "mend or remove it first."
             )
-        columns = [results[FINGERPRINTS]]
+        columns = [results[PAIR_HASHES]]
         for places in live_places(self.storage, table):
-            columns += table.read_columns(self.storage, places, [FINGERPRINTS]).values()
-        return np.concatenate([as_fingerprints(column).ravel() for column in columns])
+            columns += table.read_columns(self.storage, places, [PAIR_HASHES]).values()
+        return np.concatenate([as_pair_hashes(column).ravel() for column in columns])

@@ -13,8 +13,8 @@ from shard_tools.audit.report import VISIBLE_DRIFT, audited_columns
 from shard_tools.audit.tasks import PairFields, StoredPair, read_pair, stored_pairs
 from shard_tools.audit.transform import Transform
 from shard_tools.inspect.preview.page import escaped, page_html, still_figure
-from wdsloader.dataset.format.columns import DRIFT_COLUMNS
 from wdsloader.dataset.table import Table
+from wdsloader.geometry.pairs import DRIFT_COLUMNS
 from wdsloader.storage import Storage
 
 _SIDE = 320

@@ -8,10 +8,10 @@ import numpy as np
 
 from shard_tools.audit.changes import Changes, compare, share_of_fine_edits
 from shard_tools.audit.drift import Alignment, align
-from shard_tools.audit.fingerprints import fingerprint
+from shard_tools.audit.perceptual_hash import perceptual_hash
 from shard_tools.audit.pictures import (
     WORKING_SIDE,
-    Stored,
+    StoredPicture,
     colours_of,
     decode,
     grey_of,
@@ -28,8 +28,8 @@ _CLOSER_SIDE = 1536
 class Findings(NamedTuple):
     """A value is None where the pictures don't tell."""
 
-    source_fingerprint: bytes | None = None
-    target_fingerprint: bytes | None = None
+    source_hash: bytes | None = None
+    target_hash: bytes | None = None
     transform: Transform | None = None
     drift: float | None = None
     edited_share: float | None = None
@@ -37,12 +37,12 @@ class Findings(NamedTuple):
     mirrored: bool | None = None
 
     @classmethod
-    def of_each(cls, source: Stored | None, target: Stored | None) -> "Findings":
+    def of_each(cls, source: StoredPicture | None, target: StoredPicture | None) -> "Findings":
         """Without comparing the two."""
-        return cls(_fingerprint_alone(source), _fingerprint_alone(target))
+        return cls(_hash_alone(source), _hash_alone(target))
 
 
-def measure_pair(source: Stored | None, target: Stored | None) -> Findings:
+def measure_pair(source: StoredPicture | None, target: StoredPicture | None) -> Findings:
     """Raises SampleFault if either doesn't decode."""
     if source is None or target is None:
         return Findings.of_each(source, target)
@@ -61,8 +61,8 @@ def measure_pair(source: Stored | None, target: Stored | None) -> Findings:
     if not share and min(max(source.size), max(target.size)) > WORKING_SIDE:
         share = _look_closer(source, target, instants, transform or Transform())
     return Findings(
-        _fingerprint_among(source, sources),
-        _fingerprint_among(target, targets),
+        _hash_among(source, sources),
+        _hash_among(target, targets),
         transform=transform,
         drift=transform.distance(Transform(), source.size) if transform else None,
         edited_share=share,
@@ -72,7 +72,7 @@ def measure_pair(source: Stored | None, target: Stored | None) -> Findings:
 
 
 def _look_closer(
-    source: Stored, target: Stored, instants: tuple[float, ...], transform: Transform
+    source: StoredPicture, target: StoredPicture, instants: tuple[float, ...], transform: Transform
 ) -> float:
     """A changed word may be too small to see at the working size."""
     size = working_size(source.size, min(_CLOSER_SIDE, max(target.size)))
@@ -80,7 +80,7 @@ def _look_closer(
     return statistics.fmean(share_of_fine_edits(*pair) for pair in frames)
 
 
-def _agreed(answers: list[Alignment | None], source: Stored) -> Alignment | None:
+def _agreed(answers: list[Alignment | None], source: StoredPicture) -> Alignment | None:
     """What most frames say, if none says otherwise. A camera move differs from frame to frame."""
     found = [answer for answer in answers if answer]
     if 2 * len(found) <= len(answers):
@@ -100,14 +100,14 @@ def _changes(frames: Iterable[tuple[np.ndarray, np.ndarray]]) -> Changes:
     return Changes(share, statistics.median(tints) if tints else None)
 
 
-def _fingerprint_among(stored: Stored, frames: list[np.ndarray]) -> bytes | None:
+def _hash_among(stored: StoredPicture, frames: list[np.ndarray]) -> bytes | None:
     """A clip is known by its middle frame, whatever it is paired with."""
     if stored.is_clip and len(frames) != len(INSTANTS):
-        return _fingerprint_alone(stored)
-    return fingerprint(colours_of(frames[len(frames) // 2]))
+        return _hash_alone(stored)
+    return perceptual_hash(colours_of(frames[len(frames) // 2]))
 
 
-def _fingerprint_alone(stored: Stored | None) -> bytes | None:
+def _hash_alone(stored: StoredPicture | None) -> bytes | None:
     if stored is None:
         return None
-    return fingerprint(colours_of(decode(stored, working_size(stored.size))[0]))
+    return perceptual_hash(colours_of(decode(stored, working_size(stored.size))[0]))

@@ -17,7 +17,7 @@ WORKING_SIDE = 512
 SIDE_UNIT = 4  # so that a plane can be halved twice
 
 
-class Stored(NamedTuple):
+class StoredPicture(NamedTuple):
     """An image or a clip, as its tar holds it."""
 
     data: Data
@@ -48,7 +48,7 @@ def working_size(size: Size, longer_side: int = WORKING_SIDE) -> Size:
 
 
 def decode(
-    stored: Stored, size: Size, instants: Sequence[float] = (0.5,), box: Box = WHOLE
+    stored: StoredPicture, size: Size, instants: Sequence[float] = (0.5,), box: Box = WHOLE
 ) -> list[np.ndarray]:
     """Uint8 (3, H, W) for each instant, which is a share of a clip's length. An image gives one."""
     pixels = np.empty((3, len(instants) if stored.is_clip else 1, *size), np.uint8)
@@ -60,7 +60,7 @@ def decode(
     return [pixels[:, number] for number in range(count)]
 
 
-def _draw(stored: Stored, output: Output, instants: Sequence[float]) -> int:
+def _draw(stored: StoredPicture, output: Output, instants: Sequence[float]) -> int:
     if not stored.is_clip:
         bind_image(stored.data, [output], stored.size)()
         return 1
@@ -70,7 +70,10 @@ def _draw(stored: Stored, output: Output, instants: Sequence[float]) -> int:
 
 
 def lined_up(
-    sources: Sequence[np.ndarray], target: Stored, instants: Sequence[float], transform: Transform
+    sources: Sequence[np.ndarray],
+    target: StoredPicture,
+    instants: Sequence[float],
+    transform: Transform,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each decoded frame of a source with its target's, cut to the part that both show.
 

@@ -21,7 +21,7 @@ _OUTLIER = 0.35  # pixels
 _STEPS, _SETTLED = 3, 0.25  # at most, and until one moves a corner by fewer pixels than this
 
 
-class Fit(NamedTuple):
+class CellFit(NamedTuple):
     transform: Transform
     agreement: float  # the share of the cells with detail that lie where the transform says
     rigidity: float  # the same share of the cells that match at all
@@ -36,7 +36,7 @@ def detail(plane: np.ndarray) -> np.ndarray:
     return smooth - blurred(blurred(smooth, 2), 3)
 
 
-class Cells:
+class CellGrid:
     """A grey source, cut into cells, against which targets are fitted."""
 
     def __init__(self, source: np.ndarray) -> None:
@@ -59,7 +59,7 @@ class Cells:
         self._jacobian[:, 0, 0], self._jacobian[:, 0, 2] = u * width, width
         self._jacobian[:, 1, 1], self._jacobian[:, 1, 3] = v * height, height
 
-    def fit(self, target_detail: np.ndarray, start: Transform) -> Fit | None:
+    def fit(self, target_detail: np.ndarray, start: Transform) -> CellFit | None:
         """`start` must be right to about a pixel. None if too few cells match."""
         for _ in range(_STEPS):
             fit = self._step(target_detail, start)
@@ -68,7 +68,7 @@ class Cells:
             start = fit.transform
         return fit
 
-    def _step(self, target_detail: np.ndarray, start: Transform) -> Fit | None:
+    def _step(self, target_detail: np.ndarray, start: Transform) -> CellFit | None:
         """Of Gauss-Newton."""
         warped = cells(start.warp(target_detail, self._size), CELL).reshape(-1, CELL**2)
         products = (self._planes @ warped[:, :, None])[:, :, 0].astype(np.float64)
@@ -85,7 +85,7 @@ class Cells:
         if agreeing.sum() < _LEAST_CELLS:
             return None
         should_match = used | (has_detail & (self._energy > _CLEAR_DETAIL**2 * CELL**2))
-        return Fit(
+        return CellFit(
             start.corrected(motion),
             agreement=agreeing.sum() / should_match.sum(),
             rigidity=agreeing.sum() / used.sum(),

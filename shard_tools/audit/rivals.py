@@ -3,7 +3,7 @@
 import numpy as np
 
 from shard_tools.audit.filters import grown, halved
-from shard_tools.audit.refine import CELL, Fit
+from shard_tools.audit.refine import CELL, CellFit
 from shard_tools.audit.transform import Transform
 
 _FAINT = 0.5  # levels. Detail that is well over this counts the same, however strong it is.
@@ -15,7 +15,7 @@ _SAME_MATCH = 0.85
 class Rivals:
     """Correlates the detail of a source and of its fitted target, at every shift."""
 
-    def __init__(self, source_detail: np.ndarray, target_detail: np.ndarray, fit: Fit) -> None:
+    def __init__(self, source_detail: np.ndarray, target_detail: np.ndarray, fit: CellFit) -> None:
         self._fit = fit
         self._source = _levelled(halved(source_detail))
         self._size = height, width = self._source.shape

@@ -9,31 +9,31 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from shard_tools.audit.fingerprints import FINGERPRINT
 from shard_tools.audit.pair import Findings, measure_pair
-from shard_tools.audit.pictures import Stored
+from shard_tools.audit.perceptual_hash import PERCEPTUAL_HASH
+from shard_tools.audit.pictures import StoredPicture
 from wdsloader import Field
-from wdsloader.dataset.format.columns import DRIFT_COLUMNS
 from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Table
 from wdsloader.errors import SampleFault
 from wdsloader.fields.member_matching import find_members
+from wdsloader.geometry.pairs import DRIFT_COLUMNS
 from wdsloader.limits import MAX_INDEX_BYTES
 from wdsloader.media.members import PICTURE_KINDS, Member
 from wdsloader.storage import ByteRange, Storage, join
 
-FINGERPRINTS = "wds:audit"  # the source's and then the target's, with zeros for one that is absent
+PAIR_HASHES = "wds:audit"  # the source's and then the target's, with zeros for one that is absent
 MEASURES = pa.schema(
     {
         **dict.fromkeys(("drift", *DRIFT_COLUMNS, "edited_share", "tint"), pa.float64()),
         "mirrored": pa.bool_(),
-        FINGERPRINTS: pa.binary(),
+        PAIR_HASHES: pa.binary(),
     }
 )
 RESULTS = pa.schema(
     [("place", pa.int64()), ("revision", pa.uint64()), ("fault", pa.string()), *MEASURES]
 )
-_NO_FINGERPRINT = bytes(FINGERPRINT.itemsize)
+_NO_HASH = bytes(PERCEPTUAL_HASH.itemsize)
 
 
 class PairFields(NamedTuple):
@@ -53,10 +53,10 @@ class StoredPair(NamedTuple):
     target: Member | None
 
 
-class Task(NamedTuple):
+class MeasuringTask(NamedTuple):
     pairs: list[StoredPair]
     storage_options: Mapping[str, Any] | None
-    folder: str | None  # for its results. Without one, only fingerprints are taken.
+    folder: str | None  # for its results. Without one, only hashes are taken.
 
 
 def stored_pairs(
@@ -71,11 +71,13 @@ def stored_pairs(
             yield StoredPair(places.item(position), revisions.item(position), tar, source, target)
 
 
-def read_pair(storage: Storage, pair: StoredPair) -> tuple[Stored | None, Stored | None]:
+def read_pair(
+    storage: Storage, pair: StoredPair
+) -> tuple[StoredPicture | None, StoredPicture | None]:
     return _read(storage, pair.tar, pair.source), _read(storage, pair.tar, pair.target)
 
 
-def _read(storage: Storage, tar: Tar, member: Member | None) -> Stored | None:
+def _read(storage: Storage, tar: Tar, member: Member | None) -> StoredPicture | None:
     if member is None:
         return None
     if member.fault or member.kind not in PICTURE_KINDS:
@@ -84,10 +86,10 @@ def _read(storage: Storage, tar: Tar, member: Member | None) -> Stored | None:
     data = pending.result()
     if member.checksum and xxhash.xxh3_64_intdigest(data) != member.checksum:
         raise SampleFault(f"{member.suffix} is damaged: it does not match its checksum")
-    return Stored(data, (member.height, member.width), member.kind == "video", member.suffix)
+    return StoredPicture(data, (member.height, member.width), member.kind == "video", member.suffix)
 
 
-def run(task: Task) -> pa.Table:
+def run(task: MeasuringTask) -> pa.Table:
     """A table of `RESULTS`."""
     # Once it has freed a large block, glibc keeps smaller ones for reuse. Mapping the planes anew
     # for each pair would take a fifth of the time.
@@ -111,8 +113,8 @@ def _result(storage: Storage, pair: StoredPair, whole: bool) -> dict[str, Any]:
         return row | {"fault": str(fault)}
     if found.transform:
         row |= dict(zip(DRIFT_COLUMNS, found.transform, strict=True))
-    prints = found.source_fingerprint, found.target_fingerprint
-    row[FINGERPRINTS] = b"".join(one or _NO_FINGERPRINT for one in prints)
+    hashes = found.source_hash, found.target_hash
+    row[PAIR_HASHES] = b"".join(one or _NO_HASH for one in hashes)
     return row | {n: getattr(found, n) for n in ("drift", "edited_share", "tint", "mirrored")}
 
 

@@ -4,14 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from shard_tools.cli.flags import parse_field_options, parse_pairs
-from shard_tools.inspect.opening import present_fields, shape_fields
+from shard_tools.inspect.usual_fields import present_fields, shape_fields
 from wdsloader import Area, Field, Frames
 from wdsloader.config import parse_option, read_config
-from wdsloader.dataset.format.index import Layout
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.select.fields import settle_fields
 from wdsloader.dataset.shards import split_data
-from wdsloader.fields.field import DEFAULT_FIELDS, parse_fields
+from wdsloader.fields.field import DEFAULT_FIELDS, Layout, parse_fields
 from wdsloader.geometry.policy import describe as describe_option
 from wdsloader.storage import Storage, redact
 

@@ -11,19 +11,20 @@ import pyarrow as pa
 from shard_tools.build.presets import KEY_NAMES
 from shard_tools.cli.console import counted
 from shard_tools.edit.changing import change
-from shard_tools.edit.matching import Matches, check_same_samples, find_samples, proof_columns
-from shard_tools.inspect.opening import shape_fields, stored_indexes
+from shard_tools.edit.find_samples import Matches, check_same_samples, find_samples, proof_columns
 from shard_tools.inspect.prompts import StoredPrompts
+from shard_tools.inspect.usual_fields import shape_fields
 from shard_tools.tables.column_kinds import TwoReadings, column_types, is_scalar, kind_of, to_array
 from shard_tools.tables.formats import plain_name
 from shard_tools.tables.listings import ABSENT, SampleList, Source
 from wdsloader import DataError
 from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.columns import LIVE, is_hidden
-from wdsloader.dataset.format.find_index import index_url, is_current
+from wdsloader.dataset.format.find_index import index_url, is_current, stored_indexes
 from wdsloader.dataset.format.index import OWN_COLUMNS
 from wdsloader.dataset.format.shapes import leading_shapes
 from wdsloader.dataset.format.table_files import concatenate
+from wdsloader.dataset.identity.names import is_prose, names_a_picture
 from wdsloader.dataset.resolve.paths import locate
 from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.select.where import SHAPE_COLUMNS
@@ -32,7 +33,6 @@ from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.commit import upgraded
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_newest
-from wdsloader.dataset.versions.names import is_prose, names_a_picture
 from wdsloader.storage import Storage, parent, redact
 
 _UNKNOWN_KEPT = 10

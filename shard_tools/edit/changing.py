@@ -6,8 +6,10 @@ from typing import TypeVar
 from wdsloader import DataError
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.shards import PathOrUrl, absolute, is_tar_name
-from wdsloader.dataset.versions.commit import Draft, commit
-from wdsloader.dataset.versions.history import read_newest, unclaimed
+from wdsloader.dataset.versions.claims import unclaimed
+from wdsloader.dataset.versions.commit import commit
+from wdsloader.dataset.versions.draft import Draft
+from wdsloader.dataset.versions.history import read_newest
 from wdsloader.storage import Storage, file_name, parent, redact
 
 T = TypeVar("T")

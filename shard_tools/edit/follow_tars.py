@@ -7,20 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from shard_tools.cli.console import counted
-from shard_tools.inspect.opening import stored_indexes
 from wdsloader import DataError
-from wdsloader.dataset.format.columns import DROPPED, KEY_HASH
-from wdsloader.dataset.format.find_index import index_url
+from wdsloader.dataset.format.columns import DROPPED, KEY_HASH, is_taken_down
+from wdsloader.dataset.format.find_index import index_url, stored_indexes
 from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.index import ShardIndex, digest_has_checksums, header_part
 from wdsloader.dataset.format.key_finder import KeyFinder
 from wdsloader.dataset.format.manifest import check_relative
 from wdsloader.dataset.format.scan import have_same_bytes, scan_shard
+from wdsloader.dataset.identity.contents import content_hashes_of, read_content_hash
 from wdsloader.dataset.snapshot import Tar
-from wdsloader.dataset.table import is_taken_down
-from wdsloader.dataset.versions.content_hashes import content_hashes_of, read_content_hash
+from wdsloader.dataset.versions.claims import claim_url
 from wdsloader.dataset.versions.draft import NEW, UNUSED, Draft
-from wdsloader.dataset.versions.history import claim_url
 from wdsloader.storage import Storage, join, redact
 
 

@@ -11,19 +11,26 @@ import pyarrow as pa
 
 from shard_tools.cli.console import track
 from shard_tools.edit.follow_tars import FoundTar, TarFollower, checksums_differ
-from shard_tools.inspect.opening import member_faults, present_fields
+from shard_tools.inspect.usual_fields import present_fields
 from shard_tools.workers.engine import Engine, Part
 from wdsloader import DataError, limits
 from wdsloader.dataset.format.find_index import index_url, is_current
-from wdsloader.dataset.format.index import FORMAT, Layout, NewerFormat, ShardIndex, header_part
+from wdsloader.dataset.format.index import (
+    FORMAT,
+    NewerFormat,
+    ShardIndex,
+    header_part,
+    member_faults,
+)
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.format.scan import scan_shard, stat_shard
 from wdsloader.dataset.resolve.paths import locate
 from wdsloader.dataset.shards import PathOrUrl, absolute, is_tar_name
+from wdsloader.dataset.versions.claims import unclaimed
 from wdsloader.dataset.versions.commit import commit, upgraded
 from wdsloader.dataset.versions.draft import Draft
-from wdsloader.dataset.versions.history import read_later, unclaimed
-from wdsloader.fields.field import FieldsOption, parse_fields
+from wdsloader.dataset.versions.history import read_later
+from wdsloader.fields.field import FieldsOption, Layout, parse_fields
 from wdsloader.fields.member_matching import describe_suffixes
 from wdsloader.legacy.indexes import is_old_digest, old_digest
 from wdsloader.storage import Storage, file_name, is_remote, join, parent, redact
@@ -48,7 +55,7 @@ class IndexResult:
     notes: list[str] = field(default_factory=list)
 
 
-class _Indexed(NamedTuple):
+class _IndexedTar(NamedTuple):
     scanned: bool
     samples: int
     faults: list[str]
@@ -184,7 +191,7 @@ def _matching(storage: Storage, pattern: str) -> dict[str, str]:
     return dict(sorted(zip(paths, urls, strict=True)))
 
 
-def _index_shard(settings: _IndexSettings, task: tuple[str, str, bool]) -> _Indexed | str:
+def _index_shard(settings: _IndexSettings, task: tuple[str, str, bool]) -> _IndexedTar | str:
     storage, (url, file, wants_checksums) = settings.storage, task
     try:
         found = _earlier_index(storage, file)
@@ -210,7 +217,7 @@ def _index_shard(settings: _IndexSettings, task: tuple[str, str, bool]) -> _Inde
     headers = [header_part(found.digest), found.header_digest()]
     if settings.has_old_digests:
         headers.append(old_digest(found.table, found.layouts))
-    return _Indexed(scan, len(found), faults, FoundTar(url, tuple(dict.fromkeys(headers))))
+    return _IndexedTar(scan, len(found), faults, FoundTar(url, tuple(dict.fromkeys(headers))))
 
 
 def _earlier_index(storage: Storage, file: str) -> ShardIndex | None:

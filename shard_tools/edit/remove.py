@@ -11,18 +11,18 @@ import numpy as np
 from shard_tools.build.write.tab_manifest import write_tab_manifest
 from shard_tools.cli.console import counted
 from shard_tools.edit.changing import change, set_folder
-from shard_tools.edit.matching import Matches, check_same_samples, find_samples, proof_columns
+from shard_tools.edit.find_samples import Matches, check_same_samples, find_samples, proof_columns
 from shard_tools.tables.listings import SampleList, Source
 from wdsloader import DataError
-from wdsloader.dataset.format.columns import LIVE
+from wdsloader.dataset.format.columns import LIVE, is_taken_down
 from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.identity.names import names_a_picture, picture_of
 from wdsloader.dataset.shards import PathOrUrl, absolute
-from wdsloader.dataset.table import Table, is_taken_down
-from wdsloader.dataset.versions import purge as purging
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.takedown import purge as purging
+from wdsloader.dataset.takedown.computed_sets import forget_computed, pass_on
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_newest
-from wdsloader.dataset.versions.names import names_a_picture, picture_of
-from wdsloader.dataset.versions.takedown import forget_computed, pass_on
 from wdsloader.storage import Storage, redact
 
 _EXAMPLES = 5

@@ -15,7 +15,7 @@ from wdsloader.dataset.select.held_out import SPLIT
 from wdsloader.dataset.shards import PathOrUrl
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.draft import Draft
-from wdsloader.dataset.versions.split import SOURCE, Rule, apply_rule
+from wdsloader.dataset.versions.split_rule import SOURCE, SplitRule, apply_rule
 from wdsloader.fields.member_matching import describe_suffixes, find_members
 from wdsloader.media.members import PICTURE_KINDS
 from wdsloader.storage import Storage
@@ -64,7 +64,7 @@ def split(
 
 def _split(storage: Storage, given: dict[str, Any], draft: Draft) -> SplitResult:
     table = draft.base
-    rule = Rule(**{"fraction": _FRACTION, **draft.manifest.split, **given})
+    rule = SplitRule(**{"fraction": _FRACTION, **draft.manifest.split, **given})
     if rule.group == "source_hash":  # It says the same as no group, which also knows near copies.
         rule = rule._replace(group=None)
     _check_grouping(table, rule)
@@ -83,7 +83,7 @@ def _split(storage: Storage, given: dict[str, Any], draft: Draft) -> SplitResult
     return result
 
 
-def _check_grouping(table: Table, rule: Rule) -> None:
+def _check_grouping(table: Table, rule: SplitRule) -> None:
     known = [name for name in ("key", *table.columns) if name != SPLIT]
     if rule.group is not None and rule.group not in known:
         raise DataError(

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from shard_tools.cli.conditions import WhereOption
 from shard_tools.cli.console import counted
+from shard_tools.inspect.chosen_samples import chosen_samples, measured_fields
 from shard_tools.inspect.prompts import StoredPrompts
-from shard_tools.inspect.reading import chosen_samples, measured_fields
 from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.shapes import stored_shapes
 from wdsloader.dataset.resolve.resolver import open_set

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from shard_tools.cli.console import track
-from shard_tools.inspect.loaders import run_facts
+from shard_tools.inspect.loader_facts import run_facts
 from wdsloader.catalog.requests import describe
 from wdsloader.legacy.states.saved import old_cluster
 from wdsloader.loader import Loader, inspect_plan

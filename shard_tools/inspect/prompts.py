@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shard_tools.inspect.opening import present_fields
-from shard_tools.inspect.reading import member_places
+from shard_tools.inspect.chosen_samples import member_places
+from shard_tools.inspect.usual_fields import present_fields
 from wdsloader import Field
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.snapshot import Tar

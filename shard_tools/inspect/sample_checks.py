@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shard_tools.inspect.opening import member_faults, present_fields
-from wdsloader.dataset.format.index import Layout, ShardIndex
-from wdsloader.dataset.format.records import overlay_layouts
+from shard_tools.inspect.usual_fields import present_fields
+from wdsloader.dataset.format.index import ShardIndex, member_faults
+from wdsloader.dataset.format.member_records import overlay_layouts
 from wdsloader.errors import SampleFault
-from wdsloader.fields.field import FieldsOption, parse_fields
+from wdsloader.fields.field import FieldsOption, Layout, parse_fields
 from wdsloader.fields.member_matching import match_layout, settle_kind
 from wdsloader.media.arrays import decode_array
 from wdsloader.media.members import PICTURE_KINDS, Member

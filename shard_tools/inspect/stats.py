@@ -1,5 +1,6 @@
 """Counts and histograms of a data set, from its indexes alone."""
 
+import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shard_tools.cli.conditions import WhereOption
-from shard_tools.inspect.measures import ColumnSummary, fingerprints
-from shard_tools.inspect.opening import present_fields
-from shard_tools.inspect.reading import chosen_samples, measured_fields, member_places
+from shard_tools.inspect.chosen_samples import chosen_samples, measured_fields, member_places
+from shard_tools.inspect.column_summary import ColumnSummary
+from shard_tools.inspect.usual_fields import present_fields
 from wdsloader import Field
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.shapes import stored_shapes
@@ -91,7 +92,7 @@ def stats(
     counts = {name: np.zeros(len(edges), np.int64) for name, edges in _EDGES.items()}
     shapes: Counter[tuple[int, ...]] = Counter()
     columns: dict[str, ColumnSummary] = defaultdict(ColumnSummary)
-    prints: dict[int, np.ndarray] = {}  # by shard
+    digests_by_shard: dict[int, np.ndarray] = {}  # by shard
     for number, _, part in chosen_samples(storage, source, where, leading):
         result.samples += len(part)
         _count_members(result, part)
@@ -99,8 +100,8 @@ def stats(
         for name in part.columns:
             columns[name].add(part.table[name])
         if hashed := _hash_columns(part.table):
-            own = fingerprints(part.table, hashed)
-            prints[number] = np.append(prints.get(number, own[:0]), own)
+            own = _picture_digests(part.table, hashed)
+            digests_by_shard[number] = np.append(digests_by_shard.get(number, own[:0]), own)
         measures = {"prompt_bytes": _prompt_lengths(part, fields)}
         if leading:
             found = stored_shapes(part, leading)
@@ -121,7 +122,7 @@ def stats(
         for name, values in measures.items():
             bins = np.searchsorted(_EDGES[name], values, "right") - 1
             counts[name] += np.bincount(bins, minlength=len(counts[name]))
-    _count_duplicates(result, storage, source, prints)
+    _count_duplicates(result, storage, source, digests_by_shard)
     result.members = dict(sorted(result.members.items()))
     result.columns = {name: column.describe() for name, column in columns.items()}
     quantiles = {name: column.quantiles() for name, column in columns.items()}
@@ -172,19 +173,21 @@ def _hash_columns(table: pa.Table) -> list[str]:
 
 
 def _count_duplicates(
-    result: Stats, storage: Storage, data: Table, prints: dict[int, np.ndarray]
+    result: Stats, storage: Storage, data: Table, digests_by_shard: dict[int, np.ndarray]
 ) -> None:
-    if not prints:
+    if not digests_by_shard:
         return
-    every = np.concatenate(list(prints.values()))
+    every = np.concatenate(list(digests_by_shard.values()))
     every.sort()
     repeated = every[1:][(every[1:] == every[:-1]) & (every[1:] > 0)]
     result.duplicates = len(repeated)
     if len(repeated):  # The examples are the copies of one sample.
-        holders = [number for number, own in prints.items() if repeated[0] in own][:_EXAMPLES]
+        holders = [number for number, own in digests_by_shard.items() if repeated[0] in own][
+            :_EXAMPLES
+        ]
         keys = []
         for shard in data.contents(storage, None, holders):
-            is_copy = fingerprints(shard.table, _hash_columns(shard.table)) == repeated[0]
+            is_copy = _picture_digests(shard.table, _hash_columns(shard.table)) == repeated[0]
             keys += shard.table["key"].filter(is_copy & ~shard.removed).to_pylist()
         result.examples["duplicates"] = keys[:_EXAMPLES]
 
@@ -211,3 +214,12 @@ def _histogram(edges: Sequence[float], counts: np.ndarray) -> list[dict[str, Any
         {"from": edges[number], "to": tops[number], "samples": int(counts[number])}
         for number in (range(used[0], used[-1] + 1) if used else ())
     ]
+
+
+def _picture_digests(table: pa.Table, columns: list[str]) -> np.ndarray:
+    """64 bits that are equal for samples with the same pictures, and 0 where none is hashed."""
+    digests = []
+    for values in zip(*(table[name].to_pylist() for name in columns), strict=True):
+        text = "".join(f"{n}={value};" for n, value in zip(columns, values, strict=True) if value)
+        digests.append(hashlib.blake2b(text.encode(), digest_size=8).digest() if text else bytes(8))
+    return np.frombuffer(b"".join(digests), np.uint64)

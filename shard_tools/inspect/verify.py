@@ -16,10 +16,9 @@ from shard_tools.inspect.sample_checks import decoding_faults, field_faults
 from shard_tools.workers.engine import Engine, Part
 from wdsloader import DataError, limits
 from wdsloader.dataset.format.columns import CONTENT, KEY_HASH, LIVE, LOCATION
-from wdsloader.dataset.format.editor import grouped
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.hashes import name_hashes
-from wdsloader.dataset.format.index import FORMAT, Layout, ShardIndex
+from wdsloader.dataset.format.index import FORMAT, ShardIndex
 from wdsloader.dataset.format.manifest import MANIFEST_NAME, ShardRecord
 from wdsloader.dataset.format.scan import scan_shard, stat_shard
 from wdsloader.dataset.format.shapes import extents_of, pack_block, same_block
@@ -29,8 +28,10 @@ from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.shards import PathOrUrl, absolute, is_tar_name
 from wdsloader.dataset.snapshot import Snapshot, shard_urls
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.history import read_newest, unclaimed
-from wdsloader.fields.field import FieldsOption, parse_fields
+from wdsloader.dataset.versions.claims import unclaimed
+from wdsloader.dataset.versions.history import read_newest
+from wdsloader.fields.field import FieldsOption, Layout, parse_fields
+from wdsloader.ragged import grouped
 from wdsloader.storage import ByteRange, Storage, file_name, is_remote, join, parent, redact
 
 _HASHED_BYTES = 8 * 2**20
@@ -65,7 +66,7 @@ class _Expected(NamedTuple):
     shapes: bytes
 
 
-class _Task(NamedTuple):
+class _TarToCheck(NamedTuple):
     """A tar, and whatever its data set says of it."""
 
     url: str
@@ -74,7 +75,7 @@ class _Task(NamedTuple):
     expected: _Expected | None = None
 
 
-class _Outcome(NamedTuple):
+class _TarReport(NamedTuple):
     url: str
     faults: list[str]
     has_checksums: bool
@@ -184,7 +185,9 @@ def _open(storage: Storage, folder: str, faults: list[str]) -> Snapshot | None:
         return Snapshot(folder, replace(manifest, segments=[]), shard_urls(folder, manifest))
 
 
-def _tasks(storage: Storage, table: Table, urls: list[str], faults: list[str]) -> Iterator[_Task]:
+def _tasks(
+    storage: Storage, table: Table, urls: list[str], faults: list[str]
+) -> Iterator[_TarToCheck]:
     """Reads the set's tables on the way. A tar is checked even if those are damaged."""
     listed = {shard.url: shard for shard in table.shards if not shard.record.retired}
     places = None
@@ -192,10 +195,10 @@ def _tasks(storage: Storage, table: Table, urls: list[str], faults: list[str]) -
         places = _live_places(storage, table, faults)
     for url in urls:
         if url not in listed:
-            yield _Task(url, "" if url.startswith("pipe:") else index_url(url))
+            yield _TarToCheck(url, "" if url.startswith("pipe:") else index_url(url))
             continue
         snapshot, number, record, _ = listed[url]
-        task = _Task(snapshot.file(number), snapshot.index_file(number), record)
+        task = _TarToCheck(snapshot.file(number), snapshot.index_file(number), record)
         try:
             if places is not None:
                 task = task._replace(expected=_expected(storage, table, number, places[number]))
@@ -246,10 +249,10 @@ def _expected(storage: Storage, table: Table, number: int, guests: list[np.ndarr
     return _Expected(rows[is_here], next(hashes), next(hashes), shapes)
 
 
-def _check(settings: _VerifySettings, task: _Task) -> _Outcome:
+def _check(settings: _VerifySettings, task: _TarToCheck) -> _TarReport:
     storage, label, record = settings.storage, redact(task.url), task.record
     faults: list[str] = []
-    outcome = _Outcome(task.url, faults, bool(record and record.sha256))
+    outcome = _TarReport(task.url, faults, bool(record and record.sha256))
     stored, index_faults = None, []
     try:
         stored = _stored_index(storage, task)
@@ -290,7 +293,7 @@ def _check(settings: _VerifySettings, task: _Task) -> _Outcome:
     return outcome._replace(columns=", ".join(types))
 
 
-def _stored_index(storage: Storage, task: _Task) -> ShardIndex | None:
+def _stored_index(storage: Storage, task: _TarToCheck) -> ShardIndex | None:
     """None where a tar needs no index. Raises if it is missing or damaged."""
     if not task.index_file:
         return None
@@ -302,7 +305,7 @@ def _stored_index(storage: Storage, task: _Task) -> ShardIndex | None:
     return None
 
 
-def _byte_faults(storage: Storage, task: _Task) -> Iterator[str]:
+def _byte_faults(storage: Storage, task: _TarToCheck) -> Iterator[str]:
     size = stat_shard(storage, task.url).size
     if task.record and size != task.record.size:
         yield f"it has {size:,} bytes, and the manifest says {task.record.size:,}"
@@ -328,7 +331,7 @@ def _describes(stored: ShardIndex, scanned: ShardIndex) -> bool:
     )
 
 
-def _checksum_faults(stored: ShardIndex, scanned: ShardIndex, task: _Task) -> Iterator[str]:
+def _checksum_faults(stored: ShardIndex, scanned: ShardIndex, task: _TarToCheck) -> Iterator[str]:
     changed = np.flatnonzero(stored.content_hashes() != scanned.content_hashes())
     if task.expected:
         changed = np.intersect1d(changed, task.expected.rows)
@@ -339,7 +342,7 @@ def _checksum_faults(stored: ShardIndex, scanned: ShardIndex, task: _Task) -> It
                 yield f"sample {stored.key(row)}: {member.suffix} is damaged: its checksum is wrong"
 
 
-def _is_listed(task: _Task, index: ShardIndex) -> bool:
+def _is_listed(task: _TarToCheck, index: ShardIndex) -> bool:
     record = task.record
     if record is None or len(index) != record.samples_in_tar:
         return False
@@ -347,7 +350,7 @@ def _is_listed(task: _Task, index: ShardIndex) -> bool:
     return is_inside and index.is_of_tar(record.present_digest)
 
 
-def _manifest_faults(task: _Task, index: ShardIndex) -> Iterator[str]:
+def _manifest_faults(task: _TarToCheck, index: ShardIndex) -> Iterator[str]:
     record, expected = task.record, task.expected
     other_samples = f"its samples are not those that the manifest describes. {_REINDEX}"
     if record and len(index) != record.samples_in_tar:

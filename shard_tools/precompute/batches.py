@@ -12,16 +12,16 @@ import numpy as np
 import torch
 import xxhash
 
+from shard_tools.precompute.chunks import Chunk
+from shard_tools.precompute.origin import Origin
 from shard_tools.precompute.results import Encoded, split_rows
-from shard_tools.precompute.runs import Run
-from shard_tools.precompute.source import SourceData
 from shard_tools.precompute.unpadding import on_device, unpadded
 from wdsloader.dataset.computed.provenance import GEOMETRY_KEYS
 from wdsloader.errors import Skip
 from wdsloader.fields.table import BatchTable
 from wdsloader.geometry.draws import mix
 
-Encoder = Callable[[dict[str, Any]], Mapping[str, Any]]
+EncoderFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 BATCH_SIZE_BITS = 20  # the low bits of a batch's id say how many rows it had
 _BATCHES_UNWRITTEN = 2
@@ -29,27 +29,27 @@ _NUMBERS_HASHED = 2048  # of each tensor, at least
 _BATCHES_HELD = 4  # of each variant, until their samples have all of theirs
 
 
-class RunRows(NamedTuple):
-    """Those of a run that are in one batch."""
+class ChunkRows(NamedTuple):
+    """Those of a chunk that are in one batch."""
 
-    run: Run
+    chunk: Chunk
     variant: int
     positions: np.ndarray
 
 
 def encode_batches(
-    source: SourceData, fn: Encoder, tables: Iterable[tuple[BatchTable, Any]]
+    origin: Origin, fn: EncoderFunction, tables: Iterable[tuple[BatchTable, Any]]
 ) -> Generator[tuple[Any, dict[int, Encoded | Skip]], None, None]:
     """For each table, its tag and what became of each row. The next ones are decoded meanwhile."""
-    fields, device = source.reader.fields, source.options.device
-    with closing(source.reader.batches((table, (table, tag)) for table, tag in tables)) as batches:
+    fields, device = origin.reader.fields, origin.options.device
+    with closing(origin.reader.batches((table, (table, tag)) for table, tag in tables)) as batches:
         for delivery in batches:
             table, tag = delivery.tag
             outcomes: dict[int, Encoded | Skip] = dict(delivery.outcome.failed)
             valid = [row for row in range(len(table)) if row not in outcomes]
             for rows, batch in unpadded(delivery.batch or {}, fields, valid):
-                work = np.sort(source.work_ids[table.rows["place"][rows]])
-                described = _describe(source, batch, work)  # first, as `fn` may change the batch
+                work = np.sort(origin.work_ids[table.rows["place"][rows]])
+                described = _describe(origin, batch, work)  # first, as `fn` may change the batch
                 with torch.no_grad():
                     results = split_rows(fn(on_device(batch, device)), len(rows))
                 for row, tensors, own in zip(rows, results, described, strict=True):
@@ -57,14 +57,14 @@ def encode_batches(
             yield tag, outcomes
 
 
-def _describe(source: SourceData, batch: Mapping[str, Any], work: np.ndarray) -> list[Encoded]:
+def _describe(origin: Origin, batch: Mapping[str, Any], work: np.ndarray) -> list[Encoded]:
     count = len(work)
     geometry = torch.cat([batch[key].reshape(count, -1).float() for key in GEOMETRY_KEYS], dim=1)
     batch_id = int(mix(*work.tolist())) >> BATCH_SIZE_BITS << BATCH_SIZE_BITS | count
     described = []
     for row, own in enumerate(geometry.numpy()):
-        texts = {name: batch[name][row] for name in source.drawn_texts}
-        given = [batch[name][row] for name in sorted(source.fields) if batch[name] is not None]
+        texts = {name: batch[name][row] for name in origin.drawn_texts}
+        given = [batch[name][row] for name in sorted(origin.fields) if batch[name] is not None]
         described.append(Encoded({}, own.tobytes(), texts, batch_id, _hash_numbers(given)))
     return described
 
@@ -79,24 +79,27 @@ def _hash_numbers(value: Any) -> int:
     return xxhash.xxh3_64_intdigest(value.reshape(-1)[::step].float().numpy().tobytes())
 
 
-def encode_runs(
-    source: SourceData, fn: Encoder, runs: Iterable[np.ndarray], keep: Callable[[Run, int], None]
+def encode_chunks(
+    origin: Origin,
+    fn: EncoderFunction,
+    chunks: Iterable[np.ndarray],
+    keep: Callable[[Chunk, int], None],
 ) -> Generator[int, None, None]:
     """Calls `keep` for each sample that has all its variants. Yields the size of each batch.
 
     Decoding, encoding and keeping each have their own threads.
     """
 
-    def gather(rows: RunRows, outcomes: Mapping[int, Encoded | Skip]) -> None:
+    def gather(rows: ChunkRows, outcomes: Mapping[int, Encoded | Skip]) -> None:
         for row, position in enumerate(rows.positions.tolist()):
-            if rows.run.add(position, rows.variant, outcomes[row]):
-                keep(rows.run, position)
+            if rows.chunk.add(position, rows.variant, outcomes[row]):
+                keep(rows.chunk, position)
 
-    tables = (one for places in runs for one in _batches_of(source, Run(source, places)))
+    tables = (one for places in chunks for one in _batches_of(origin, Chunk(origin, places)))
     unwritten: collections.deque[Future[None]] = collections.deque()
     with (
         ThreadPoolExecutor(1, "wdsloader-write") as pool,
-        closing(encode_batches(source, fn, tables)) as batches,
+        closing(encode_batches(origin, fn, tables)) as batches,
     ):
         for rows, outcomes in batches:
             unwritten.append(pool.submit(gather, rows, outcomes))
@@ -107,29 +110,29 @@ def encode_runs(
             future.result()
 
 
-def _batches_of(source: SourceData, run: Run) -> Iterator[tuple[BatchTable, RunRows]]:
+def _batches_of(origin: Origin, chunk: Chunk) -> Iterator[tuple[BatchTable, ChunkRows]]:
     """Each batch has one variant of samples of one shape, in the order of their places."""
-    tables = [source.rows(run.places, variant) for variant in range(source.variants)]
-    shapes = [_shapes(source, table) for table in tables]
-    order = sorted(range(len(run.places)), key=lambda n: [own[n] for own in shapes])
+    tables = [origin.rows(chunk.places, variant) for variant in range(origin.variants)]
+    shapes = [_shapes(origin, table) for table in tables]
+    order = sorted(range(len(chunk.places)), key=lambda n: [own[n] for own in shapes])
     held = len(order)
-    if source.variants > 1:
-        held = _BATCHES_HELD * max(4, _most_rows(source, tables[0].rows["size"][order[0]]))
+    if origin.variants > 1:
+        held = _BATCHES_HELD * max(4, _most_rows(origin, tables[0].rows["size"][order[0]]))
     for start in range(0, len(order), held):
         for variant, table in enumerate(tables):
             own = sorted(order[start : start + held], key=lambda n: (shapes[variant][n], n))
             for _, group in itertools.groupby(own, shapes[variant].__getitem__):
                 alike = np.array(list(group))
-                rows = _most_rows(source, table.rows["size"][alike[0]])
+                rows = _most_rows(origin, table.rows["size"][alike[0]])
                 for first in range(0, len(alike), rows):
                     positions = alike[first : first + rows]
-                    yield table[positions], RunRows(run, variant, positions)
+                    yield table[positions], ChunkRows(chunk, variant, positions)
 
 
-def _shapes(source: SourceData, table: BatchTable) -> list[tuple[Any, ...]]:
+def _shapes(origin: Origin, table: BatchTable) -> list[tuple[Any, ...]]:
     """For each row, all that must be the same within a batch. A pattern's matches need not."""
     parts = [table.rows["failed"].tolist(), table.rows["size"].tolist()]
-    for name, field in source.fields.items():
+    for name, field in origin.fields.items():
         if field.is_pattern or field.kind in ("text", "value", "bytes"):
             continue
         if name in table.pictures:
@@ -140,10 +143,10 @@ def _shapes(source: SourceData, table: BatchTable) -> list[tuple[Any, ...]]:
     return list(zip(*parts, strict=True))
 
 
-def _most_rows(source: SourceData, size: Sequence[int]) -> int:
-    rows, budget = source.options.batch_size, source.options.max_tokens
+def _most_rows(origin: Origin, size: Sequence[int]) -> int:
+    rows, budget = origin.options.batch_size, origin.options.max_tokens
     if budget is None:
         return rows or 1
-    (frames, height, width), (t, h, w) = map(int, size), source.options.token_size
+    (frames, height, width), (t, h, w) = map(int, size), origin.options.token_size
     tokens = (1 + math.ceil((frames - 1) / t)) * math.ceil(height / h) * math.ceil(width / w)
     return max(1, min(rows or budget, budget // max(tokens, 1)))

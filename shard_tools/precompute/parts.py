@@ -12,7 +12,8 @@ import pyarrow as pa
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.build.write.shard_writer import ShardWriter
 from wdsloader.dataset.format.find_index import index_url
-from wdsloader.dataset.versions.history import RECEIPTS, claim
+from wdsloader.dataset.format.own_folder import RECEIPTS
+from wdsloader.dataset.versions.claims import claim
 from wdsloader.errors import Skip
 
 _PART_BYTES = 2**30
@@ -53,12 +54,12 @@ class SampleResult(NamedTuple):
 
 
 class PartWriter:
-    """Gathers results until their run ends, or a tar is full. `written` counts those on storage."""
+    """Gathers results until their chunk ends or a tar is full. `written` counts the stored ones."""
 
     def __init__(self, output: OutFolder, prefix: str, blank: Receipt, purges: int) -> None:
         self._output, self._prefix, self._blank, self._purges = output, prefix, blank, purges
         self.written, self._is_sound = 0, True
-        self._run, self._left = np.zeros(0, np.uint64), 0
+        self._chunk, self._left = np.zeros(0, np.uint64), 0
         self._begin()
 
     def _begin(self) -> None:
@@ -67,13 +68,13 @@ class PartWriter:
         self._results: list[SampleResult] = []
         self._rejects: list[dict[str, Any]] = []
 
-    def add(self, result: SampleResult, run: np.ndarray) -> None:
-        """`run` has the work ids of the result's run. A part holds samples of only one."""
+    def add(self, result: SampleResult, chunk: np.ndarray) -> None:
+        """`chunk` has the work ids of the result's chunk. A part is of only one chunk."""
         is_full = self._tar and (result.key in self._tar.samples or self._tar.size >= _PART_BYTES)
-        if is_full or run is not self._run:
+        if is_full or chunk is not self._chunk:
             self.finish()
-        if run is not self._run:
-            self._run, self._left = run, len(run)
+        if chunk is not self._chunk:
+            self._chunk, self._left = chunk, len(chunk)
         self._add(result)
         self._left -= 1
         if not self._left:
@@ -82,7 +83,7 @@ class PartWriter:
     def _add(self, result: SampleResult) -> None:
         if not self._name:
             # A job on another number of ranks may be alive, and must not get this name too.
-            named = self._run.tobytes() + result.work.to_bytes(8)
+            named = self._chunk.tobytes() + result.work.to_bytes(8)
             self._name = self._prefix + hashlib.blake2b(named, digest_size=8).hexdigest()
         if result.skip:
             self._rejects.append(result.skip._asdict() | {"work": result.work})

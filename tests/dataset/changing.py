@@ -13,8 +13,8 @@ from tests.paths import ROOT
 from tests.samples import triple, write_tar
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.scan import scan_shard
+from wdsloader.dataset.versions.claims import claim
 from wdsloader.dataset.versions.commit import commit
-from wdsloader.dataset.versions.history import claim
 from wdsloader.storage import Storage, join
 
 FORMAT_1 = ROOT / "tests/data/formats/v1/shards"

@@ -48,7 +48,7 @@ def check(monkeypatch, loaders):
         sent[number] = own
         found[:] = [sent.get(other, own) for other in range(len(loaders))]
 
-    monkeypatch.setattr("wdsloader.integrations.agreement.is_distributed", lambda: True)
+    monkeypatch.setattr("wdsloader.integrations.check_ranks.is_distributed", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda group: len(loaders))
     monkeypatch.setattr(dist, "all_gather_object", gather)
     for number in [*range(len(loaders))] * 2:

@@ -8,8 +8,8 @@ import numpy as np
 
 from wdsloader.geometry.draws import mix
 from wdsloader.plan.costs import cells
+from wdsloader.plan.inputs import Cluster, Measure, PlanOptions, PlanSet
 from wdsloader.plan.planner import Planner
-from wdsloader.plan.types import Cluster, Column, PlanOptions, PlanSet
 
 SHAPES = ((1, 32, 48), (1, 48, 32), (1, 32, 32), (5, 32, 48), (9, 48, 32), (17, 32, 32))
 UNUSABLE = (0, 0, 0)
@@ -61,11 +61,11 @@ class MadeUp(PlanSet):
         size = self.shape_of(places, stage)
         if not self.has_text:
             return np.column_stack([size, size.prod(axis=1)])
-        table = np.ones((len(size), Column.OWN_SHAPES + 4), np.int64)
-        table[:, :3], table[:, Column.PIXELS] = size, size.prod(axis=1)
-        table[:, Column.CELLS] = cells(*size.T, cell=PlanOptions.token_size)
-        table[:, Column.FORM] = table[:, Column.OWN_SHAPES] = places % 3
-        table[:, Column.TOKENS] = table[:, Column.CELLS] + places % 3
+        table = np.ones((len(size), Measure.OWN_SHAPES + 4), np.int64)
+        table[:, :3], table[:, Measure.PIXELS] = size, size.prod(axis=1)
+        table[:, Measure.CELLS] = cells(*size.T, cell=PlanOptions.token_size)
+        table[:, Measure.FORM] = table[:, Measure.OWN_SHAPES] = places % 3
+        table[:, Measure.TOKENS] = table[:, Measure.CELLS] + places % 3
         return table
 
     def name_sample(self, place):

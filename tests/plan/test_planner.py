@@ -23,9 +23,9 @@ from tests.plan.synthetic import (
 from wdsloader.plan import planner as planner_module
 from wdsloader.plan import queue, quotas, round, windows
 from wdsloader.plan.costs import constant_rows, tokens
+from wdsloader.plan.inputs import PlanStage
 from wdsloader.plan.progress import Progress
 from wdsloader.plan.spans import Spans
-from wdsloader.plan.types import PlanStage
 
 CASES = [*range(2), *(pytest.param(case, marks=pytest.mark.slow) for case in range(2, 22))]
 

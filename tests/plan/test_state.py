@@ -16,9 +16,9 @@ from tests.plan.synthetic import (
     planner,
     take_steps,
 )
+from wdsloader.plan.inputs import PlanStage
 from wdsloader.plan.order import Pieces
 from wdsloader.plan.spans import Spans
-from wdsloader.plan.types import PlanStage
 
 DATA = datasets([40] * 30, [25] * 20, weights=[3, 1])
 OPTIONS = {"batch_size": 4, "resampled": True}

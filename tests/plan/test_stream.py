@@ -19,7 +19,7 @@ from tests.plan.synthetic import (
     take_steps,
 )
 from wdsloader.errors import DataError
-from wdsloader.plan.types import PlanStage
+from wdsloader.plan.inputs import PlanStage
 
 LIMITS = [{"batch_size": 8}, {"max_tokens": 150}]
 

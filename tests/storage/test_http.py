@@ -21,7 +21,7 @@ from tests.storage.test_storage import (
 )
 from wdsloader.errors import DataError
 from wdsloader.storage import ByteRange, FileChanged, Storage, Transfer, join
-from wdsloader.storage.remote import transfers
+from wdsloader.storage.remote import checked_reads
 
 pytestmark = pytest.mark.slow
 
@@ -119,7 +119,7 @@ def test_requests_start_before_they_are_awaited_and_keep_to_the_limit(server, ur
 
 
 def test_long_ranges_are_read_in_pieces(server, url, storage, monkeypatch):
-    monkeypatch.setattr(transfers, "PIECE_BYTES", 70_000)
+    monkeypatch.setattr(checked_reads, "PIECE_BYTES", 70_000)
     assert read(storage, url, 5, 900_000) == DATA[5:900_005]
     with storage.unpacked(url) as (file, packed):
         assert (file.read(), packed) == (DATA, False)
@@ -220,7 +220,7 @@ def test_options_are_flat_or_keyed_by_protocol(server, url):
 
 @pytest.mark.parametrize("piece", [2**23, 50_000])
 def test_a_server_that_ignores_range_sends_the_file_once_or_twice(server, url, piece, monkeypatch):
-    monkeypatch.setattr(transfers, "PIECE_BYTES", piece)
+    monkeypatch.setattr(checked_reads, "PIECE_BYTES", piece)
     server.ranges = False
     for _ in range(2):
         with Storage() as storage:

@@ -1,6 +1,6 @@
 """A small set to precompute from, and a way to see what a call encodes."""
 
-from shard_tools.precompute.encoding import precompute
+from shard_tools.precompute.precompute import precompute
 from tests.samples import image_bytes, noise
 from tests.tools.encoders import Spy, vae
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageFont, ImageOps
 
-from shard_tools.audit.fingerprints import FINGERPRINT, group_copies
 from shard_tools.audit.pair import measure_pair
-from shard_tools.audit.pictures import Stored
+from shard_tools.audit.perceptual_hash import PERCEPTUAL_HASH, group_copies
+from shard_tools.audit.pictures import StoredPicture
 from shard_tools.audit.transform import Transform
 from tests.paths import ROOT
 from tests.tools.scenes import SIZE, jpeg, labelled, painted, scene, view
@@ -19,7 +19,7 @@ REAL = ROOT.parent / "shared/drift/real"
 
 def stored(picture, quality=90):
     data = picture if isinstance(picture, bytes) else jpeg(picture, quality)
-    return Stored(data, Image.open(io.BytesIO(data)).size[::-1], False, "jpg")
+    return StoredPicture(data, Image.open(io.BytesIO(data)).size[::-1], False, "jpg")
 
 
 def measure(source, target):
@@ -139,16 +139,14 @@ def test_copies_are_grouped_and_other_pictures_are_not():
     pictures = [view(scene(seed)) for seed in range(4)]
     pictures += [Image.new("RGB", SIZE, colour) for colour in ("white", "black")]
     copies = [stored(picture.resize((100, 80)), 40) for picture in pictures]
-    found = [
-        measure_pair(one, None).source_fingerprint for one in [*map(stored, pictures), *copies]
-    ]
-    assert group_copies(np.frombuffer(b"".join(found), FINGERPRINT)).tolist() == [*range(6)] * 2
+    found = [measure_pair(one, None).source_hash for one in [*map(stored, pictures), *copies]]
+    assert group_copies(np.frombuffer(b"".join(found), PERCEPTUAL_HASH)).tolist() == [*range(6)] * 2
 
 
 def test_copies_are_found_among_many_without_comparing_all():
-    rng, prints = np.random.default_rng(0), np.zeros(20_000, FINGERPRINT)
-    prints["bits"] = rng.integers(0, 2**64, (len(prints), 4), np.uint64)
-    prints[10_000:] = prints[:10_000]
+    rng, hashes = np.random.default_rng(0), np.zeros(20_000, PERCEPTUAL_HASH)
+    hashes["bits"] = rng.integers(0, 2**64, (len(hashes), 4), np.uint64)
+    hashes[10_000:] = hashes[:10_000]
     for _ in range(3):
-        prints["bits"][10_000:] ^= np.uint64(1) << rng.integers(0, 64, (10_000, 4), np.uint64)
-    assert group_copies(prints).tolist() == [*range(10_000)] * 2
+        hashes["bits"][10_000:] ^= np.uint64(1) << rng.integers(0, 64, (10_000, 4), np.uint64)
+    assert group_copies(hashes).tolist() == [*range(10_000)] * 2

@@ -10,7 +10,7 @@ import torch
 
 import wdsloader as wl
 from shard_tools.precompute import parts
-from shard_tools.precompute.encoding import precompute
+from shard_tools.precompute.precompute import precompute
 from tests.paths import ROOT
 from tests.samples import MIXED_SHAPES, clip_bytes, image_bytes, noise, triple, write_set, write_tar
 from tests.tools.encoders import Spy, by_key, pooled, text_encoder, text_of, vae

@@ -9,8 +9,8 @@ import torch
 
 import shard_tools
 import wdsloader as wl
-from shard_tools.precompute.batches import encode_runs
-from shard_tools.precompute.encoding import precompute
+from shard_tools.precompute.batches import encode_chunks
+from shard_tools.precompute.precompute import precompute
 from shard_tools.precompute.unpadding import unpadded
 from tests.samples import triple, valid_keys, write_set, write_tar
 from tests.servers import s3_server  # noqa: F401
@@ -318,7 +318,7 @@ def test_pixels_that_are_a_level_apart_are_no_other_encoder(data, out, monkeypat
         return unpadded(value, fields, rows)
 
     precompute(data, out, scaled())
-    monkeypatch.setattr(sys.modules[encode_runs.__module__], "unpadded", as_another_decoder)
+    monkeypatch.setattr(sys.modules[encode_chunks.__module__], "unpadded", as_another_decoder)
     assert precompute(data, out, scaled()).encoded == 0
     with pytest.raises(wl.DataError, match="another encoder"):
         precompute(data, out, scaled(1.2))

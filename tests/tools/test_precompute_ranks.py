@@ -10,7 +10,7 @@ import pytest
 
 import shard_tools
 import wdsloader as wl
-from shard_tools.precompute.encoding import precompute
+from shard_tools.precompute.precompute import precompute
 from tests.samples import write_set
 from tests.tools.encoders import by_key, text_encoder, text_of, vae
 from tests.tools.precomputing import TEXT, encoded, rows

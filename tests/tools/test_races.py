@@ -22,7 +22,8 @@ import shard_tools
 import wdsloader as wl
 from tests.tools import race_track as track
 from tests.tools.racing import Runner, files_holding, stepping
-from wdsloader.dataset.versions import commit, purge
+from wdsloader.dataset.takedown import purge
+from wdsloader.dataset.versions import commit, history
 
 pytestmark = pytest.mark.slow
 
@@ -239,8 +240,8 @@ def test_two_tools_at_once(first, second, start, tmp_path):
 
 
 def _overwrite_version(storage, folder, manifest):
-    storage.write_file(commit.version_url(folder, manifest.number), manifest.to_bytes())
-    commit.publish(storage, folder, manifest)
+    storage.write_file(history.version_url(folder, manifest.number), manifest.to_bytes())
+    history.publish(storage, folder, manifest)
     return True
 
 
@@ -248,7 +249,7 @@ def _overwrite_version(storage, folder, manifest):
     ("module", "name", "fault", "names", "is_killed", "message"),
     [
         (commit, "create_version", _overwrite_version, ("annotate", "remove"), False, "back"),
-        (purge, "sweep_work_files", lambda *_: None, ("append", "purge"), True, "bytes are left"),
+        (purge, "delete_work_files", lambda *_: None, ("append", "purge"), True, "bytes are left"),
     ],
 )
 def test_a_planted_fault_is_found(

@@ -23,14 +23,11 @@ from wdsloader.dataset.select.spelling import check_spelling
 from wdsloader.dataset.shards import Shards
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field, KindName, parse_fields
-from wdsloader.fields.settling import (
-    batch_fields,
-    check_leads,
-)
-from wdsloader.options.loading import make_recipe, stage_recipes
+from wdsloader.fields.settling import batch_fields, check_leads
+from wdsloader.options.for_plan import make_plan_options
+from wdsloader.options.for_runtime import make_recipe, stage_recipes
 from wdsloader.options.options import Options
-from wdsloader.options.planning import make_plan_options
-from wdsloader.plan import types as plan
+from wdsloader.plan import inputs as plan
 from wdsloader.plan.planner import Planner
 from wdsloader.runtime.report import Reporter
 from wdsloader.storage import Storage, file_name

@@ -12,7 +12,7 @@ from wdsloader.fields.padded import Padded
 from wdsloader.fields.settling import batch_fields, check_leads
 from wdsloader.fields.table import BatchTable, Reading
 from wdsloader.integrations.launchers import default_threads
-from wdsloader.options.loading import make_recipe, make_resources
+from wdsloader.options.for_runtime import make_recipe, make_resources
 from wdsloader.options.options import Options
 from wdsloader.runtime.batch_job import BatchRequest
 from wdsloader.runtime.feed import Delivery, Feed

@@ -16,9 +16,9 @@ from wdsloader.fields.recipe import Recipe
 from wdsloader.fields.table import Reading
 from wdsloader.geometry.draws import Draws, turns
 from wdsloader.geometry.policy import as_policy, behaviour, describe
-from wdsloader.options.loading import with_own
+from wdsloader.options.for_runtime import with_own
+from wdsloader.plan.inputs import PlanOptions
 from wdsloader.plan.sizing import sample_draws
-from wdsloader.plan.types import PlanOptions
 from wdsloader.storage import Storage
 
 _AT_ONCE = 2**18  # samples, since each member of each takes memory while they are measured

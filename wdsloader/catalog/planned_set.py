@@ -10,15 +10,15 @@ import numpy as np
 
 from wdsloader.catalog.measurer import Measurer
 from wdsloader.catalog.tables import planned_table
+from wdsloader.dataset.format.columns import is_taken_down
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.select.where import parse_where
 from wdsloader.dataset.shards import Shards
-from wdsloader.dataset.table import is_taken_down
 from wdsloader.errors import DataError, logger
-from wdsloader.options.planning import own_options, own_words
+from wdsloader.options.for_plan import own_options, own_words
+from wdsloader.plan.inputs import PlanSet
 from wdsloader.plan.planner import Planner
 from wdsloader.plan.state import Saved
-from wdsloader.plan.types import PlanSet
 from wdsloader.runtime.report import Reporter
 from wdsloader.storage import Storage
 

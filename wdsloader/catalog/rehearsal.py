@@ -11,8 +11,8 @@ from wdsloader.checks import Problems
 from wdsloader.errors import DataError
 from wdsloader.geometry.frames import ALL_FRAMES
 from wdsloader.geometry.policy import StoredSize
+from wdsloader.plan.inputs import PlanOptions
 from wdsloader.plan.samples import check_fit, measured
-from wdsloader.plan.types import PlanOptions
 from wdsloader.runtime.report import Reporter
 
 _TRIED_WHOLE = 8192  # samples. Of a larger data set, only a few shards are tried at first.

@@ -8,8 +8,9 @@ import numpy as np
 from wdsloader.dataset.gather.gatherer import GONE, READY, Gathered
 from wdsloader.dataset.open import Dataset
 from wdsloader.fields.planning import plan_table
-from wdsloader.fields.table import MEMBER, ROW, BatchTable, Reading, Shape, blank_records
+from wdsloader.fields.table import MEMBER, ROW, BatchTable, Reading, blank_records
 from wdsloader.geometry.draws import turns
+from wdsloader.plan.inputs import Shape
 from wdsloader.plan.sizing import sample_draws
 from wdsloader.solo import solo
 from wdsloader.storage import FileChanged, Storage

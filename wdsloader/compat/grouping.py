@@ -8,10 +8,9 @@ import numpy as np
 from wdsloader.compat.intake import Arrival, HeldBytes, table_of
 from wdsloader.errors import DataError
 from wdsloader.fields.kind import BatchField
-from wdsloader.fields.table import Shape
 from wdsloader.plan.buckets import cut
 from wdsloader.plan.costs import capacity, constant_rows, tokens
-from wdsloader.plan.types import PlanOptions
+from wdsloader.plan.inputs import PlanOptions, Shape
 from wdsloader.runtime.batch_job import BatchRequest
 
 

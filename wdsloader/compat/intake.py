@@ -24,7 +24,6 @@ from wdsloader.fields.table import (
     BatchTable,
     Form,
     Reading,
-    Shape,
     blank_records,
     form_of,
     interleaved,
@@ -32,6 +31,7 @@ from wdsloader.fields.table import (
 from wdsloader.geometry.draws import Draws, mix
 from wdsloader.geometry.policy import OneOf
 from wdsloader.media.members import Member, describe_member, extension_of, kind_by_extension
+from wdsloader.plan.inputs import Shape
 from wdsloader.storage import redact
 from wdsloader.storage.filling import Arrived, Reads, copy_into
 

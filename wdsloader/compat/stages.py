@@ -17,9 +17,9 @@ from wdsloader.geometry.policy import alternatives
 from wdsloader.geometry.template import Template
 from wdsloader.integrations.launchers import default_threads
 from wdsloader.options.conflicts import find_conflicts
-from wdsloader.options.loading import make_recipe, make_resources
+from wdsloader.options.for_plan import make_plan_options
+from wdsloader.options.for_runtime import make_recipe, make_resources
 from wdsloader.options.options import Options
-from wdsloader.options.planning import make_plan_options
 from wdsloader.runtime.batch_job import Outcome
 from wdsloader.runtime.feed import Feed, Resources
 from wdsloader.runtime.report import Reporter
@@ -74,7 +74,7 @@ class DecodeBatches:
         number, worker = self._passes.begin(), get_worker_info()
         key = mix(self._options.seed, number, worker.id if worker else 0)
         intake, closed = Intake(self._fields, self._recipe, key), threading.Event()
-        resources, progress = self._settled_resources(), _Progress()
+        resources, failures = self._settled_resources(), _FailureWatch()
         most_bytes = resources.of_this_process().prefetch_bytes // 2
         arrivals = self._usable(samples, intake, number, closed)
         batches = group(arrivals, self._options, self._buffer, most_bytes, self._keeps_sizes)
@@ -82,31 +82,31 @@ class DecodeBatches:
         feed = Feed(requests, resources, self._reporter, closed.set, crosses=crosses)
         try:
             while delivery := feed.take(number):
-                progress.note(delivery.outcome)
+                failures.note(delivery.outcome)
                 box = [delivery.batch] if delivery.batch else []
                 del delivery
                 if box:
                     yield box.pop()
-            progress.end()
+            failures.end()
         finally:
             feed.close()
 
     def _usable(
         self, samples: Iterable[Any], intake: Intake, number: int, closed: threading.Event
     ) -> Iterator[Arrival]:
-        progress = _Progress()
+        failures = _FailureWatch()
         for sample in samples:
             if closed.is_set():
                 return
             arrival = intake.take(sample)
             if isinstance(arrival, Arrival):
-                progress.has_succeeded = True
+                failures.has_succeeded = True
                 yield arrival
             else:
                 outcome = Outcome(Counter(), [arrival], fillers=1)
                 self._reporter.batch(outcome)
-                progress.note(outcome)
-        progress.end()
+                failures.note(outcome)
+        failures.end()
 
 
 class DecodeSamples:
@@ -135,7 +135,7 @@ def _first(rows: Any) -> Any:
     return {name: own[0] for name, own in rows.items()} if isinstance(rows, dict) else rows[0]
 
 
-class _Progress:
+class _FailureWatch:
     """Ends a stream that has never had a usable sample."""
 
     def __init__(self) -> None:

@@ -23,7 +23,7 @@ from wdsloader.integrations.peers import Peers
 from wdsloader.loader import Loader
 from wdsloader.runtime.transport import WorkerBatch, WorkerList
 from wdsloader.storage import Storage, join, redact
-from wdsloader.storage.settings import cache_folder, make_private
+from wdsloader.storage.cache.location import cache_folder, make_private
 from wdsloader.storage.urls import is_http
 
 MANIFESTS = ("SEEDEdit", "ImgEdit")

@@ -18,15 +18,7 @@ from yaml import MappingNode, Node, SequenceNode
 
 import wdsloader
 from wdsloader.checks import unknown
-from wdsloader.config.document import (
-    UNQUOTED,
-    Entry,
-    Misfit,
-    check_tag,
-    entries,
-    inside,
-    shown,
-)
+from wdsloader.config.document import UNQUOTED, KeyValue, Misfit, check_tag, entries, inside, shown
 from wdsloader.dataset.shards import absolute
 from wdsloader.errors import SampleFault
 from wdsloader.geometry.policy import ResizePolicy
@@ -101,7 +93,7 @@ class Converter:
     def __init__(self, folder: Path) -> None:
         self._folder, self._count = folder, 0
 
-    def arguments(self, cls: type, found: Mapping[str, Entry], key: str) -> dict[str, Any]:
+    def arguments(self, cls: type, found: Mapping[str, KeyValue], key: str) -> dict[str, Any]:
         hints, arguments = parameters(cls), {}
         for name, entry in found.items():
             if name not in hints:
@@ -153,7 +145,7 @@ class Converter:
         except (TypeError, ValueError) as error:
             raise Misfit(_at(key, str(error)), node) from None
 
-    def _policy_class(self, node: Node, named: Entry | None, key: str) -> type:
+    def _policy_class(self, node: Node, named: KeyValue | None, key: str) -> type:
         if named is None:
             raise Misfit(f"{key} needs a type, one of {', '.join(POLICIES)}", node)
         name = self.convert(named.value, str, inside(key, "type"))

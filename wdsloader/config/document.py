@@ -23,7 +23,7 @@ class Misfit(Exception):
         return f"{path}, line {self.mark.line + 1}: {self}" if self.mark else f"{path}: {self}"
 
 
-class Entry(NamedTuple):
+class KeyValue(NamedTuple):
     key: Node
     value: Node
 
@@ -65,9 +65,9 @@ def check_tag(node: Node, key: str) -> None:
         raise Misfit(f"{key} has the tag {node.tag!r}, but a recipe is plain data. {_QUOTE}", node)
 
 
-def entries(node: Node, key: str) -> dict[str, Entry]:
+def entries(node: Node, key: str) -> dict[str, KeyValue]:
     """A mapping's entries by name, with those that `<<` merges in."""
-    found: dict[str, Entry] = {}
+    found: dict[str, KeyValue] = {}
     waiting, seen = [node], set[Node]()
     while waiting:
         if (mapping := waiting.pop()) in seen:
@@ -81,11 +81,11 @@ def entries(node: Node, key: str) -> dict[str, Entry]:
     return found
 
 
-def _own_entries(node: Node, key: str) -> dict[str, Entry]:
+def _own_entries(node: Node, key: str) -> dict[str, KeyValue]:
     check_tag(node, key or "the recipe")
     if not isinstance(node, MappingNode):
         raise Misfit(f"{inside(key, '<<')} must be a mapping, not {shown(node)}", node)
-    own: dict[str, Entry] = {}
+    own: dict[str, KeyValue] = {}
     for name, value in node.value:
         if not isinstance(name, ScalarNode):
             raise Misfit(f"a key must be a name, not {shown(name)}. {_QUOTE}", name)
@@ -93,7 +93,7 @@ def _own_entries(node: Node, key: str) -> dict[str, Entry]:
         if name.value in own:
             line = own[name.value].key.start_mark.line + 1
             raise Misfit(f"{inside(key, name.value)} is set twice; first on line {line}", name)
-        own[name.value] = Entry(name, value)
+        own[name.value] = KeyValue(name, value)
     return own
 
 

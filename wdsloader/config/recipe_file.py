@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from wdsloader.checks import Problems, check_keywords
 from wdsloader.config.converter import Converter, parameters
-from wdsloader.config.document import Entry, Misfit, entries, parse
+from wdsloader.config.document import KeyValue, Misfit, entries, parse
 from wdsloader.dataset.shards import Shards, split_data
 from wdsloader.errors import DataError
 
@@ -53,7 +53,7 @@ def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ValueError(f"{path}: is nested too deeply, or an alias holds itself") from None
 
 
-def _check_version(version: int, stated: Entry) -> None:
+def _check_version(version: int, stated: KeyValue) -> None:
     if version > VERSION:
         raise Misfit(f"version must be {VERSION}, not {version}. Upgrade wdsloader", stated.key)
     if version < VERSION:

@@ -13,6 +13,13 @@ A loader goes through these in order:
     gather/    finds where the members of planned rows lie
     watch      notices takedowns while the job runs
 
-`format/` reads and writes the files, and `versions/` changes a set. A row is named by its *place*,
-which is its number in the table, and which it keeps for life.
+The tools also use these:
+
+    format/         reads and writes the files
+    stored_members  reads the bytes of chosen samples
+    identity/       knows a sample again
+    versions/       changes a set
+    takedown/       erases removed samples, also from the sets computed from theirs
+
+A row is named by its *place*, which is its number in the table, and which it keeps for life.
 """

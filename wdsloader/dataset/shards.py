@@ -112,10 +112,10 @@ def _keys(exclude: Any) -> frozenset[str]:
     return keys
 
 
-Data = PathOrUrl | Shards | Sequence[PathOrUrl | Shards]
+DataOption = PathOrUrl | Shards | Sequence[PathOrUrl | Shards]
 
 
-def split_data(data: Data) -> list[Shards]:
+def split_data(data: DataOption) -> list[Shards]:
     """One `Shards` for each data set. Single tars that follow each other make one."""
     items: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
     if not items:

@@ -8,7 +8,7 @@ from wdsloader.dataset.format.columns import LOCATION
 from wdsloader.dataset.format.find_index import find_indexes, index_url, shard_has_changed
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.manifest import Manifest, ShardRecord
-from wdsloader.dataset.format.records import MemberRecords
+from wdsloader.dataset.format.member_records import MemberRecords
 from wdsloader.dataset.format.shapes import extents_of, pack_block, unpack_blocks
 from wdsloader.dataset.format.table_files import read_ranges
 from wdsloader.dataset.versions.history import newest_after, version_url

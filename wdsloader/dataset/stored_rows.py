@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from wdsloader.dataset.format.columns import IN_OWN_TAR, LOCATION, NOWHERE, STATUS
-from wdsloader.dataset.format.editor import DEFAULTS, grouped, numbers_of
-from wdsloader.dataset.format.records import MemberRecords, assemble
+from wdsloader.dataset.format.editor import DEFAULTS, numbers_of
+from wdsloader.dataset.format.member_records import MemberRecords, assemble
 from wdsloader.dataset.format.shapes import EXTENT
 from wdsloader.dataset.format.table_files import SEGMENT_ROWS, concatenate, read_column
 from wdsloader.dataset.snapshot import Shard, Snapshot
-from wdsloader.plan.ordering import ranges, run_starts
+from wdsloader.ragged import grouped, ranges, run_starts
 from wdsloader.storage import Storage
 
 _MANY = 4096

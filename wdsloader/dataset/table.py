@@ -12,25 +12,30 @@ import pyarrow as pa
 from wdsloader.dataset.format.columns import (
     KEY_HASH,
     LIVE,
-    PURGED,
     REMOVED,
     REVISION,
     is_hidden,
+    is_taken_down,
 )
-from wdsloader.dataset.format.editor import grouped
 from wdsloader.dataset.format.hashes import name_hash, name_hashes
-from wdsloader.dataset.format.index import Layout, ShardIndex
+from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.key_finder import KeyFinder
 from wdsloader.dataset.format.manifest import Manifest, digest_of
-from wdsloader.dataset.format.records import MemberRecords, assemble, overlay, overlay_layouts
+from wdsloader.dataset.format.member_records import (
+    MemberRecords,
+    assemble,
+    overlay,
+    overlay_layouts,
+)
 from wdsloader.dataset.format.shapes import EXTENT
 from wdsloader.dataset.snapshot import Shard, Snapshot, Tar
 from wdsloader.dataset.stored_rows import StoredRows
 from wdsloader.errors import DataError
-from wdsloader.fields.field import Field
+from wdsloader.fields.field import Field, Layout
 from wdsloader.fields.member_matching import find_members
 from wdsloader.geometry.draws import mix
 from wdsloader.media.members import Member
+from wdsloader.ragged import grouped
 from wdsloader.storage import Storage
 
 ABSENT, TAKEN_DOWN = -1, -2  # in place of a joined set's place
@@ -340,10 +345,6 @@ def joined_column(storage: Storage, join: Join, places: np.ndarray, name: str) -
     theirs = join.places[places].astype(np.int64)
     values = join.table.stored_column(storage, theirs[theirs >= 0], name)
     return values.take(pa.array(np.cumsum(theirs >= 0) - 1, mask=theirs < 0))
-
-
-def is_taken_down(status: np.ndarray) -> np.ndarray:
-    return (status == REMOVED) | (status == PURGED)
 
 
 def revisions_in(digest: str, rows: np.ndarray) -> np.ndarray:

@@ -10,8 +10,8 @@ from wdsloader.fields.kind import BatchField, PlannedSamples
 from wdsloader.fields.table import Reading
 from wdsloader.geometry.draws import Draws, mix
 from wdsloader.plan.costs import cells
+from wdsloader.plan.inputs import Measure, PlanOptions
 from wdsloader.plan.sizing import planned_sizes
-from wdsloader.plan.types import Column, PlanOptions
 
 
 def has_batch_shape(
@@ -50,20 +50,20 @@ def measure_samples(
     if reading.leading:
         size = planned_sizes(stored, recipe.policy, recipe.frames, draws)
     else:  # Prompts or embeddings alone count as one pixel.
-        size = np.ones((len(stored), Column.CELLS), np.int64)
+        size = np.ones((len(stored), Measure.CELLS), np.int64)
     names = measured_fields(reading, options)
     if not names and options.loss_unit != "token":
         return size
-    starts = {name: Column.OWN_SHAPES + 4 * n for n, name in enumerate(own_shapes)}
-    table = np.zeros((len(size), Column.OWN_SHAPES + 4 * len(starts)), np.int64, order="F")
-    table[:, : Column.CELLS] = size
-    table[:, Column.CELLS] = cells(*size[:, :3].T, cell=cell)
+    starts = {name: Measure.OWN_SHAPES + 4 * n for n, name in enumerate(own_shapes)}
+    table = np.zeros((len(size), Measure.OWN_SHAPES + 4 * len(starts)), np.int64, order="F")
+    table[:, : Measure.CELLS] = size
+    table[:, Measure.CELLS] = cells(*size[:, :3].T, cell=cell)
     if options.loss_unit == "token" and reading.leading:
         # The content may be smaller than the picture.
         in_cells = planned_sizes(stored, recipe.policy, recipe.frames, draws, cell)
-        table[:, Column.CELLS] = in_cells[:, Column.PIXELS]
+        table[:, Measure.CELLS] = in_cells[:, Measure.PIXELS]
     if not options.tokens:
-        table[:, Column.TOKENS] = cells(*size[:, :3].T, cell=cell)
+        table[:, Measure.TOKENS] = cells(*size[:, :3].T, cell=cell)
     samples, form = PlannedSamples(reading, size, draws), np.zeros(len(size), np.uint64)
     for number, name in enumerate(names):
         if name not in reading.fields:
@@ -72,12 +72,12 @@ def measure_samples(
         extents = field.kind.planned_extents(
             name, _recorded(members(name), field, reading), samples
         )
-        table[(extents[..., 0] < 0).any(axis=1), Column.PIXELS] = 0
+        table[(extents[..., 0] < 0).any(axis=1), Measure.PIXELS] = 0
         count = extents[..., 0].clip(0)
         extents *= (count > 0)[..., None]
         if name in options.tokens:
             tokens = (count * cells(*np.moveaxis(extents[..., 1:], 2, 0), cell=cell)).sum(axis=1)
-            table[:, Column.TOKENS] += tokens
+            table[:, Measure.TOKENS] += tokens
         if not options.pack:
             for slot in range(extents.shape[1]):
                 exact = mix(number, slot, *extents[:, slot].T.astype(np.uint64))
@@ -100,7 +100,7 @@ def measure_samples(
             sets_shape = name == last.name or (last.irregular and name in reading.leading)
             padded, sides = sets_shape | (table[:, start] == 0), table[:, start + 1 : start + 4]
             table[:, start], sides[:] = 1, np.maximum(sides, size[:, :3] * padded[:, None])
-    table[:, Column.FORM] = form >> 1
+    table[:, Measure.FORM] = form >> 1
     return table
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from wdsloader.fields.kind import BatchField
 from wdsloader.fields.rows import BatchRows
-from wdsloader.fields.table import Shape
 from wdsloader.fields.tensors import (
     OnDevice,
     clear_outside,
@@ -22,6 +21,7 @@ from wdsloader.fields.tensors import (
 from wdsloader.lazy import torch
 from wdsloader.media.output import ARRAY_DTYPES, UINT8, PixelFormat
 from wdsloader.media.resample.scaling import channel_affine
+from wdsloader.plan.inputs import Shape
 
 
 class Padded:

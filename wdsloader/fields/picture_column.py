@@ -20,12 +20,13 @@ from wdsloader.fields.member_bytes import Wanted
 from wdsloader.fields.patches import cut_patches, patch_output, resized_again
 from wdsloader.fields.recipe import PixelBuffer
 from wdsloader.fields.rows import BatchRows
-from wdsloader.fields.table import PICTURE, Shape, blank_records
+from wdsloader.fields.table import PICTURE, blank_records
 from wdsloader.geometry.geometry import Box
 from wdsloader.lazy import torch
 from wdsloader.media.masks import MaskReader
 from wdsloader.media.output import UINT8, BoundCall, Output, PixelFormat
 from wdsloader.media.resample.scaling import resample
+from wdsloader.plan.inputs import Shape
 
 _PIXELS_TOGETHER = 2**24  # Rows that a thread takes at once last a tenth of a second at most.
 _LEAST_PIXELS = 2**18  # what any picture counts as

@@ -8,12 +8,13 @@ from wdsloader.fields.dropout import are_dropped
 from wdsloader.fields.kinds import kind_of
 from wdsloader.fields.pairing import Pairing, aligned_fields, pair_samples
 from wdsloader.fields.sizing import Sizing, size_pictures
-from wdsloader.fields.table import BatchTable, Shape
+from wdsloader.fields.table import BatchTable
 from wdsloader.geometry.draws import Draws
 from wdsloader.geometry.frames import ALL_FRAMES
 from wdsloader.geometry.policy import OneOf, StoredSize
 from wdsloader.geometry.scale import Cover
 from wdsloader.geometry.template import pinned_to
+from wdsloader.plan.inputs import Shape
 
 _SIDES = ("height", "width", "frames", "seconds")
 _NO_SHAPE = "can't be resized: there is no picture, nor a latent of (C, H, W) or (C, F, H, W)"

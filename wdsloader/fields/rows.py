@@ -12,8 +12,9 @@ from wdsloader.errors import DataError, SampleFault, Skip
 from wdsloader.fields.clips import Clips
 from wdsloader.fields.field import Field
 from wdsloader.fields.member_bytes import MemberBytes
-from wdsloader.fields.table import BatchTable, Shape, shown_rows
+from wdsloader.fields.table import BatchTable, shown_rows
 from wdsloader.lazy import torch
+from wdsloader.plan.inputs import Shape
 
 # Gives an uninitialised array of this shape and dtype.
 Lease = Callable[[tuple[int, ...], np.dtype], np.ndarray]

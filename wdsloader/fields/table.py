@@ -12,8 +12,6 @@ from wdsloader.fields.field import Field
 from wdsloader.fields.recipe import Recipe
 from wdsloader.media.members import Member
 
-Shape = tuple[int, int, int]
-
 
 @dataclass(frozen=True, eq=False)
 class Reading:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from wdsloader.errors import logger
-from wdsloader.integrations.agreement import RanksDiffer, cluster_shape, name_differences
 from wdsloader.integrations.board import Board, has_store
 from wdsloader.integrations.callers import callers
+from wdsloader.integrations.check_ranks import RanksDiffer, cluster_shape, name_differences
 from wdsloader.plan.planner import Planner
 
 _PASSES_COMPARED = 3

@@ -5,8 +5,8 @@ import numpy as np
 from wdsloader.dataset.computed.provenance import Provenance
 from wdsloader.dataset.computed.stamps import Inputs, differing
 from wdsloader.dataset.format.columns import LIVE, REVISION
+from wdsloader.dataset.stored_members import members_of, read_files
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.files import members_of, read_files
 from wdsloader.fields.field import Field
 from wdsloader.fields.kinds.text import follow_path
 from wdsloader.media.text import decode_json

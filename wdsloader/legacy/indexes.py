@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-_Slot = tuple[str, str, bool]  # a member's suffix, its kind, and whether it is usable
+_OldSlot = tuple[str, str, bool]  # a member's suffix, its kind, and whether it is usable
 
 _DIGESTED = ("offset", "check", "height", "width", "frames")
 _DIGEST_LENGTH = 16
@@ -70,8 +70,8 @@ def old_digest(
 
 
 def _as_first_indexed(
-    layouts: list[list[_Slot]], layout_ids: np.ndarray, numbers: dict[str, np.ndarray]
-) -> tuple[list[list[_Slot]], dict[str, np.ndarray]]:
+    layouts: list[list[_OldSlot]], layout_ids: np.ndarray, numbers: dict[str, np.ndarray]
+) -> tuple[list[list[_OldSlot]], dict[str, np.ndarray]]:
     first_layouts = [first_slots(layout) for layout in layouts]
     if first_layouts == [list(enumerate(layout)) for layout in layouts]:
         return layouts, numbers
@@ -88,7 +88,7 @@ def _as_first_indexed(
     return [list(layout) for layout in distinct], numbers
 
 
-def first_slots(slots: Sequence[_Slot]) -> list[tuple[int, _Slot]]:
+def first_slots(slots: Sequence[_OldSlot]) -> list[tuple[int, _OldSlot]]:
     """What format 1 recorded of these members, each with its position among them."""
     # A fault of the whole sample, such as a duplicate key, was recorded then as it is now.
     sound = any(usable for _, _, usable in slots)

@@ -1,4 +1,4 @@
-"""Makes in memory the tables that loose tars and formats 1 and 2 lack. A commit stores them."""
+"""Makes in memory the tables that formats 1 and 2 lack. A commit stores them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +8,9 @@ import numpy as np
 from wdsloader.dataset.format.columns import LOCATION, NOWHERE, PURGED, STATUS
 from wdsloader.dataset.format.editor import NewShard, TableEditor
 from wdsloader.dataset.format.find_index import find_indexes, shard_has_changed
+from wdsloader.dataset.format.loose_tars import with_shards
 from wdsloader.dataset.format.manifest import Manifest
-from wdsloader.storage import Storage, file_name
+from wdsloader.storage import Storage
 
 
 def with_tables(storage: Storage, folder: str, manifest: Manifest, urls: Sequence[str]) -> Manifest:
@@ -19,13 +20,6 @@ def with_tables(storage: Storage, folder: str, manifest: Manifest, urls: Sequenc
     if any(record.purged for record in manifest.shards):
         return _with_locations(storage, folder, manifest)
     return manifest
-
-
-def manifest_of_loose_tars(storage: Storage, urls: Sequence[str]) -> Manifest:
-    """As `wdsloader index` would write it."""
-    found = find_indexes(storage, urls)
-    shards = {number: NewShard.of(file_name(urls[number]), index) for number, index in found}
-    return _with_shards(storage, "", Manifest(number=1), shards)
 
 
 def _from_indexes(
@@ -39,17 +33,7 @@ def _from_indexes(
             raise shard_has_changed(urls[number])
         shard = NewShard.of(record.path, index, record.sha256)
         shards[number] = shard._replace(record=shard.record._replace(digest=record.digest))
-    return _with_shards(storage, folder, replace(manifest, shards=[], layouts=[]), shards)
-
-
-def _with_shards(
-    storage: Storage, folder: str, empty: Manifest, shards: dict[int, NewShard]
-) -> Manifest:
-    """Takes them out of `shards`, so that each is freed once it is in the tables."""
-    editor = TableEditor(storage, folder, empty, in_memory=True)
-    for number in range(len(shards)):
-        editor.append(shards.pop(number))
-    return editor.finish()
+    return with_shards(storage, folder, replace(manifest, shards=[], layouts=[]), shards)
 
 
 def _with_locations(storage: Storage, folder: str, manifest: Manifest) -> Manifest:

@@ -8,16 +8,16 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 
 from wdsloader.checks import Problems, check_keywords, settle
-from wdsloader.dataset.shards import Data
+from wdsloader.dataset.shards import DataOption
 from wdsloader.fields.dropout import Dropout
 from wdsloader.fields.field import FieldsOption
 from wdsloader.fields.patches import Patches
 from wdsloader.geometry.frames import Frames
 from wdsloader.geometry.policy import ResizePolicy
 from wdsloader.media.image.still import DEFAULT_JPEG_MARGIN
-from wdsloader.options.values import CHECKS, Normalize
+from wdsloader.options.value_checks import CHECKS, Normalize
+from wdsloader.plan.inputs import ATTENTION_TOKENS, Leftovers, LossUnit, Mix
 from wdsloader.plan.stages import Stage
-from wdsloader.plan.types import ATTENTION_TOKENS, Leftovers, LossUnit, Mix
 from wdsloader.runtime.report import OnError
 from wdsloader.storage import Transfer
 
@@ -32,7 +32,7 @@ class Options:
     together, and suit the data, is checked when a loader is made of them.
     """
 
-    data: Data
+    data: DataOption
     _: KW_ONLY
     fields: FieldsOption | None = None
     resize: ResizePolicy | None = None

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsloader.plan.costs import tokens
-from wdsloader.plan.ordering import places, ranges, run_starts
+from wdsloader.plan.inputs import PlanOptions
 from wdsloader.plan.samples import Samples, concatenated
-from wdsloader.plan.types import PlanOptions
+from wdsloader.ragged import offsets_in_runs, ranges, run_starts
 
 
 class Delivered(NamedTuple):
@@ -54,7 +54,7 @@ class Batches:
 
     def delivered(self) -> Delivered:
         rows = self.contents()
-        valid = places(self.rows) < np.repeat(self.real, self.rows)
+        valid = offsets_in_runs(self.rows) < np.repeat(self.real, self.rows)
         counts = valid & (rows.pixels > 0)
         for column in (rows.pixels, rows.cells, rows.tokens):
             column *= counts
@@ -130,7 +130,7 @@ def filled(batches: Batches, slots: int, full_rows: np.ndarray) -> Batches:
     batches = batches.take(turns)
     own = batches.members[ranges(batches.first, batches.rows)]
     first_own = run_starts(batches.rows)
-    usable_at = np.where(samples.pixels[own] > 0, places(batches.rows), 0)
+    usable_at = np.where(samples.pixels[own] > 0, offsets_in_runs(batches.rows), 0)
     repeat = own[first_own + np.maximum.reduceat(usable_at, first_own)]
 
     real = np.where(is_empty, 0, batches.rows)

@@ -9,16 +9,9 @@ import numpy as np
 from wdsloader.geometry.draws import mix
 from wdsloader.plan.bin_packing import Cut, evened
 from wdsloader.plan.costs import capacity, constant_rows, tokens_by_field
-from wdsloader.plan.ordering import (
-    noise,
-    places,
-    ranges,
-    run_lengths,
-    run_starts,
-    spread,
-    stable_order,
-)
-from wdsloader.plan.types import PlanOptions
+from wdsloader.plan.inputs import PlanOptions
+from wdsloader.plan.shuffling import noise, spread, stable_order
+from wdsloader.ragged import offsets_in_runs, ranges, run_lengths, run_starts
 
 # In a small set the same leftovers would meet in every epoch, so their aspects are jittered by up
 # to this many percent: less in larger windows, where it would only add padding.
@@ -50,7 +43,7 @@ def cut(
         shape = (mix(shape.astype(np.uint64), form.astype(np.uint64)) >> 1).astype(np.int64)
     if not options.bucket and options.one_shape:
         runs = run_lengths(shape)
-        starts = places(runs) % capacity(size, options) == 0
+        starts = offsets_in_runs(runs) % capacity(size, options) == 0
         return np.arange(len(size)), run_lengths(np.cumsum(starts))
     if not options.bucket:
         return np.arange(len(size)), cut_in_order(size, options, alike=False)
@@ -61,7 +54,7 @@ def cut(
     else:
         limit = capacity(size[order[run_starts(buckets)]], options)
     full = buckets // limit
-    in_full = places(buckets) < np.repeat(full * limit, buckets)
+    in_full = offsets_in_runs(buckets) < np.repeat(full * limit, buckets)
 
     rest = order[~in_full]
     if options.one_shape:
@@ -130,7 +123,7 @@ def cut_in_order(size: np.ndarray, options: PlanOptions, alike: bool) -> np.ndar
         runs = np.array([len(size)])
         if options.one_template and len(size):
             runs = run_lengths(size[:, 1].astype(np.int64) << 32 | size[:, 2])
-        return np.diff(np.flatnonzero(places(runs) % constant == 0), append=len(size))
+        return np.diff(np.flatnonzero(offsets_in_runs(runs) % constant == 0), append=len(size))
     budget, most_rows = options.max_tokens or 0, options.batch_size or len(size)
 
     @lru_cache(2**16)

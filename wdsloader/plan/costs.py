@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsloader.plan.types import PlanOptions
+from wdsloader.plan.inputs import PlanOptions
 
 
 def cells(frames: Any, height: Any, width: Any, *, cell: Sequence[int]) -> Any:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from wdsloader.plan.ordering import places, run_lengths, spread, stable_order
-from wdsloader.plan.types import PlanOptions, StepSlots
+from wdsloader.plan.inputs import PlanOptions, StepSlots
+from wdsloader.plan.shuffling import spread, stable_order
+from wdsloader.ragged import offsets_in_runs, run_lengths
 
 # Narrow classes of cost balance the ranks. Long ones give every node about its share of each step.
 _CLASS_WIDTH, _WIDEST_CLASS = 1.04, 1.25
@@ -69,7 +70,7 @@ def rank_order(node: np.ndarray, step_slots: StepSlots, accumulate: int) -> np.n
     step_start = np.arange(len(node)) // slots * slots
     wish = step_start + node * per_node
     order = stable_order(wish)
-    turn = places(run_lengths(wish[order]))
+    turn = offsets_in_runs(run_lengths(wish[order]))
     place = wish[order] + turn
     has_room = (turn < per_node) & (place < step_start + slots)
     placed = np.full(len(order), -1)

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from wdsloader.geometry.draws import mix
-from wdsloader.plan.ordering import noise, places, ranges, run_lengths, spread, stable_order
+from wdsloader.plan.shuffling import noise, spread, stable_order
+from wdsloader.ragged import offsets_in_runs, ranges, run_lengths
 
 _STRATA = 64
 _LARGEST_WHOLE_SHARD = 2048
@@ -29,7 +30,7 @@ class Pieces:
         self.shard_starts = np.append(0, np.cumsum(rows))
         slices = np.where(rows > _LARGEST_WHOLE_SHARD, -(-rows // _PIECE_ROWS), rows > 0)
         self.shard = np.repeat(np.arange(len(rows)), slices)
-        part, parts, whole = places(slices), slices[self.shard], rows[self.shard]
+        part, parts, whole = offsets_in_runs(slices), slices[self.shard], rows[self.shard]
         first_row = whole * part // parts
         self.start = self.shard_starts[self.shard] + first_row  # its first place
         self.length = whole * (part + 1) // parts - first_row

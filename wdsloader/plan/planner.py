@@ -8,9 +8,9 @@ from math import ceil
 import numpy as np
 
 from wdsloader.errors import DataError
+from wdsloader.plan.inputs import Cluster, PlanOptions, PlanSet
 from wdsloader.plan.position import LossMean, Position, RoundStart, SavedSet
-from wdsloader.plan.resuming import Setting
-from wdsloader.plan.rounds import Rounds, StepRun, taken_of
+from wdsloader.plan.resuming import RunSetup
 from wdsloader.plan.spans import Spans
 from wdsloader.plan.state import (
     FORMAT,
@@ -22,7 +22,7 @@ from wdsloader.plan.state import (
     write_head,
     write_state,
 )
-from wdsloader.plan.types import Cluster, PlanOptions, PlanSet
+from wdsloader.plan.steps import Rounds, StepRun, taken_of
 
 # Without a stage to come, the steps of epochs that are jumped over are estimated past this work.
 _MOST_SAMPLES_TO_COUNT, _SAMPLES_AS_COSTLY_AS_A_ROUND = 2**21, 2**12
@@ -48,7 +48,7 @@ class Planner(Rounds):
         upgrade: Upgrade | None = None,
     ) -> None:
         super().__init__(sets, options, cluster)
-        self.setting, self._upgrade = Setting(sets, options), upgrade
+        self.setup, self._upgrade = RunSetup(sets, options), upgrade
         self._steps_left: dict[tuple[int, int], tuple[Position, int]] = {}
 
     # Epochs
@@ -169,14 +169,14 @@ class Planner(Rounds):
 
     def head(self, at: Position) -> Head:
         start, schedule = at.start, at.schedule
-        stages = self.setting.stages_begun(at.step, at.micro)
+        stages = self.setup.stages_begun(at.step, at.micro)
         head = Head(
             words=dict(self.options.words),
-            stages=self.setting.stages_checksum(stages),
+            stages=self.setup.stages_checksum(stages),
             loss_unit=self.options.loss_unit,
             accumulate=self.cluster.accumulate,
             slots=start.slots,
-            sets=self.setting.saved_sets(start.progress, stages),
+            sets=self.setup.saved_sets(start.progress, stages),
             absent=list(start.absent),
             step=start.step,
             micro=start.micro,
@@ -206,13 +206,13 @@ class Planner(Rounds):
     def differences(self, text: str) -> list[str]:
         """How the data and options behind a state differ from this planner's, in words."""
         saved = self.read(text)
-        return self.setting.changes(saved, self.setting.match(saved.head.sets))
+        return self.setup.changes(saved, self.setup.match(saved.head.sets))
 
     def decode(self, text: str, *, new_mix: bool = False) -> Position:
         """The position on this cluster. `new_mix` is the user's word that a change is meant."""
         saved = self.read(text)
-        matches = self.setting.match([*saved.head.sets, *saved.head.absent])
-        changes = self.setting.changes(saved, matches)
+        matches = self.setup.match([*saved.head.sets, *saved.head.absent])
+        changes = self.setup.changes(saved, matches)
         if changes and not new_mix:
             raise ValueError(
                 f"the state was saved with other data or options: {'; '.join(changes)}. Restore "
@@ -239,7 +239,7 @@ class Planner(Rounds):
         has_grown = [entry.shards for entry in head.sets] != [len(data.rows) for data in self.sets]
         if has_grown and self.options.resampled:  # Its round may hold passes that have not begun.
             return None
-        progress = tuple(self.setting.progress_now(*pair) for pair in enumerate(head.sets))
+        progress = tuple(self.setup.progress_now(*pair) for pair in enumerate(head.sets))
         absent = tuple(head.absent)
         start = RoundStart(
             head.step, head.micro, head.slots, progress, head.dealt, head.mean, absent
@@ -266,7 +266,7 @@ class Planner(Rounds):
             if entry is None:
                 progress.append(self.unbegun(number, counters.epoch))
             else:
-                own = self.setting.progress_now(number, entries[entry])
+                own = self.setup.progress_now(number, entries[entry])
                 progress.append(own.with_order(*self.order_now(number)))
         absent = tuple(entry for at, entry in enumerate(entries) if at not in matches)
         slots = head.slots if head.slots.slots == self.slots.slots else self.slots

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsloader.plan.inputs import Shape, StepSlots
 from wdsloader.plan.progress import Progress
 from wdsloader.plan.spans import Spans
-from wdsloader.plan.types import Shape, StepSlots
 
 
 class SavedSet(NamedTuple):

@@ -11,12 +11,12 @@ import numpy as np
 
 from wdsloader.plan import windows
 from wdsloader.plan.costs import capacity, constant_rows
+from wdsloader.plan.inputs import PlanOptions, PlanSet, StepSlots
 from wdsloader.plan.order import are_set
 from wdsloader.plan.position import RoundStart
 from wdsloader.plan.queue import Queue
 from wdsloader.plan.samples import Samples, measured
 from wdsloader.plan.shares import Shares
-from wdsloader.plan.types import PlanOptions, PlanSet, StepSlots
 
 _PIECES_PER_WINDOW = 64
 _LARGEST_ROUND = 2**21

@@ -9,15 +9,15 @@ from functools import cached_property
 
 import numpy as np
 
+from wdsloader.plan.inputs import PlanOptions, PlanSet
 from wdsloader.plan.position import SavedSet
 from wdsloader.plan.progress import Progress
 from wdsloader.plan.state import Saved
-from wdsloader.plan.types import PlanOptions, PlanSet
 
 _MOST_CHANGES_NAMED = 12
 
 
-class Setting:
+class RunSetup:
     """What a state records of a loader's data sets and options, and how another state's differ."""
 
     def __init__(self, sets: Sequence[PlanSet], options: PlanOptions) -> None:

@@ -13,14 +13,15 @@ from wdsloader.geometry.draws import mix
 from wdsloader.plan.batches import Batches, assemble, filled, joined
 from wdsloader.plan.buckets import in_whole_steps
 from wdsloader.plan.dealing import rank_order, step_order
-from wdsloader.plan.ordering import noise, ranges, run_starts, spread, stable_order
+from wdsloader.plan.inputs import StepSlots
 from wdsloader.plan.position import LossMean, RoundStart, Schedule
 from wdsloader.plan.progress import PASS
 from wdsloader.plan.quotas import Mixture, Quotas
 from wdsloader.plan.samples import Samples, concatenated, lend_shape
+from wdsloader.plan.shuffling import noise, spread, stable_order
 from wdsloader.plan.spans import Spans
-from wdsloader.plan.types import StepSlots
 from wdsloader.plan.windows import Windows
+from wdsloader.ragged import ranges, run_starts
 
 _STEPS_OF_LOSS_MEAN = 256  # A stream's shorter rounds share their mean with those before.
 _STEPS_OF_TINY_PASSES = 8  # Passes that hardly fill a step are planned together.
@@ -46,15 +47,15 @@ def plan_round(mixture: Mixture, start: RoundStart, accumulate: int) -> Round:
         per_node = -(-slots.per_node * turns // accumulate)
         slots, accumulate = StepSlots(slots.slots // accumulate * turns, per_node), turns
 
-    draft = _Draft(mixture, start, slots)
+    maker = _RoundMaker(mixture, start, slots)
     ends_epoch = False
     if not options.resampled:
-        batches, dealt, ends_epoch = draft.of_epoch()
+        batches, dealt, ends_epoch = maker.of_epoch()
     elif options.mix == "step":
-        batches, dealt = draft.of_stream_by_step()
+        batches, dealt = maker.of_stream_by_step()
     else:
-        batches, dealt = draft.of_stream()
-    start = replace(start, progress=tuple(queue.progress for queue in draft.queues))
+        batches, dealt = maker.of_stream()
+    start = replace(start, progress=tuple(queue.progress for queue in maker.queues))
 
     steps = len(batches) // slots.slots
     mean = LossMean(batches.loss_units(options) / len(batches), steps)
@@ -110,7 +111,7 @@ def _pass_over_unusable(samples: Samples, turn: np.ndarray) -> None:
         turn[unusable] = turn[usable[usable.searchsorted(unusable)]]
 
 
-class _Draft:
+class _RoundMaker:
     """A round in the making. Its tables of samples are by data set, and then in order."""
 
     def __init__(self, mixture: Mixture, start: RoundStart, slots: StepSlots) -> None:

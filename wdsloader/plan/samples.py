@@ -7,11 +7,11 @@ import numpy as np
 
 from wdsloader.errors import DataError
 from wdsloader.plan.costs import cells, tokens
-from wdsloader.plan.types import Column, PlanOptions, PlanSet
+from wdsloader.plan.inputs import Measure, PlanOptions, PlanSet
 
 
 class Samples(NamedTuple):
-    """`size` has the shapes that `costs` describes. `Column` explains what follows it."""
+    """`size` has the shapes that `costs` describes. `Measure` explains what follows it."""
 
     dataset: np.ndarray
     index: np.ndarray  # type: ignore[assignment]  # in the data set's order
@@ -36,16 +36,16 @@ def measured(
     number: int, index: np.ndarray, place: np.ndarray, table: np.ndarray, options: PlanOptions
 ) -> Samples:
     """Samples of one data set, with their `table`."""
-    size = np.empty((len(table), 3 + max(table.shape[1] - Column.OWN_SHAPES, 0)), np.int32)
-    size[:, :3], size[:, 3:] = table[:, :3], table[:, Column.OWN_SHAPES :]
-    if table.shape[1] > Column.CELLS:
-        own_cells = table[:, Column.CELLS].astype(np.int32)
-        own_tokens = table[:, Column.TOKENS].astype(np.int32)
-        form = table[:, Column.FORM].copy()
+    size = np.empty((len(table), 3 + max(table.shape[1] - Measure.OWN_SHAPES, 0)), np.int32)
+    size[:, :3], size[:, 3:] = table[:, :3], table[:, Measure.OWN_SHAPES :]
+    if table.shape[1] > Measure.CELLS:
+        own_cells = table[:, Measure.CELLS].astype(np.int32)
+        own_tokens = table[:, Measure.TOKENS].astype(np.int32)
+        form = table[:, Measure.FORM].copy()
     else:
         own_cells = own_tokens = cells(*table[:, :3].T, cell=options.token_size).astype(np.int32)
         form = np.zeros(len(table), np.int8)
-    dataset, pixels = np.full(len(table), number, np.int32), table[:, Column.PIXELS].copy()
+    dataset, pixels = np.full(len(table), number, np.int32), table[:, Measure.PIXELS].copy()
     return Samples(dataset, index, place, size, pixels, own_cells, own_tokens, form)
 
 

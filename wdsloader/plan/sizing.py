@@ -9,7 +9,7 @@ from wdsloader.geometry.draws import Draws, mix
 from wdsloader.geometry.frames import Frames, available_frames
 from wdsloader.geometry.policy import OneOf, ResizePolicy, alternatives
 from wdsloader.plan.costs import cells
-from wdsloader.plan.ordering import stable_order
+from wdsloader.plan.shuffling import stable_order
 
 _FEW = 256  # Among more values than this, searching is slower than sorting again.
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from wdsloader.plan.ordering import ranges
+from wdsloader.ragged import ranges
 
 
 class Spans:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from wdsloader.plan.inputs import StepSlots
 from wdsloader.plan.position import LossMean, SavedSet
 from wdsloader.plan.progress import EarlierFilter, Order, Progress
 from wdsloader.plan.spans import Spans
-from wdsloader.plan.types import StepSlots
 
 FORMAT = 3
 _FORM = re.compile(r"wds(\d{1,9}):(.*):([0-9a-f]{8})")

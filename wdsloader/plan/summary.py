@@ -10,8 +10,8 @@ from wdsloader.limits import MAX_SHARDS
 from wdsloader.plan.batches import Batches
 from wdsloader.plan.costs import tokens
 from wdsloader.plan.planner import Planner
-from wdsloader.plan.rounds import StepRun
 from wdsloader.plan.samples import Samples
+from wdsloader.plan.steps import StepRun
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from wdsloader.errors import DataError
 from wdsloader.fields.kind import ALL_ROWS, BatchColumn, BatchField
 from wdsloader.fields.member_bytes import MemberBytes, MemberSource
 from wdsloader.fields.rows import BatchRows, Lease
-from wdsloader.fields.table import BatchTable, Shape
+from wdsloader.fields.table import BatchTable
 from wdsloader.limits import MAX_BATCH_BYTES
+from wdsloader.plan.inputs import Shape
 from wdsloader.runtime.collate import collate, token_keys
 from wdsloader.runtime.occupancy import Usage, measure_usage
 from wdsloader.runtime.transform import transform_row

@@ -12,7 +12,8 @@ from wdsloader import stopwatch
 from wdsloader.errors import DataError, Skip
 from wdsloader.fields.kind import ALL_ROWS, BatchColumn, BatchField
 from wdsloader.fields.member_bytes import MemberSource
-from wdsloader.fields.table import BatchTable, Shape
+from wdsloader.fields.table import BatchTable
+from wdsloader.plan.inputs import Shape
 from wdsloader.runtime.assembly import Assembly
 from wdsloader.runtime.buffers import BufferPool, Leases
 from wdsloader.runtime.device import DeviceStage

@@ -4,7 +4,7 @@ import random
 import time
 
 from wdsloader.errors import logger
-from wdsloader.storage.settings import Transfer
+from wdsloader.storage.transfer import Transfer
 from wdsloader.storage.urls import redact
 
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from wdsloader.errors import DataError
 from wdsloader.storage.cache.folder import DEFAULT_BYTES, Cache
-from wdsloader.storage.cache.whole_files import Spool
+from wdsloader.storage.cache.location import cache_folder
+from wdsloader.storage.cache.whole_files import WholeFiles
 from wdsloader.storage.local.files import LocalFiles
 from wdsloader.storage.records import Seen
-from wdsloader.storage.settings import Transfer, cache_folder
+from wdsloader.storage.transfer import Transfer
 
 if TYPE_CHECKING:
     from wdsloader.storage.remote.client import Remote
@@ -25,8 +26,10 @@ class Session:
         bound = transfer.cache_bytes or DEFAULT_BYTES
         cache = Cache(cache_folder() / CACHE_FORMAT, bound, 2 * transfer.timeout, self.closing)
         self.files = LocalFiles(seen.stamps, transfer, self.closing)
-        self.spool = Spool(cache, self.files, self.remote, seen, transfer.timeout, self.closing)
-        self._remote_parts = options, transfer, seen, cache, self.spool
+        self.whole_files = WholeFiles(
+            cache, self.files, self.remote, seen, transfer.timeout, self.closing
+        )
+        self._remote_parts = options, transfer, seen, cache, self.whole_files
         self._remote: Remote | None = None
         self._lock = threading.RLock()
 
@@ -45,5 +48,5 @@ class Session:
             self.closing.set()
         if self._remote:
             self._remote.close()
-        self.spool.close(patience=2.0)
+        self.whole_files.close(patience=2.0)
         self.files.close()

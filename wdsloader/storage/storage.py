@@ -18,9 +18,9 @@ from wdsloader.storage.local.writing import LocalWriter
 from wdsloader.storage.records import ByteRange, FileInfo, Pending, Seen
 from wdsloader.storage.seekable import RangedFile
 from wdsloader.storage.session import Session
-from wdsloader.storage.settings import ONE_WRITER, Transfer
-from wdsloader.storage.threads import CLOSE_SECONDS
+from wdsloader.storage.transfer import ONE_WRITER, Transfer
 from wdsloader.storage.urls import is_remote, local_path, parent, scheme
+from wdsloader.threads import CLOSE_SECONDS
 
 if TYPE_CHECKING:
     from wdsloader.storage.remote.client import Remote
@@ -77,7 +77,7 @@ class Storage:
     def stat(self, url: str) -> FileInfo | None:
         """None if there is no such file. A command is run, and its output described."""
         if scheme(url) == "pipe":
-            return self._session().spool.stat_output(url)
+            return self._session().whole_files.stat_output(url)
         return self._place(url).stat(url)
 
     def is_folder(self, url: str) -> bool:
@@ -101,8 +101,8 @@ class Storage:
         mounted = [url for url in urls if scheme(url) == "file"]
         for group in filter(None, (mounted, [url for url in urls if is_remote(url)])):
             found.update(zip(group, self._place(group[0]).read_files(group, limit), strict=True))
-        spool = self._session().spool
-        return [found[url] if url in found else spool.read_output(url, limit) for url in urls]
+        whole_files = self._session().whole_files
+        return [found[url] if url in found else whole_files.read_output(url, limit) for url in urls]
 
     def fetch(self, ranges: Iterable[ByteRange]) -> list[Pending]:
         """Start reading the ranges, and return at once."""
@@ -130,7 +130,7 @@ class Storage:
                 if not packed:
                     yield file, False
                     return
-        file, packed = self._session().spool.unpacked(url, self._existing(url))
+        file, packed = self._session().whole_files.unpacked(url, self._existing(url))
         with file:
             yield file, packed
 
@@ -261,16 +261,16 @@ def _close(sessions: dict[int, Session]) -> None:
 
 def _start_local(session: Session, ranges: list[ByteRange]) -> dict[ByteRange, AwaitBytes]:
     """A command is run, and a compressed file unpacked, by the first thread to want its bytes."""
-    files, spool = session.files, session.spool
+    files, whole_files = session.files, session.whole_files
 
     def from_copy(wanted: ByteRange, check: FileCall[FileInfo]) -> bytes:
-        return spool.read_range(wanted, files.calls.result(check))
+        return whole_files.read_range(wanted, files.calls.result(check))
 
     calls: list[FileCall[Any]] = []
     started: dict[ByteRange, AwaitBytes] = {}
     for wanted in dict.fromkeys(ranges):
         if wanted.url.startswith("pipe:"):
-            started[wanted] = partial(spool.read_range, wanted)
+            started[wanted] = partial(whole_files.read_range, wanted)
         elif wanted.packed:
             calls.append(files.checking(wanted.url, wanted.file_size))
             started[wanted] = partial(from_copy, wanted, calls[-1])

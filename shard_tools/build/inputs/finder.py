@@ -24,7 +24,7 @@ from shard_tools.build.inputs.listing import Listing
 from shard_tools.build.inputs.unpacking import Unpack, Unpacking, full_names, read_list, tidy
 from shard_tools.build.names import file_kind, sides, splits_in
 from wdsloader import DataError
-from wdsloader.dataset.format.find_index import INDEX_SUFFIX
+from wdsloader.dataset.format.index import INDEX_SUFFIX
 from wdsloader.storage import is_remote
 
 _LOOSE = -1  # in place of an archive's number

@@ -34,7 +34,8 @@ from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.tables.formats import names_a_picture
 from wdsloader import DataError
-from wdsloader.dataset.format.find_index import INDEX_SUFFIX, index_url
+from wdsloader.dataset.format.find_index import index_url
+from wdsloader.dataset.format.index import INDEX_SUFFIX
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.format.tab_manifest import read_tab_manifest
 from wdsloader.dataset.shards import is_tar_name

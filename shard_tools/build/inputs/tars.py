@@ -19,11 +19,11 @@ from shard_tools.build.mapping import ROLES, RowMapping
 from shard_tools.build.names import sides, split_of
 from shard_tools.build.presets import TAR_PRESETS
 from shard_tools.build.roles import RoleChooser
-from shard_tools.inspect.opening import shape_fields
+from shard_tools.inspect.usual_fields import shape_fields
 from shard_tools.tables.formats import Row, parquet_rows, python_values
 from wdsloader import DataError
 from wdsloader.dataset.format.find_index import find_index, index_url
-from wdsloader.dataset.format.index import OWN_COLUMNS, Layout, ShardIndex
+from wdsloader.dataset.format.index import OWN_COLUMNS, ShardIndex
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.format.scan import scan_shard
 from wdsloader.dataset.format.shapes import leading_shapes
@@ -31,6 +31,7 @@ from wdsloader.dataset.resolve.paths import locate
 from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.select.prompts import has_mended_prompts
 from wdsloader.dataset.select.where import Filter, parse_where
+from wdsloader.fields.field import Layout
 from wdsloader.fields.member_matching import describe_suffixes
 from wdsloader.media.members import Member, is_pickle
 from wdsloader.storage import Storage, file_name, is_remote, join, parent, redact

@@ -17,15 +17,15 @@ from shard_tools.build.write.survey import Survey
 from shard_tools.cli.console import counted
 from shard_tools.tables.column_kinds import ColumnType
 from wdsloader import DataError
-from wdsloader.dataset.format.columns import DROPPED, KEY_HASH, LIVE, PURGED
+from wdsloader.dataset.format.columns import DROPPED, KEY_HASH, LIVE, PURGED, is_taken_down
 from wdsloader.dataset.format.hashes import name_hash
-from wdsloader.dataset.table import Table, is_taken_down
-from wdsloader.dataset.versions.fingerprints import (
+from wdsloader.dataset.identity.fingerprints import (
     FINGERPRINT,
     complete_fingerprints,
     read_fingerprints,
 )
-from wdsloader.dataset.versions.matcher import NEW
+from wdsloader.dataset.identity.matcher import NEW
+from wdsloader.dataset.table import Table
 from wdsloader.storage import Storage
 
 _ROW_NUMBER = r"^\d{9,15}$"

@@ -17,10 +17,10 @@ from shard_tools.tables.column_kinds import ColumnType, to_array
 from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.columns import LAST_INPUT
 from wdsloader.dataset.format.hashes import value_hashes
+from wdsloader.dataset.identity.fingerprints import identity_columns
 from wdsloader.dataset.select.prompts import has_mended_prompts
+from wdsloader.dataset.stored_members import members_of
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.files import members_of
-from wdsloader.dataset.versions.fingerprints import identity_columns
 from wdsloader.storage import Storage
 
 

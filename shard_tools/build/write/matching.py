@@ -7,7 +7,7 @@ after its prompt was mended, its picture edited, its files renamed or the rows r
 import numpy as np
 
 from wdsloader.dataset.format.columns import DROPPED, LIVE, PURGED, REMOVED
-from wdsloader.dataset.versions.matcher import NEW, Matcher
+from wdsloader.dataset.identity.matcher import NEW, Matcher
 from wdsloader.geometry.draws import mix
 
 BARRED = -2  # a further copy of a sample that was taken down

@@ -17,7 +17,7 @@ from shard_tools.tables.column_kinds import ColumnType
 from wdsloader import DataError, limits
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.index import ShardIndex
-from wdsloader.dataset.versions.fingerprints import as_columns
+from wdsloader.dataset.identity.fingerprints import as_columns
 from wdsloader.storage import file_name
 
 _COPY_BYTES = 2**20

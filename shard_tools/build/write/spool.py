@@ -24,7 +24,7 @@ from shard_tools.build.write.out_folder import BUILD_VERSION, OutFolder
 from shard_tools.build.write.probing import Checked, Checker, file_version
 from shard_tools.build.write.shard_writer import stored_size
 from shard_tools.build.write.tally import RowTally
-from wdsloader.dataset.versions.fingerprints import FINGERPRINT, field_of, fingerprint
+from wdsloader.dataset.identity.fingerprints import FINGERPRINT, field_of, fingerprint
 from wdsloader.errors import SampleFault
 from wdsloader.media.members import Member
 from wdsloader.storage import redact

@@ -21,20 +21,20 @@ from shard_tools.build.write.shard import ShardCut, checksum, finished_index, wr
 from shard_tools.build.write.survey import Survey
 from shard_tools.build.write.tab_manifest import write_tab_manifest
 from shard_tools.cli.console import counted, track
-from shard_tools.inspect.opening import stored_indexes
 from shard_tools.tables.column_kinds import ColumnType
 from shard_tools.workers.engine import Engine, Part
 from wdsloader import DataError
 from wdsloader.dataset.computed.provenance import PRECOMPUTED
 from wdsloader.dataset.format.columns import PURGED
-from wdsloader.dataset.format.find_index import index_url
+from wdsloader.dataset.format.find_index import index_url, stored_indexes
 from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.identity.fingerprints import as_columns, keep_fingerprints
+from wdsloader.dataset.identity.matcher import NEW
 from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.claims import claim
 from wdsloader.dataset.versions.commit import commit
 from wdsloader.dataset.versions.draft import Draft
-from wdsloader.dataset.versions.fingerprints import as_columns, keep_fingerprints
-from wdsloader.dataset.versions.history import claim, read_newest
-from wdsloader.dataset.versions.matcher import NEW
+from wdsloader.dataset.versions.history import read_newest
 from wdsloader.storage import file_name
 
 _ATTEMPTS = 50

@@ -41,7 +41,7 @@ def command(
     Example:
       wdsloader audit shards --against benchmark
     """
-    from shard_tools.audit.auditing import audit
+    from shard_tools.audit.audit import audit
 
     if part is None:
         page = page or Path("audit.html")

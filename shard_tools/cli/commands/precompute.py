@@ -49,7 +49,7 @@ def command(
       torchrun --nproc-per-node 8 -m shard_tools precompute recipe.yaml latents --fn encoders:vae
     """
     from shard_tools.cli.loader_setup import parse_settings
-    from shard_tools.precompute.encoding import precompute
+    from shard_tools.precompute.precompute import precompute
     from wdsloader.config import read_config
 
     options = read_config(recipe) | parse_settings(settings)

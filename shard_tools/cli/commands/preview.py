@@ -62,8 +62,8 @@ def command(
     from shard_tools.cli.loader_setup import describe, loader_options
     from shard_tools.inspect.plan import move_to
     from shard_tools.inspect.preview.choosing import ColumnFinder, narrowed
-    from shard_tools.inspect.preview.drawing import preview
     from shard_tools.inspect.preview.origins import OriginFinder
+    from shard_tools.inspect.preview.preview import preview
     from wdsloader import Loader
 
     with few_warnings():

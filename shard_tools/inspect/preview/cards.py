@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from shard_tools.inspect.loaders import field_formats
+from shard_tools.inspect.loader_facts import field_formats
 from wdsloader import Loader
 from wdsloader.media.output import PixelFormat
 

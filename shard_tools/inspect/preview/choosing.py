@@ -5,14 +5,14 @@ from typing import Any
 
 from shard_tools.cli.conditions import WhereOption, parse_conditions
 from shard_tools.cli.console import warn
-from shard_tools.edit.matching import find_samples
+from shard_tools.edit.find_samples import find_samples
 from shard_tools.tables.formats import python_values
 from shard_tools.tables.listings import SampleList
 from wdsloader import DataError, Shards
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.resolve.resolver import open_set
-from wdsloader.dataset.select.selection import SPLIT
+from wdsloader.dataset.select.held_out import SPLIT
 from wdsloader.dataset.select.where import Condition, parse_where
 from wdsloader.dataset.shards import split_data
 from wdsloader.dataset.table import Table

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from wdsloader.dataset.format.columns import KEY_HASH, LIVE
+from wdsloader.dataset.format.columns import KEY_HASH, LIVE, is_taken_down
 from wdsloader.dataset.format.hashes import name_hash
-from wdsloader.dataset.format.records import split_variant
-from wdsloader.dataset.table import Table, is_taken_down
-from wdsloader.dataset.versions.files import Members, members_of
-from wdsloader.dataset.versions.matcher import NEW, Matcher
+from wdsloader.dataset.format.member_records import split_variant
+from wdsloader.dataset.identity.matcher import NEW, Matcher
+from wdsloader.dataset.stored_members import Members, members_of
+from wdsloader.dataset.table import Table
 from wdsloader.fields.field import Field, Slot
 from wdsloader.fields.member_matching import find_members
 from wdsloader.geometry.draws import mix

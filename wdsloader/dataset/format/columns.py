@@ -4,6 +4,8 @@ Their names start with `wds:`, and no tool shows them. A purge leaves most of th
 those hold only numbers and hashes.
 """
 
+import numpy as np
+
 from wdsloader.geometry.pairs import DRIFT_COLUMNS
 
 HIDDEN = "wds:"
@@ -39,3 +41,7 @@ def is_hidden(name: str) -> bool:
 
 def is_erased_by_purge(name: str) -> bool:
     return not is_hidden(name) or name.startswith(HIDDEN_TEXT) or name in MEASURED_COLUMNS
+
+
+def is_taken_down(status: np.ndarray) -> np.ndarray:
+    return (status == REMOVED) | (status == PURGED)

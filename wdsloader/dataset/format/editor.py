@@ -1,7 +1,6 @@
 """Makes the tables of a set's next version from those of the last, a few segments at a time."""
 
 import hashlib
-import itertools
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,9 +12,10 @@ import pyarrow as pa
 
 from wdsloader.dataset.format.columns import IN_OWN_TAR, KEY_HASH, LIVE, LOCATION, STATUS
 from wdsloader.dataset.format.hashes import name_hashes
-from wdsloader.dataset.format.index import Layout, ShardIndex
+from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.manifest import Manifest, Segment, ShardRecord, StoredFile
-from wdsloader.dataset.format.records import MemberRecords, assemble
+from wdsloader.dataset.format.member_records import MemberRecords, assemble
+from wdsloader.dataset.format.own_folder import TABLES
 from wdsloader.dataset.format.shapes import (
     EXTENT,
     ShapesBlock,
@@ -26,7 +26,6 @@ from wdsloader.dataset.format.shapes import (
 )
 from wdsloader.dataset.format.table_files import (
     SEGMENT_ROWS,
-    TABLES,
     Values,
     column_bytes,
     concatenate,
@@ -34,6 +33,8 @@ from wdsloader.dataset.format.table_files import (
     read_shapes,
 )
 from wdsloader.errors import DataError
+from wdsloader.fields.field import Layout
+from wdsloader.ragged import grouped
 from wdsloader.storage import Storage, join, redact
 
 # The columns that are edited as NumPy arrays, and what they hold where a segment lacks them.
@@ -63,7 +64,7 @@ class NewShard(NamedTuple):
 
 
 @dataclass
-class _Changes:
+class _SegmentEdits:
     """What is not yet written of one segment."""
 
     columns: dict[str, list[tuple[np.ndarray, Values]]] = field(
@@ -96,7 +97,7 @@ class TableEditor:
         self.written_columns: set[str] = set()
         self._layout_numbers = {layout: n for n, layout in enumerate(manifest.layouts)}
         self._starts = array("q", np.cumsum([0, *(one.samples for one in manifest.shards)]))
-        self._changes: dict[int, _Changes] = {}  # by segment
+        self._changes: dict[int, _SegmentEdits] = {}  # by segment
         self._growing: int | None = None  # the segment that takes new shards
         self._types: dict[str, pa.DataType] = {}  # of its columns
 
@@ -221,11 +222,11 @@ class TableEditor:
         for segment, positions in grouped(segments):
             yield segment, positions, rows[positions]
 
-    def _open(self, segment: int) -> _Changes:
+    def _open(self, segment: int) -> _SegmentEdits:
         if segment not in self._changes:
             if len(self._changes) >= _OPEN_SEGMENTS:
                 self._write(next(one for one in self._changes if one != self._growing))
-            self._changes[segment] = _Changes()
+            self._changes[segment] = _SegmentEdits()
         return self._changes[segment]
 
     def _whole_numbers(self, segment: int, name: str) -> np.ndarray:
@@ -318,17 +319,6 @@ class TableEditor:
 
     def _url(self, file: StoredFile) -> str:
         return join(self._folder, file.path)
-
-
-def grouped(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each distinct label, in rising order, with the positions that have it."""
-    if not len(labels):
-        return
-    order = np.argsort(labels, kind="stable")
-    ordered = labels[order]
-    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(labels)]
-    for start, stop in itertools.pairwise(edges):
-        yield ordered.item(start), order[start:stop]
 
 
 def numbers_of(values: Values, default: np.generic) -> np.ndarray:

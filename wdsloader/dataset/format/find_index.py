@@ -26,6 +26,7 @@ from wdsloader.storage import (
 )
 
 _FETCHED_TOGETHER = 64
+_READ_TOGETHER = 16
 _HEADERS_CHECKED = 64
 
 
@@ -131,3 +132,13 @@ def _cache_path(storage: Storage, shard: str) -> Path:
     identity = repr((FORMAT, place, info.size, info.version))
     name = hashlib.sha256(identity.encode()).hexdigest()[:32]
     return cache_folder() / "indexes" / f"{name}.parquet"
+
+
+def stored_indexes(storage: Storage, shards: Sequence[str]) -> Iterator[ShardIndex]:
+    """The index beside each shard, in order, whether it is stale or not."""
+    for start in range(0, len(shards), _READ_TOGETHER):
+        urls = [index_url(shard) for shard in shards[start : start + _READ_TOGETHER]]
+        for url, data in zip(urls, storage.read_files(urls, MAX_INDEX_BYTES), strict=True):
+            if data is None:
+                raise DataError(f"{redact(url)}: the index is missing. Run `wdsloader index`.")
+            yield ShardIndex.from_bytes(data, redact(url))

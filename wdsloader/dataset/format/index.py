@@ -1,7 +1,7 @@
 """A tar's index, and its stored form: `NAME.tar.index.parquet`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -314,3 +314,12 @@ class ShardIndex:
         if shapes.null_count:
             lengths[np.asarray(shapes.is_null())] = -1
         return lengths
+
+
+def member_faults(index: ShardIndex) -> Iterator[tuple[str, str, str]]:
+    """The key, suffix and cause of each member that could not be indexed."""
+    faulty = [not all(slot.usable for slot in layout) for layout in index.layouts]
+    for row, layout in enumerate(index.layout_ids.tolist() if any(faulty) else ()):
+        for member in index.members(row) if faulty[layout] else ():
+            if member.fault:
+                yield index.key(row), member.suffix, member.fault

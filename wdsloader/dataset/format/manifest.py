@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from wdsloader.dataset.format.columns import LOCATION, is_hidden
-from wdsloader.dataset.format.index import FORMAT, Layout, NewerFormat, parse_layouts
+from wdsloader.dataset.format.index import FORMAT, NewerFormat, parse_layouts
 from wdsloader.errors import DataError
+from wdsloader.fields.field import Layout
 from wdsloader.legacy.manifests import convert_manifest
 from wdsloader.limits import MAX_MANIFEST_BYTES, MAX_SAMPLES, MAX_SHARD_SAMPLES
 from wdsloader.storage import Storage, redact

@@ -15,7 +15,6 @@ from wdsloader.storage.merging import neighbours
 
 Values: TypeAlias = pa.Array | pa.ChunkedArray
 
-TABLES = "_wdsloader/tables"
 SEGMENT_ROWS = 2**18  # Tables are read and written for about this many samples at a time.
 _GROUP_ROWS = 8192  # what is unpacked to get one shard's captions
 _READ_WHOLE = 2**19  # A smaller file costs less than the requests for its parts.

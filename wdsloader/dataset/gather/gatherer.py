@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsloader.dataset.computed.provenance import GEOMETRY, GEOMETRY_BYTES
-from wdsloader.dataset.format.records import MemberRecords, most_members
+from wdsloader.dataset.format.member_records import MemberRecords, most_members
 from wdsloader.dataset.format.shapes import SHAPE
 from wdsloader.dataset.gather.chunk_cache import CHUNK_ROWS, Chunk, ChunkCache
 from wdsloader.dataset.gather.members import MEMBER, MemberReader

@@ -5,12 +5,12 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from wdsloader.dataset.format.index import DTYPES, ShardIndex
-from wdsloader.dataset.format.records import MemberRecords, assemble, split_variant
+from wdsloader.dataset.format.member_records import MemberRecords, assemble, split_variant
 from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Indexed, Table
 from wdsloader.fields.table import form_of
 from wdsloader.geometry.draws import mix
-from wdsloader.plan.ordering import ranges, run_starts
+from wdsloader.ragged import ranges, run_starts
 from wdsloader.storage import Storage
 
 T = TypeVar("T")

@@ -8,12 +8,12 @@ import numpy as np
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.find_index import find_indexes, shard_has_changed
 from wdsloader.dataset.format.index import digest_has_checksums, header_part
+from wdsloader.dataset.format.loose_tars import manifest_of_loose_tars
 from wdsloader.dataset.resolve.paths import unlisted_tar
 from wdsloader.dataset.snapshot import Shard, Snapshot
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.history import unclaimed
+from wdsloader.dataset.versions.claims import unclaimed
 from wdsloader.errors import DataError
-from wdsloader.legacy.tables import manifest_of_loose_tars
 from wdsloader.storage import Storage, file_name, is_remote, parent, redact
 
 _COPIES_NAMED = 10

@@ -25,7 +25,8 @@ from wdsloader.dataset.shards import (
     paths_of,
 )
 from wdsloader.dataset.snapshot import shard_urls
-from wdsloader.dataset.versions.history import read_newest, unclaimed, version_url
+from wdsloader.dataset.versions.claims import unclaimed
+from wdsloader.dataset.versions.history import read_newest, version_url
 from wdsloader.errors import DataError
 from wdsloader.media.members import PICTURE_EXTENSIONS
 from wdsloader.storage import Storage, file_name, is_remote, join, parent, redact

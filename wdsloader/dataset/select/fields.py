@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from wdsloader.dataset.format.index import Layout
 from wdsloader.dataset.select.drift import check_drift
 from wdsloader.dataset.select.prompts import with_mended_prompts
 from wdsloader.dataset.table import Table
 from wdsloader.errors import DataError
-from wdsloader.fields.field import DEFAULT_FIELDS, Field, FieldsOption, parse_fields
+from wdsloader.fields.field import DEFAULT_FIELDS, Field, FieldsOption, Layout, parse_fields
 from wdsloader.fields.member_matching import describe_suffixes, find_members, settle_kind
 from wdsloader.legacy.manifests import advice_on_old_index
 from wdsloader.storage import Storage

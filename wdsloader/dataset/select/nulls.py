@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from wdsloader.dataset.format.records import MemberRecords
+from wdsloader.dataset.format.member_records import MemberRecords
 from wdsloader.dataset.format.table_files import has_nulls
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import Field

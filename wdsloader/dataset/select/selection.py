@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from wdsloader.dataset.format.columns import LIVE
-from wdsloader.dataset.format.records import MemberRecords, split_variant
+from wdsloader.dataset.format.member_records import MemberRecords, split_variant
 from wdsloader.dataset.format.shapes import sample_shapes
 from wdsloader.dataset.select.drift import read_drift
 from wdsloader.dataset.select.held_out import SPLIT, are_held_out, has_training_rows

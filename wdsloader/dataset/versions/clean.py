@@ -10,22 +10,16 @@ import numpy as np
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.claims import RETIRED, claim_url, release_claims
 from wdsloader.dataset.versions.commit import commit, until_undisturbed
 from wdsloader.dataset.versions.draft import Draft
+from wdsloader.dataset.versions.garbage import Deleted, delete_staged_files, delete_unused_files
 from wdsloader.dataset.versions.history import (
     ListedVersion,
-    claim_url,
     delete_version,
     list_versions,
     publish,
     read_version,
-)
-from wdsloader.dataset.versions.sweep import (
-    RETIRED,
-    Deleted,
-    release_claims,
-    sweep_staged,
-    sweep_versions,
 )
 from wdsloader.storage import Storage, join
 
@@ -83,8 +77,8 @@ def _delete(storage: Storage, folder: str, oldest_kept: OldestKept, newest: Mani
         publish(storage, folder, newest)  # `manifest.json` may be a copy of one of them.
     for number in old:
         delete_version(storage, folder, number)
-    sweep_staged(storage, folder, newest)
-    deleted = sweep_versions(storage, folder, newest)
+    delete_staged_files(storage, folder, newest)
+    deleted = delete_unused_files(storage, folder, newest)
     retired = (record.path for record in newest.shards if record.retired)
     release_claims(storage, folder, [p for p in retired if not storage.stat(join(folder, p))])
     return Cleaned(old, deleted)

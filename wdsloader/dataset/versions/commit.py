@@ -15,17 +15,11 @@ from wdsloader.dataset.format.manifest import (
     Manifest,
     read_manifest,
 )
+from wdsloader.dataset.format.own_folder import OWN_FOLDER
 from wdsloader.dataset.versions.draft import Draft
-from wdsloader.dataset.versions.history import (
-    OWN_FOLDER,
-    holds_version,
-    newest_after,
-    publish,
-    read_version_file,
-    version_url,
-)
-from wdsloader.dataset.versions.split import with_rule_applied
-from wdsloader.dataset.versions.sweep import sweep_staged, sweep_versions
+from wdsloader.dataset.versions.garbage import delete_staged_files, delete_unused_files
+from wdsloader.dataset.versions.history import create_version, newest_after, publish
+from wdsloader.dataset.versions.split_rule import with_rule_applied
 from wdsloader.errors import DataError
 from wdsloader.storage import FileChanged, Storage, join, redact
 
@@ -68,8 +62,8 @@ def until_undisturbed(storage: Storage, folder: str, step: Callable[[Manifest], 
                     raise
         _forget_tars(storage, folder, base)
         if newest.purges != base.purges:  # What the step has written may hold a purged sample.
-            sweep_staged(storage, folder, newest)
-            sweep_versions(storage, folder, newest)
+            delete_staged_files(storage, folder, newest)
+            delete_unused_files(storage, folder, newest)
         time.sleep(random.uniform(0, min(1, 0.02 * attempt)))
     raise DataError(f"{redact(folder)}: other tools keep changing it, so nothing was changed")
 
@@ -93,17 +87,6 @@ def _try_commit(
     if not create_version(storage, folder, manifest):
         raise _Overtaken
     return manifest
-
-
-def create_version(storage: Storage, folder: str, manifest: Manifest) -> bool:
-    """False if another tool was first. A number whose file holds no version is passed over."""
-    while not storage.create_file(version_url(folder, manifest.number), manifest.to_bytes()):
-        data = read_version_file(storage, folder, manifest.number)
-        if data is None or holds_version(data):
-            return False
-        manifest.number += 1
-    publish(storage, folder, manifest)
-    return True
 
 
 def upgraded(storage: Storage, folder: str, *, mend: bool = False) -> Manifest:

@@ -23,17 +23,19 @@ from wdsloader.dataset.format.columns import (
     REVISION,
     STATUS,
     is_erased_by_purge,
+    is_taken_down,
 )
-from wdsloader.dataset.format.editor import NewShard, TableEditor, grouped
+from wdsloader.dataset.format.editor import NewShard, TableEditor
 from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.index import FORMAT, OWN_COLUMNS, ShardIndex
 from wdsloader.dataset.format.manifest import Manifest, check_relative, digest_of
 from wdsloader.dataset.format.shapes import extents_of
 from wdsloader.dataset.format.table_files import Values, read_column
-from wdsloader.dataset.table import Table, is_taken_down, revisions_in
-from wdsloader.dataset.versions.content_hashes import content_hashes_of
+from wdsloader.dataset.identity.contents import content_hashes_of
+from wdsloader.dataset.table import Table, revisions_in
 from wdsloader.errors import DataError
 from wdsloader.media.members import PICTURE_KINDS, Member
+from wdsloader.ragged import grouped
 from wdsloader.storage import Storage, redact
 
 NEW, UNUSED = -1, -2  # in place of the place whose members a tar's sample replaces

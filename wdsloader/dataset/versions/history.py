@@ -1,22 +1,14 @@
 """A data set's history. Creating a version's manifest commits it; `manifest.json` is a copy."""
 
-import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from wdsloader.dataset.format.manifest import MANIFEST_NAME, Manifest, parse_manifest, read_manifest
+from wdsloader.dataset.format.own_folder import VERSIONS
 from wdsloader.errors import DataError
 from wdsloader.limits import MAX_MANIFEST_BYTES
 from wdsloader.storage import Absent, Refused, Storage, is_remote, join, redact
-
-OWN_FOLDER = "_wdsloader"
-VERSIONS = f"{OWN_FOLDER}/versions"
-CLAIMS = f"{OWN_FOLDER}/claims"  # names of tars that tools have reserved
-STAGED = f"{OWN_FOLDER}/staged"  # files that a purge is about to copy over others
-COMPUTED = f"{OWN_FOLDER}/computed"  # where the sets lie that were computed from this one
-RECEIPTS = f"{OWN_FOLDER}/precompute"  # of the parts that `precompute` has not listed yet
 
 _MANIFEST_START, _MANIFEST_END = b'{\n "format": "wdsloader-manifest"', b"\n}\n"
 _STUB_START = b'{"cleaned": true'  # of the file that keeps a deleted version's number taken
@@ -107,33 +99,6 @@ def publish(storage: Storage, folder: str, manifest: Manifest) -> None:
         manifest = newest
 
 
-def claim(storage: Storage, folder: str, path: str, owner: str) -> bool:
-    """Reserve a tar's name before writing it. False if another `owner` has done so.
-
-    Readers and `index` leave a claimed tar alone unless the manifest lists it.
-    """
-    return storage.create_file(claim_url(folder, path), owner.encode())
-
-
-def claim_url(folder: str, path: str) -> str:
-    return join(folder, f"{CLAIMS}/{hashlib.sha256(path.encode()).hexdigest()[:32]}")
-
-
-def read_claims(storage: Storage, folder: str, paths: list[str]) -> dict[str, str | None]:
-    """The owner of each tar's name, or None."""
-    claims = storage.read_files([claim_url(folder, path) for path in paths], 2**16)
-    owners = (None if data is None else data.decode(errors="replace") for data in claims)
-    return dict(zip(paths, owners, strict=True))
-
-
-def unclaimed(storage: Storage, folder: str, paths: list[str]) -> list[str]:
-    with suppress(Refused):  # as for a version
-        return [
-            path for path, owner in read_claims(storage, folder, paths).items() if owner is None
-        ]
-    return paths
-
-
 def kept_versions(storage: Storage, folder: str, newest: Manifest) -> Iterator[Manifest]:
     """Those that can still be opened, from the oldest up to `newest`."""
     for number in range(1, newest.number):
@@ -180,3 +145,14 @@ def _time_of(storage: Storage, folder: str, number: int) -> float | None:
         return made
     info = storage.stat(version_url(folder, number))
     return info.modified if info else None
+
+
+def create_version(storage: Storage, folder: str, manifest: Manifest) -> bool:
+    """False if another tool was first. A number whose file holds no version is passed over."""
+    while not storage.create_file(version_url(folder, manifest.number), manifest.to_bytes()):
+        data = read_version_file(storage, folder, manifest.number)
+        if data is None or holds_version(data):
+            return False
+        manifest.number += 1
+    publish(storage, folder, manifest)
+    return True

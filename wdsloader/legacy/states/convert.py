@@ -19,8 +19,8 @@ from wdsloader.legacy.states.mixture import OldMixture
 from wdsloader.legacy.states.replay import delivered_in_rounds
 from wdsloader.legacy.states.saved import OldState, Version, brief, read_old_state
 from wdsloader.legacy.states.stream import OldStream, StreamStart, integer_shares
+from wdsloader.plan.inputs import ATTENTION_TOKENS, PlanOptions
 from wdsloader.plan.order import Pieces
-from wdsloader.plan.ordering import run_starts
 from wdsloader.plan.planner import Planner
 from wdsloader.plan.position import Position, RoundStart
 from wdsloader.plan.progress import PASS, Order, Progress
@@ -28,7 +28,7 @@ from wdsloader.plan.resuming import shown_shares
 from wdsloader.plan.samples import Samples, measured
 from wdsloader.plan.spans import Spans
 from wdsloader.plan.state import Counters, Saved
-from wdsloader.plan.types import ATTENTION_TOKENS, PlanOptions
+from wdsloader.ragged import run_starts
 from wdsloader.storage import Storage
 
 # The replay takes these from the state, so they may have changed.
@@ -63,7 +63,7 @@ def convert_state(
 ) -> Saved:
     """Its passes go on in today's order, with the samples that it had delivered marked."""
     state = read_old_state(text)
-    conversion = _Conversion(storage, sets, state, planner)
+    conversion = _StateConverter(storage, sets, state, planner)
     progress = tuple(conversion.progress())
     first_step = conversion.steps_before_epoch()
     step, slots = first_step + state.steps_of_epoch, state.legs[-1].dealt_to
@@ -86,7 +86,7 @@ def _refuse(cause: str) -> NoReturn:
     )
 
 
-class _Conversion:
+class _StateConverter:
     def __init__(
         self, storage: Storage, sets: Sequence[OpenedSet], state: OldState, planner: Planner
     ) -> None:
@@ -125,7 +125,7 @@ class _Conversion:
         if words.get("the data sets' own options") != own_now:
             causes.append("the data sets' own options have changed")
         stages = max(leg.stage for leg in state.legs)
-        if self._planner.setting.stages_checksum(stages) != state.stages:
+        if self._planner.setup.stages_checksum(stages) != state.stages:
             causes.append("the stages that have begun have changed")
         if causes:
             _refuse("; ".join(causes))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsloader.dataset.format.columns import LIVE
-from wdsloader.dataset.format.records import MemberRecords, most_members
+from wdsloader.dataset.format.member_records import MemberRecords, most_members
 from wdsloader.dataset.format.shapes import SHAPE
 from wdsloader.dataset.select.where import Filter, parse_where
 from wdsloader.dataset.shards import Shards
@@ -21,8 +21,8 @@ from wdsloader.legacy.manifests import digest_of_shards
 from wdsloader.legacy.sets import open_as_released
 from wdsloader.legacy.states.saved import Version
 from wdsloader.limits import MAX_MANIFEST_BYTES
-from wdsloader.plan.ordering import ranges, run_starts
 from wdsloader.plan.sizing import sample_draws
+from wdsloader.ragged import ranges, run_starts
 from wdsloader.storage import Storage, join
 
 TAG_PRIME = 2**31 - 1

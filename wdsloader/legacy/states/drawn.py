@@ -23,10 +23,11 @@ from wdsloader.plan.batches import Batches, joined
 from wdsloader.plan.buckets import in_whole_steps
 from wdsloader.plan.costs import constant_rows
 from wdsloader.plan.dealing import step_order
-from wdsloader.plan.ordering import noise, ranges, run_lengths, run_starts, spread, stable_order
+from wdsloader.plan.inputs import PlanOptions
 from wdsloader.plan.samples import Samples, concatenated, lend_shape
 from wdsloader.plan.shares import Shares
-from wdsloader.plan.types import PlanOptions
+from wdsloader.plan.shuffling import noise, spread, stable_order
+from wdsloader.ragged import ranges, run_lengths, run_starts
 
 _SLOWEST_WAIT = 16  # rounds; samples that would have waited longer were left to their next pass
 _MOST_UNUSABLE = 2**16  # in a row

@@ -13,10 +13,10 @@ from wdsloader.legacy.states.batching import SMALLEST_WINDOW
 from wdsloader.legacy.states.data import OldSet
 from wdsloader.legacy.states.stream import OldStream, Slice, StreamStart, integer_shares
 from wdsloader.plan.costs import constant_rows
-from wdsloader.plan.ordering import ranges
+from wdsloader.plan.inputs import PlanOptions, StepSlots
 from wdsloader.plan.quotas import mean_rows
 from wdsloader.plan.samples import Samples, concatenated, lend_shape
-from wdsloader.plan.types import PlanOptions, StepSlots
+from wdsloader.ragged import ranges
 
 # Measures samples of one version of one data set, on their passes.
 Measure = Callable[[int, OldSet, np.ndarray, np.ndarray], Samples]

@@ -23,10 +23,11 @@ from wdsloader.plan.batches import Batches, joined
 from wdsloader.plan.buckets import in_whole_steps
 from wdsloader.plan.costs import constant_rows
 from wdsloader.plan.dealing import step_order
-from wdsloader.plan.ordering import noise, ranges, run_starts, stable_order
+from wdsloader.plan.inputs import StepSlots
 from wdsloader.plan.quotas import mean_rows
 from wdsloader.plan.samples import Samples, concatenated, lend_shape
-from wdsloader.plan.types import StepSlots
+from wdsloader.plan.shuffling import noise, stable_order
+from wdsloader.ragged import ranges, run_starts
 
 _MOST_CLUSTER_CHANGES = 8  # After so many within a round, its order stayed.
 

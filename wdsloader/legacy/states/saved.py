@@ -5,8 +5,8 @@ import re
 import zlib
 from typing import Any, NamedTuple
 
+from wdsloader.plan.inputs import StepSlots
 from wdsloader.plan.state import malformed, open_state
-from wdsloader.plan.types import StepSlots
 
 Version = tuple[int, ...]  # of a data set: a number for each of its manifests, or () for the first
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from wdsloader.geometry.draws import mix
 from wdsloader.legacy.states.data import OldSet
+from wdsloader.plan.inputs import PlanOptions
 from wdsloader.plan.order import shuffled_pieces
 from wdsloader.plan.shares import Shares
-from wdsloader.plan.types import PlanOptions
 
 # Sixteenths of a piece, in an order whose every prefix is spread over the piece.
 _BLOCKS = (0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15)

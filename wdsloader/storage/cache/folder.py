@@ -20,8 +20,8 @@ from pathlib import Path
 
 import numpy as np
 
+from wdsloader.storage.cache.location import make_private
 from wdsloader.storage.local.files import Descriptor, read_at, write_at
-from wdsloader.storage.settings import make_private
 
 DEFAULT_BYTES = 64 * 2**30
 SPARE_DISK_BYTES = 64 * 2**20  # left free for everyone else
@@ -119,9 +119,9 @@ class Cache:
             os.replace(draft, self.path(key))
 
     @contextmanager
-    def _ledger(self, patience: float) -> Iterator["_Ledger"]:
+    def _ledger(self, patience: float) -> Iterator["_Usage"]:
         with self._locked(f"{self.folder}/ledger", patience) as number:
-            ledger = _Ledger(number)
+            ledger = _Usage(number)
             if ledger.is_new:
                 for subfolder in range(_SUBFOLDERS):
                     self._recount(ledger, subfolder)
@@ -133,7 +133,7 @@ class Cache:
     def _room(self, used: int) -> int:
         return min(self.bound - BLOCK, used + self._free_bytes())
 
-    def _make_room(self, ledger: "_Ledger", more: int) -> bool:
+    def _make_room(self, ledger: "_Usage", more: int) -> bool:
         """Counting millions of entries would hold up every rank, so count a few subfolders."""
         while ledger.total + more > self._room(ledger.total):
             entries: list[_CachedFile] = []
@@ -147,7 +147,7 @@ class Cache:
             self._evict(ledger, sorted(entries)[: len(entries) // 10], more)
         return True
 
-    def _evict(self, ledger: "_Ledger", oldest: list[_CachedFile], more: int) -> None:
+    def _evict(self, ledger: "_Usage", oldest: list[_CachedFile], more: int) -> None:
         target = int(self._room(ledger.total) * 0.9) - more
         for _, size, key in oldest:
             if ledger.total <= target:
@@ -156,7 +156,7 @@ class Cache:
                 os.unlink(self.path(key))
             ledger.used[int(key[:2], 16)] -= size
 
-    def _recount(self, ledger: "_Ledger", subfolder: int) -> list[_CachedFile]:
+    def _recount(self, ledger: "_Usage", subfolder: int) -> list[_CachedFile]:
         """Remove a subfolder's abandoned drafts, and list its entries."""
         used, entries = 0, []
         for path in self.folder.glob(f"{subfolder:02x}/{subfolder:02x}*"):
@@ -203,7 +203,7 @@ class Cache:
             pause = min(pause * 1.5, 0.05)
 
 
-class _Ledger:
+class _Usage:
     """The open, locked file: the subfolder that was counted last, then the bytes in each."""
 
     def __init__(self, number: int) -> None:

@@ -34,7 +34,7 @@ class Downloads(Protocol):
     def download(self, url: str, size: int, into: Descriptor, /) -> None: ...
 
 
-class Spool:
+class WholeFiles:
     def __init__(
         self,
         cache: Cache,

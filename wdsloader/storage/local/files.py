@@ -16,7 +16,7 @@ from wdsloader.storage import faults, streams
 from wdsloader.storage.local import read_buffers
 from wdsloader.storage.local.read_ahead import FileCall, ReadAhead
 from wdsloader.storage.records import ByteRange, FileInfo, Stamp
-from wdsloader.storage.settings import Transfer
+from wdsloader.storage.transfer import Transfer
 from wdsloader.storage.urls import local_path
 
 MAX_OPEN_FILES = 32

@@ -15,8 +15,8 @@ from wdsloader import stopwatch
 from wdsloader.errors import DataError
 from wdsloader.storage import faults
 from wdsloader.storage.retries import Retries
-from wdsloader.storage.settings import Transfer
-from wdsloader.storage.threads import PoolTask, ThreadPool
+from wdsloader.storage.transfer import Transfer
+from wdsloader.threads import PoolTask, ThreadPool
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from wdsloader.storage import faults
 from wdsloader.storage.faults import Absent
 from wdsloader.storage.remote.failures import Transient, verdict
 from wdsloader.storage.retries import Retries
-from wdsloader.storage.settings import Transfer
+from wdsloader.storage.transfer import Transfer
 from wdsloader.storage.urls import origin, redact
 
 T = TypeVar("T")

@@ -15,21 +15,21 @@ from wdsloader import stopwatch
 from wdsloader.errors import DataError, logger
 from wdsloader.storage import faults
 from wdsloader.storage.cache.folder import Cache, key_of
-from wdsloader.storage.cache.whole_files import Spool
+from wdsloader.storage.cache.whole_files import WholeFiles
 from wdsloader.storage.faults import Absent
 from wdsloader.storage.local.files import Descriptor
 from wdsloader.storage.merging import extent, requests_for
 from wdsloader.storage.records import ByteRange, FileInfo, Seen
 from wdsloader.storage.remote.attempts import AttemptProgress, Attempts
 from wdsloader.storage.remote.backend import FileSystem, on_answer
+from wdsloader.storage.remote.checked_reads import CheckedReads, RangeIgnored
 from wdsloader.storage.remote.loop import Loop, gather
 from wdsloader.storage.remote.services import Service, service_for
-from wdsloader.storage.remote.transfers import RangeIgnored, Transfers
-from wdsloader.storage.settings import Transfer
+from wdsloader.storage.transfer import Transfer
 from wdsloader.storage.urls import join, origin, scheme
 
 T = TypeVar("T")
-Fetched = dict[ByteRange, memoryview]  # a range that is left out is in the spool
+Fetched = dict[ByteRange, memoryview]  # a range that is left out is among the whole files
 
 SLOWEST_UPLOAD = 256 * 2**10  # bytes a second; fsspec doesn't report an upload's progress
 LISTING_TIMEOUTS = 10  # for a back end that doesn't report a listing's progress
@@ -37,36 +37,41 @@ LISTING_TIMEOUTS = 10  # for a back end that doesn't report a listing's progress
 
 class Remote:
     def __init__(
-        self, options: Mapping[str, Any], transfer: Transfer, seen: Seen, cache: Cache, spool: Spool
+        self,
+        options: Mapping[str, Any],
+        transfer: Transfer,
+        seen: Seen,
+        cache: Cache,
+        whole_files: WholeFiles,
     ) -> None:
         self._options = options
         self._transfer = transfer
         self._seen = seen
         self._cache = cache
-        self._spool = spool
+        self._whole_files = whole_files
         self._services: dict[str, Service] = {}
         self._attempts = Attempts(transfer, seen.answered)
-        self._transfers = Transfers(self._attempts, lambda url: self._service(url).reader, seen)
+        self._reads = CheckedReads(self._attempts, lambda url: self._service(url).reader, seen)
         self._copying: dict[str, asyncio.Future[None]] = {}
         self._cache_failed = False
         self._loop = Loop(self._close_services)
 
     def stat(self, url: str) -> FileInfo | None:
-        return self._wait(url, self._transfers.stat, url)
+        return self._wait(url, self._reads.stat, url)
 
     def confirm(self, url: str, size: int) -> FileInfo:
-        recent = self._transfers.recently_confirmed(url, size)
-        return recent or self._wait(url, self._transfers.confirm, url, size)
+        recent = self._reads.recently_confirmed(url, size)
+        return recent or self._wait(url, self._reads.confirm, url, size)
 
     def download(self, url: str, size: int, target: Descriptor) -> None:
-        self._wait(url, self._transfers.download, url, size, target)
+        self._wait(url, self._reads.download, url, size, target)
 
     def identity(self, url: str) -> str:
         return self._service(url).identity
 
     def read_files(self, urls: list[str], limit: int) -> list[bytes | None]:
         async def read_all() -> list[bytes | None]:
-            return await gather(*(self._transfers.read_file(url, limit) for url in urls))
+            return await gather(*(self._reads.read_file(url, limit) for url in urls))
 
         for url in urls:
             self._service(url)
@@ -138,7 +143,7 @@ class Remote:
 
     def _result(self, wanted: ByteRange, future: Future[Fetched]) -> memoryview | bytes:
         data = _outcome(wanted.url, future).get(wanted)
-        return self._spool.read_range(wanted) if data is None else data
+        return self._whole_files.read_range(wanted) if data is None else data
 
     def close(self) -> None:
         self._loop.close()
@@ -193,8 +198,8 @@ class Remote:
     def _copy_once(self, wanted: ByteRange, content: bytes | None) -> Awaitable[None]:
         def copy() -> None:
             if content is not None:
-                self._spool.keep(wanted.url, self._seen.versions[wanted.url], content)
-            self._spool.prepare(wanted)
+                self._whole_files.keep(wanted.url, self._seen.versions[wanted.url], content)
+            self._whole_files.prepare(wanted)
 
         if wanted.url not in self._copying:
             copying = asyncio.wrap_future(self._loop.copiers.submit(copy))
@@ -204,13 +209,13 @@ class Remote:
 
     async def _ranged(self, group: list[ByteRange]) -> Fetched:
         part = extent(group)
-        data = await self._transfers.read(group[0].url, group[0].file_size, part)
+        data = await self._reads.read(group[0].url, group[0].file_size, part)
         return {wanted: data[wanted.offset - part.start :][: wanted.length] for wanted in group}
 
     async def _cached(self, group: list[ByteRange]) -> Fetched:
         """Ranges are kept one by one, since the next epoch gives them other neighbours."""
         url = group[0].url
-        info = await self._transfers.confirm(url, group[0].file_size)
+        info = await self._reads.confirm(url, group[0].file_size)
         file = self.identity(url), url, info.version
         # "span" is part of the cache's stored format.
         keys = {wanted: key_of("span", *file, wanted.offset, wanted.length) for wanted in group}

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from wdsloader.storage.threads import Executor
+from wdsloader.threads import Executor
 
 T = TypeVar("T")
 

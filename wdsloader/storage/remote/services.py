@@ -23,7 +23,7 @@ from wdsloader.storage.remote.backend import FileSystem, Reader
 from wdsloader.storage.remote.failures import Unsigned
 from wdsloader.storage.remote.hub import locate_on_hub
 from wdsloader.storage.remote.web import Address, WebReader, proxied
-from wdsloader.storage.settings import ONE_WRITER
+from wdsloader.storage.transfer import ONE_WRITER
 from wdsloader.storage.urls import is_http, scheme
 
 _ALIASES = {"https": "http", "s3a": "s3", "gcs": "gs"}

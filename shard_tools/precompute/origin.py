@@ -33,7 +33,7 @@ from wdsloader.plan.sizing import planned_sizes
 from wdsloader.storage import Storage
 
 
-class SourceData:
+class Origin:
     """One version of the data. `wanted` are the places of the samples that the call is about.
 
     Places are those of the whole set, also if only some of its tars are named. So a sample has the
@@ -100,12 +100,12 @@ class SourceData:
         weights = field.weights and list(field.weights)
         return {"member": field.member, "weights": weights, "stored": ";".join(parts)}
 
-    def newest(self) -> "SourceData":
+    def newest(self) -> "Origin":
         """The same call on the data as it is now."""
         shards, variants = self._asked
         if self.folder and not self.dataset.refresh(self.storage):
             return self
-        return SourceData(self.storage, shards, self.options, variants)
+        return Origin(self.storage, shards, self.options, variants)
 
     @functools.cached_property
     def reader(self) -> ChosenBatches:

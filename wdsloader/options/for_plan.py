@@ -21,11 +21,11 @@ from wdsloader.geometry.policy import (
 )
 from wdsloader.geometry.template import Template
 from wdsloader.limits import MAX_BATCH_ROWS
-from wdsloader.options.loading import stage_recipes
+from wdsloader.options.for_runtime import stage_recipes
 from wdsloader.options.options import Options
 from wdsloader.plan.costs import constant_rows
+from wdsloader.plan.inputs import BatchForm, PlanOptions, PlanStage
 from wdsloader.plan.stages import Stage, as_stages
-from wdsloader.plan.types import BatchForm, PlanOptions, PlanStage
 
 _NAMED_IN_STATES = (
     "batch_size", "max_tokens", "token_size", "pack", "bucket", "leftovers", "pad_to", "shuffle",

@@ -22,7 +22,7 @@ from wdsloader.storage.remote.loop import gather
 from wdsloader.storage.urls import origin
 
 PIECE_BYTES = 8 * 2**20  # the most that one request asks for, and so the most that a retry repeats
-DOWNLOAD_LANES = 4
+PIECES_AT_ONCE = 4
 CONFIRM_SECONDS = 60
 
 
@@ -37,7 +37,7 @@ class _Turn(asyncio.Lock):
     failure: DataError | None = None
 
 
-class Transfers:
+class CheckedReads:
     """Its coroutines run on one loop."""
 
     def __init__(self, attempts: Attempts, reader: Callable[[str], Reader], seen: Seen) -> None:
@@ -117,7 +117,7 @@ class Transfers:
     async def download(self, url: str, size: int, target: Descriptor) -> None:
         pieces = iter(_pieces(range(size)))
 
-        async def lane() -> None:
+        async def download_pieces() -> None:
             for piece in pieces:
                 _write(url, target, piece.start, await self.read(url, size, piece))
 
@@ -129,7 +129,7 @@ class Transfers:
 
         alive = asyncio.create_task(_show_life(target))
         try:
-            await gather(*(lane() for _ in range(DOWNLOAD_LANES)))
+            await gather(*(download_pieces() for _ in range(PIECES_AT_ONCE)))
         except RangeIgnored:
             await self._attempts.run(url, whole)
         finally:

@@ -21,8 +21,8 @@ from wdsloader.geometry.frames import check_frames
 from wdsloader.geometry.policy import as_policy
 from wdsloader.limits import LossLimit
 from wdsloader.media.output import ARRAY_DTYPES
+from wdsloader.plan.inputs import Leftovers, LossUnit, Mix
 from wdsloader.plan.stages import as_stages
-from wdsloader.plan.types import Leftovers, LossUnit, Mix
 from wdsloader.runtime.device import check_device
 from wdsloader.runtime.report import OnError
 from wdsloader.runtime.transform import as_sample_function

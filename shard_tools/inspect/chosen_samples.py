@@ -6,10 +6,10 @@ import numpy as np
 
 from shard_tools.cli.conditions import WhereOption, parse_conditions
 from shard_tools.cli.console import track
-from shard_tools.inspect.opening import present_fields, shape_fields
+from shard_tools.inspect.usual_fields import present_fields, shape_fields
 from wdsloader import DataError, Field
 from wdsloader.dataset.format.index import ShardIndex
-from wdsloader.dataset.format.records import split_variant
+from wdsloader.dataset.format.member_records import split_variant
 from wdsloader.dataset.format.shapes import leading_shapes
 from wdsloader.dataset.select.where import Filter, parse_where
 from wdsloader.dataset.snapshot import Tar

@@ -9,7 +9,7 @@ import numpy as np
 
 from wdsloader.fields.field import Field, Layout, Slot
 from wdsloader.fields.member_matching import find_members
-from wdsloader.plan.ordering import ranges, run_starts
+from wdsloader.ragged import ranges, run_starts
 
 _VARIANT_MARK = re.compile(r"^@(\d+)\.|@(\d+)(?=\.)")
 

@@ -1,10 +1,6 @@
 """What users can set about reading from storage."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
-
-import platformdirs
 
 from wdsloader.checks import check_int, check_positive
 
@@ -37,16 +33,3 @@ class Transfer:
         check_int("connections", self.connections)
         if self.cache_bytes is not None:
             check_int("cache_bytes", self.cache_bytes)
-
-
-def cache_folder() -> Path:
-    """The folder named by `WDSLOADER_CACHE`, else the platform's. Its subfolders are private."""
-    chosen = os.environ.get("WDSLOADER_CACHE")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("wdsloader")
-
-
-def make_private(folder: str | os.PathLike[str]) -> None:
-    """Make a folder that only its owner can enter, since it will hold copies of private data."""
-    os.makedirs(folder, mode=0o700, exist_ok=True)
-    if os.stat(folder).st_mode & 0o077:
-        os.chmod(folder, 0o700)

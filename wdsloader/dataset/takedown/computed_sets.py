@@ -15,13 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsloader.dataset.computed.provenance import Provenance, relative, resolved
-from wdsloader.dataset.format.columns import KEY_HASH, PURGED
+from wdsloader.dataset.format.columns import KEY_HASH, PURGED, is_taken_down
 from wdsloader.dataset.format.manifest import Manifest
-from wdsloader.dataset.table import Table, is_taken_down
+from wdsloader.dataset.format.own_folder import COMPUTED, OWN_FOLDER
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.takedown.purge import purge
 from wdsloader.dataset.versions.commit import commit
 from wdsloader.dataset.versions.draft import Draft
-from wdsloader.dataset.versions.history import COMPUTED, OWN_FOLDER, read_newest
-from wdsloader.dataset.versions.purge import purge
+from wdsloader.dataset.versions.history import read_newest
 from wdsloader.errors import DataError
 from wdsloader.storage import Storage, join, redact
 from wdsloader.storage.urls import origin as server_of

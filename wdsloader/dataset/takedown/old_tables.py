@@ -8,15 +8,16 @@ import pyarrow as pa
 
 from wdsloader.dataset.format.columns import PURGED, is_erased_by_purge
 from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.format.own_folder import STAGED
 from wdsloader.dataset.format.table_files import column_bytes, read_column
 from wdsloader.dataset.snapshot import Snapshot, shard_urls
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.history import STAGED, delete_version, kept_versions, newest_after
-from wdsloader.dataset.versions.sweep import delete_tree
+from wdsloader.dataset.versions.garbage import delete_tree
+from wdsloader.dataset.versions.history import delete_version, kept_versions, newest_after
 from wdsloader.storage import FileChanged, Storage, join, redact
 
 
-def scrub_versions(storage: Storage, folder: str, newest: Manifest) -> None:
+def blank_old_tables(storage: Storage, folder: str, newest: Manifest) -> None:
     """A version with shards that `newest` lacks is deleted, since nothing tells what they hold."""
     table = Table.of(storage, folder, newest)
     purged = {

@@ -14,9 +14,9 @@ import xxhash
 
 from wdsloader.dataset.format.columns import CONTENT, KEY_HASH, PURGED
 from wdsloader.dataset.format.hashes import content_hash, name_hash
+from wdsloader.dataset.stored_members import Members, members_of, read_files
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.draft import Draft
-from wdsloader.dataset.versions.files import Members, members_of, read_files
 from wdsloader.legacy.purged import columns_before_purge
 from wdsloader.media.members import PICTURE_KINDS, Member
 from wdsloader.storage import Storage

@@ -10,19 +10,19 @@ import numpy as np
 
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.cli.console import track
-from shard_tools.precompute.batches import Encoder, encode_runs
-from shard_tools.precompute.ledger import Ledger
+from shard_tools.precompute.batches import EncoderFunction, encode_chunks
+from shard_tools.precompute.chunks import Chunk, chunks_of
+from shard_tools.precompute.inventory import Inventory
+from shard_tools.precompute.origin import Origin
 from shard_tools.precompute.parts import PartWriter, Receipt
 from shard_tools.precompute.publishing import publish
-from shard_tools.precompute.runs import Run, runs_of
-from shard_tools.precompute.source import SourceData
 from shard_tools.precompute.spot_check import check_same_encoder
 from wdsloader import DataError, Shards
 from wdsloader.checks import check_int, check_keywords
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.shards import PathOrUrl, absolute, split_data
+from wdsloader.dataset.takedown.computed_sets import follow_origin, register_computed
 from wdsloader.dataset.versions.history import read_newest
-from wdsloader.dataset.versions.takedown import follow_origin, register_computed
 from wdsloader.errors import Skip, logger
 from wdsloader.integrations.launchers import find_ranks
 from wdsloader.limits import MAX_VARIANTS, LossLimit
@@ -56,7 +56,7 @@ class PrecomputeResult:
 def precompute(
     data: PathOrUrl | Shards | Sequence[PathOrUrl],
     out: PathOrUrl,
-    fn: Encoder,
+    fn: EncoderFunction,
     *,
     encoder: str = "",
     variants: int | None = None,
@@ -87,8 +87,8 @@ def precompute(
     settings = options.storage_options, options.transfer
     # Ending a stream of batches closes its storage, so the writing has one of its own.
     with Storage(*settings) as storage, Storage(*settings) as files:
-        source = SourceData(storage, shards, options, variants)
-        return _RankCall(source, files, absolute(out), str(encoder)).run(fn)
+        origin = Origin(storage, shards, options, variants)
+        return _RankCall(origin, files, absolute(out), str(encoder)).run(fn)
 
 
 def _settle(data: Any, given: dict[str, Any]) -> tuple[Shards, Options]:
@@ -107,67 +107,67 @@ def _settle(data: Any, given: dict[str, Any]) -> tuple[Shards, Options]:
 class _RankCall:
     """One rank's work in one call: check the folder, encode a share, and publish if it is last."""
 
-    def __init__(self, source: SourceData, storage: Storage, folder: str, encoder: str) -> None:
-        self._source, self._encoder, options = source, encoder, source.options
+    def __init__(self, origin: Origin, storage: Storage, folder: str, encoder: str) -> None:
+        self._origin, self._encoder, options = origin, encoder, origin.options
         ranks = find_ranks(options.rank, options.world_size, options.ranks_per_node, options.group)
         self._rank, self._world_size = ranks.rank, ranks.world_size
-        self._output = OutFolder.at(folder, storage, f"{source.call_id}-rank{self._rank}")
-        self._unusable = int(source.chosen.unusable_counts.sum())
-        self._total = len(source.wanted) + self._unusable
+        self._output = OutFolder.at(folder, storage, f"{origin.call_id}-rank{self._rank}")
+        self._unusable = int(origin.chosen.unusable_counts.sum())
+        self._total = len(origin.wanted) + self._unusable
         self._allowed = LossLimit.parse(options.max_errors, "max_errors").allowed(self._total)
         self._encoded = self._rejected = 0
 
-    def run(self, fn: Encoder) -> PrecomputeResult:
-        source, output = self._source, self._output
+    def run(self, fn: EncoderFunction) -> PrecomputeResult:
+        origin, output = self._origin, self._output
         self._report_unusable()
-        if not len(source.wanted):
-            raise DataError(f"{source.label}: no sample is left to encode")
-        ledger = Ledger(output, source, source.wanted)
-        if ledger.manifest.number:
+        if not len(origin.wanted):
+            raise DataError(f"{origin.label}: no sample is left to encode")
+        inventory = Inventory(output, origin, origin.wanted)
+        if inventory.manifest.number:
             output.storage.check_changeable(output.file("_wdsloader"))
-        ledger.check_same_work(source.provenance(output.folder, self._encoder))
-        check_same_encoder(ledger, fn)
-        for origin in source.folders:  # first, so that no takedown can miss what is written
-            register_computed(output.storage, origin, output.folder, source.root)
-        share = ledger.share(self._rank, self._world_size)
+        inventory.check_same_work(origin.provenance(output.folder, self._encoder))
+        check_same_encoder(inventory, fn)
+        for folder in origin.folders:  # first, so that no takedown can miss what is written
+            register_computed(output.storage, folder, output.folder, origin.root)
+        share = inventory.share(self._rank, self._world_size)
         try:
-            self._work(ledger, share, fn)
+            self._work(inventory, share, fn)
             # A purge takes whole parts with it, and so the results of other samples.
-            ledger = self._ledger_now()
-            own = ledger.source.places_of(source.work_ids[share])
-            if len(vanished := np.intersect1d(ledger.missing, own)):
-                self._work(ledger, vanished, fn)
-                ledger = self._ledger_now()
-            missing = len(ledger.missing)
-            rejects = [{name: one[name] for name in _SHOWN} for one in ledger.rejects]
-            self._check_loss(ledger.lost, [Skip(**one) for one in rejects[:1]])
+            inventory = self._inventory_now()
+            own = inventory.origin.places_of(origin.work_ids[share])
+            if len(vanished := np.intersect1d(inventory.missing, own)):
+                self._work(inventory, vanished, fn)
+                inventory = self._inventory_now()
+            missing = len(inventory.missing)
+            rejects = [{name: one[name] for name in _SHOWN} for one in inventory.rejects]
+            self._check_loss(inventory.lost, [Skip(**one) for one in rejects[:1]])
         except TooManyLost:
-            self._ledger_now().forget_rejects()
+            self._inventory_now().forget_rejects()
             raise
         finally:
             output.remove_work_files()
         if not missing:
-            self._publish(ledger)
+            self._publish(inventory)
         manifest = read_newest(output.storage, output.folder) or Manifest()
         return PrecomputeResult(self._encoded, missing, manifest.samples, manifest.number, rejects)
 
-    def _ledger_now(self, manifest: Manifest | None = None) -> Ledger:
+    def _inventory_now(self, manifest: Manifest | None = None) -> Inventory:
         """Against the newest data, for those samples of the call that it still has unchanged."""
-        source, now = self._source, self._source.newest()
-        places = now.places_of(source.work_ids[source.wanted])
-        return Ledger(self._output, now, np.intersect1d(places, now.wanted), manifest)
+        origin, now = self._origin, self._origin.newest()
+        places = now.places_of(origin.work_ids[origin.wanted])
+        return Inventory(self._output, now, np.intersect1d(places, now.wanted), manifest)
 
     def _report_unusable(self) -> None:
-        dataset = self._source.chosen
+        dataset = self._origin.chosen
         shards = np.flatnonzero(dataset.unusable_counts).tolist()
-        left_out = dataset.left_out(self._source.storage, shards)
+        left_out = dataset.left_out(self._origin.storage, shards)
         skips = list(itertools.islice(left_out, _SAMPLES_REPORTED))
         self._check_loss(0, skips)
         for skip in skips:
             self._report(skip, is_shown=self._rank == 0)
 
     def _report(self, skip: Skip, is_shown: bool = True) -> None:
-        if self._source.options.on_error == "raise":
+        if self._origin.options.on_error == "raise":
             raise DataError(str(skip))
         if is_shown:
             logger.warning("skipped %s", skip)
@@ -176,46 +176,46 @@ class _RankCall:
         lost = self._unusable + rejected
         if examples and (lost > self._allowed or lost == self._total):
             raise TooManyLost(
-                f"{self._source.label}: {lost:,} of its {self._total:,} samples were left out, and "
+                f"{self._origin.label}: {lost:,} of its {self._total:,} samples were left out, and "
                 f"at most {self._allowed:,} may be. One of them: {examples[0]}. Mend them and call "
                 "again, which keeps what was encoded, or raise max_errors."
             )
 
-    def _work(self, ledger: Ledger, share: np.ndarray, fn: Encoder) -> None:
-        source, output = ledger.source, self._output
-        blank = Receipt(source.provenance(output.folder, self._encoder).to_json(), self._world_size)
-        writer = PartWriter(output, ledger.prefix, blank, ledger.manifest.purges)
+    def _work(self, inventory: Inventory, share: np.ndarray, fn: EncoderFunction) -> None:
+        origin, output = inventory.origin, self._output
+        blank = Receipt(origin.provenance(output.folder, self._encoder).to_json(), self._world_size)
+        writer = PartWriter(output, inventory.prefix, blank, inventory.manifest.purges)
 
-        def keep(run: Run, position: int) -> None:
-            result = run.result(position)
+        def keep(chunk: Chunk, position: int) -> None:
+            result = chunk.result(position)
             if result.skip:
                 self._report(result.skip)
                 self._rejected += 1
                 self._check_loss(self._rejected, [result.skip])
-            writer.add(result, run.work)
+            writer.add(result, chunk.work)
 
-        to_copy = np.intersect1d(share, ledger.to_copy)
+        to_copy = np.intersect1d(share, inventory.to_copy)
         to_encode, copied = np.setdiff1d(share, to_copy), len(to_copy)
         try:
-            for places in runs_of(source, to_copy):
-                run = Run(source, places)
-                for result in run.copies(ledger.results, ledger.rows_of(places)):
-                    writer.add(result, run.work)
-            with closing(encode_runs(source, fn, runs_of(source, to_encode), keep)) as sizes:
+            for places in chunks_of(origin, to_copy):
+                chunk = Chunk(origin, places)
+                for result in chunk.copies(inventory.results, inventory.rows_of(places)):
+                    writer.add(result, chunk.work)
+            with closing(encode_chunks(origin, fn, chunks_of(origin, to_encode), keep)) as sizes:
                 rows = (row for size in sizes for row in range(size))
-                shown = track(rows, "Encoding", len(to_encode) * source.variants)
+                shown = track(rows, "Encoding", len(to_encode) * origin.variants)
                 for _ in rows if self._rank else shown:
                     pass
         finally:
             writer.finish()  # After an error or Ctrl-C too, what has been encoded is kept.
         self._encoded += writer.written - copied
 
-    def _publish(self, ledger: Ledger) -> None:
-        source, output = ledger.source, self._output
-        publish(ledger, self._ledger_now, self._encoder)
-        for origin in source.folders:
-            follow_origin(output.storage, output.folder, origin)
-        if count := len(ledger.without_result(np.setdiff1d(source.wanted, ledger.wanted))):
+    def _publish(self, inventory: Inventory) -> None:
+        origin, output = inventory.origin, self._output
+        publish(inventory, self._inventory_now, self._encoder)
+        for folder in origin.folders:
+            follow_origin(output.storage, output.folder, folder)
+        if count := len(inventory.without_result(np.setdiff1d(origin.wanted, inventory.wanted))):
             logger.warning(
                 "%s: samples were added or changed during this call, and it has no result for %d "
                 "of them. Run `precompute` again.", output.label, count,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shard_tools.cli.console import track
-from shard_tools.inspect.loaders import run_facts
+from shard_tools.inspect.loader_facts import run_facts
 from shard_tools.inspect.preview import page, sheet
 from shard_tools.inspect.preview.cards import ColumnsOf, Section, Viewer
 from shard_tools.inspect.preview.origins import OriginFinder

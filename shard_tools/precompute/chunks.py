@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
+from shard_tools.precompute.origin import Origin, drawn_member
 from shard_tools.precompute.parts import SampleResult
 from shard_tools.precompute.results import Encoded, as_safetensors
-from shard_tools.precompute.source import SourceData, drawn_member
 from wdsloader.dataset.computed.provenance import GEOMETRY
 from wdsloader.dataset.computed.stamps import STAMP_COLUMNS, TEXT_KINDS
-from wdsloader.dataset.format.records import split_variant
+from wdsloader.dataset.format.member_records import split_variant
+from wdsloader.dataset.stored_members import members_of, read_files
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.files import members_of, read_files
 from wdsloader.errors import Skip
 from wdsloader.storage import redact
 
@@ -22,31 +22,31 @@ from wdsloader.storage import redact
 # data, from which its draws follow.
 BATCH, DRAWN_AT = "wds:batch", "wds:drawn_at"
 PIXELS = "wds:pixels"  # for telling whether the encoder was then given the very same numbers
-_LONGEST_RUN = 4096  # samples times variants
+_LARGEST_CHUNK = 4096  # samples times variants
 
 
-def runs_of(source: SourceData, places: np.ndarray) -> Iterator[np.ndarray]:
-    shards, length = source.table.locate(places)[0], max(1, _LONGEST_RUN // source.variants)
+def chunks_of(origin: Origin, places: np.ndarray) -> Iterator[np.ndarray]:
+    shards, length = origin.table.locate(places)[0], max(1, _LARGEST_CHUNK // origin.variants)
     for of_shard in np.split(places, np.flatnonzero(np.diff(shards)) + 1):
         for start in range(0, len(of_shard), length):
             yield of_shard[start : start + length]
 
 
-def drawn_at(source: SourceData, places: np.ndarray) -> np.ndarray:
-    shards, rows = source.table.locate(places)
+def drawn_at(origin: Origin, places: np.ndarray) -> np.ndarray:
+    shards, rows = origin.table.locate(places)
     return (shards << 32 | rows).astype(np.uint64)
 
 
-class Run:
+class Chunk:
     """Samples are named by their positions in `places`."""
 
-    def __init__(self, source: SourceData, places: np.ndarray) -> None:
-        self._source, self.places, self.work = source, places, source.work_ids[places]
-        storage, table, inputs = source.storage, source.table, source.inputs
+    def __init__(self, origin: Origin, places: np.ndarray) -> None:
+        self._origin, self.places, self.work = origin, places, origin.work_ids[places]
+        storage, table, inputs = origin.storage, origin.table, origin.inputs
         self._keys = table.read_columns(storage, places, ["key"])["key"].to_pylist()
         samples = members_of(storage, table, places)
-        self._stamps, self._drawn_at = inputs.stamps(places, samples), drawn_at(source, places)
-        copied = [None, *(n for n, field in source.fields.items() if field.kind in TEXT_KINDS)]
+        self._stamps, self._drawn_at = inputs.stamps(places, samples), drawn_at(origin, places)
+        copied = [None, *(n for n, field in origin.fields.items() if field.kind in TEXT_KINDS)]
         texts = ({s: own[s] for s in inputs.suffixes(own, copied)} for own in samples)
         self._texts = list(read_files(storage, texts))
         self._variants: dict[int, dict[int, Encoded | Skip]] = defaultdict(dict)
@@ -54,7 +54,7 @@ class Run:
     def add(self, position: int, variant: int, outcome: Encoded | Skip) -> bool:
         """Says whether the sample has all of its variants now."""
         self._variants[position][variant] = outcome
-        return len(self._variants[position]) == self._source.variants
+        return len(self._variants[position]) == self._origin.variants
 
     def result(self, position: int) -> SampleResult:
         """A sample is stored with all of its variants, or not at all."""
@@ -64,7 +64,7 @@ class Run:
         if skip := next(iter(skips), None) or self._fault(position, variants):
             return SampleResult(int(self.work[position]), self._keys[position], {}, {}, skip)
         members = self._texts[position]
-        if "prompt" in self._source.drawn_texts:
+        if "prompt" in self._origin.drawn_texts:
             members = {s: data for s, data in members.items() if split_variant(s)[0] != "txt"}
         for number, variant in enumerate(variants):
             members |= {self._marked(s, number): data for s, data in self._files(variant).items()}
@@ -73,15 +73,15 @@ class Run:
             PIXELS: pa.scalar(variants[0].pixels, pa.uint64()),
             DRAWN_AT: pa.scalar(self._drawn_at[position]),
         }
-        if self._source.dataset.leading:
+        if self._origin.dataset.leading:
             columns[GEOMETRY] = pa.scalar(b"".join(variant.geometry for variant in variants))
         return self._stamped(position, members, columns)
 
     def copies(self, results: Table, places: np.ndarray) -> Iterator[SampleResult]:
         """The stored results at `places`, with the prompt that each sample has now."""
-        storage = self._source.storage
+        storage = self._origin.storage
         for position, old in enumerate(read_files(storage, members_of(storage, results, places))):
-            if "prompt" not in self._source.drawn_texts:
+            if "prompt" not in self._origin.drawn_texts:
                 old = {s: data for s, data in old.items() if split_variant(s)[0] != "txt"}
                 old |= self._texts[position]
             yield self._stamped(position, old, {})
@@ -98,7 +98,7 @@ class Run:
     def _files(self, variant: Encoded) -> dict[str, bytes]:
         files = {f"{n}.safetensors": as_safetensors(n, t) for n, t in variant.tensors.items()}
         for name, text in variant.texts.items():
-            field = self._source.fields[name]  # It must find the text where it finds the others.
+            field = self._origin.fields[name]  # It must find the text where it finds the others.
             value = {field.path: text} if field.path and not field.is_column else text
             files[f"{drawn_member(name)}.json"] = json.dumps(value).encode()
         if "prompt" in variant.texts:
@@ -106,13 +106,13 @@ class Run:
         return files
 
     def _marked(self, suffix: str, variant: int) -> str:
-        if self._source.variants == 1:
+        if self._origin.variants == 1:
             return suffix
         stem, _, extension = suffix.rpartition(".")
         return f"{stem}@{variant}.{extension}"
 
     def _fault(self, position: int, variants: list[Encoded]) -> Skip | None:
-        table = self._source.table
+        table = self._origin.table
         shard = redact(table.urls[table.locate(self.places[[position]])[0][0]])
         for variant in variants:
             for name in sorted(variant.tensors.keys() ^ variants[0].tensors.keys()):

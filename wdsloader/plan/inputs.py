@@ -113,7 +113,7 @@ class StepSlots(NamedTuple):
         return [batches * slot // self.slots * rows for slot in first_slots] + [int(count)]
 
 
-class Column(IntEnum):
+class Measure(IntEnum):
     """Of a table of samples, after their F, H and W. It may end after `PIXELS`."""
 
     PIXELS = 3  # of content; 0 if resize or frames refuses the sample
@@ -171,7 +171,7 @@ class PlanSet(ABC):
 
     @abstractmethod
     def measure(self, places: np.ndarray, passes: np.ndarray, stage: int) -> np.ndarray:
-        """The table that `Column` describes, as int64, for these samples on these passes."""
+        """The table that `Measure` describes, as int64, for these samples on these passes."""
 
     @abstractmethod
     def name_sample(self, place: int) -> str:

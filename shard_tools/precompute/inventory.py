@@ -7,22 +7,24 @@ from typing import Any
 import numpy as np
 
 from shard_tools.build.write.out_folder import REJECTS_NAME, OutFolder
+from shard_tools.precompute.origin import Origin, check_same_recipe
 from shard_tools.precompute.parts import Receipt, write_receipt
-from shard_tools.precompute.source import SourceData, check_same_recipe
 from wdsloader import DataError, limits
 from wdsloader.dataset.computed.freshness import compare_results
 from wdsloader.dataset.computed.provenance import Provenance
-from wdsloader.dataset.format.columns import LIVE, PURGED
+from wdsloader.dataset.format.columns import LIVE, PURGED, is_taken_down
 from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.format.own_folder import RECEIPTS
+from wdsloader.dataset.identity.matcher import NEW
 from wdsloader.dataset.shards import is_tar_name
-from wdsloader.dataset.table import Table, is_taken_down
-from wdsloader.dataset.versions.history import RECEIPTS, read_newest, unclaimed
-from wdsloader.dataset.versions.matcher import NEW
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.claims import unclaimed
+from wdsloader.dataset.versions.history import read_newest
 
 _ADVICE = "Choose another folder, or delete this one."
 
 
-class Ledger:
+class Inventory:
     """The folder at one moment, against one version of the data.
 
     Another rank may be finishing it meanwhile. That rank writes the rejects, then the manifest,
@@ -41,17 +43,17 @@ class Ledger:
     def __init__(
         self,
         output: OutFolder,
-        source: SourceData,
+        origin: Origin,
         wanted: np.ndarray,
         manifest: Manifest | None = None,
     ) -> None:
-        self.output, self.source, self.wanted = output, source, wanted
+        self.output, self.origin, self.wanted = output, origin, wanted
         receipts = self._read_receipts()
         self.manifest = manifest or read_newest(output.storage, output.folder) or Manifest()
         self.provenance = Provenance.of(self.manifest, output.label)
         self._check_ours()
         self.results = Table.of(output.storage, output.folder, self.manifest)
-        compared = compare_results(self.results, self.provenance, source.inputs)
+        compared = compare_results(self.results, self.provenance, origin.inputs)
         self.stamps, self.status, self.found = compared
         is_live, places = self.status == LIVE, self.found.places
         is_barred = is_taken_down(self.status) & (self.stamps["revision"] != 0)
@@ -67,11 +69,11 @@ class Ledger:
         self.parts = [one for one in own if self._is_sound(one)]
         self.spent = [*own, *(one for one in receipts if one.tar in listed)]
         self.old_rejects = self._read_rejects()
-        self.prefix = f"part-{self.manifest.number + 1:04d}-{source.call_id}-"
+        self.prefix = f"part-{self.manifest.number + 1:04d}-{origin.call_id}-"
 
     def rows_of(self, places: np.ndarray) -> np.ndarray:
         """The row of each sample's result, or NEW."""
-        rows = np.full(self.source.table.rows, NEW)
+        rows = np.full(self.origin.table.rows, NEW)
         rows[self.found.places[self.has_sample]] = np.flatnonzero(self.has_sample)
         return rows[places]
 
@@ -94,17 +96,17 @@ class Ledger:
             )
 
     def _places_of(self, work: Sequence[int] | np.ndarray) -> np.ndarray:
-        places = self.source.places_of(np.array(work, np.uint64))
+        places = self.origin.places_of(np.array(work, np.uint64))
         return places[places >= 0]
 
     def _is_for_another_call(self, receipt: Receipt) -> bool:
         places = self._places_of(receipt.all_work)
-        places = places[self.source.inputs.status[places] == LIVE]
+        places = places[self.origin.inputs.status[places] == LIVE]
         return bool(len(places)) and not _are_among(places, self._work).any()
 
     def _is_sound(self, receipt: Receipt) -> bool:
         """A part that holds a purged sample is never listed, and a purge may have deleted it."""
-        if (self.source.inputs.status[self._places_of(receipt.all_work)] == PURGED).any():
+        if (self.origin.inputs.status[self._places_of(receipt.all_work)] == PURGED).any():
             return False
         return not receipt.work or bool(self.output.storage.stat(self.output.file(receipt.tar)))
 
@@ -135,7 +137,7 @@ class Ledger:
                     f"those of version {now.version} would replace. Choose another folder."
                 )
             check_same_recipe(label, one, now)
-        if self.manifest.shards and self.manifest.variants != self.source.variants:
+        if self.manifest.shards and self.manifest.variants != self.origin.variants:
             raise DataError(
                 f"{label}: it was computed with variants={self.manifest.variants}. {_ADVICE}"
             )
@@ -171,9 +173,9 @@ class Ledger:
         others = [part for part in self.parts if part.world_size != world_size]
         settled = np.concatenate([self.done, self._encoded(others), self._rejected(others)])
         pending = np.setdiff1d(self._work, settled)
-        own = pending[_owners(self.source.pixels(pending), world_size) == rank]
+        own = pending[_owners(self.origin.pixels(pending), world_size) == rank]
         failed = np.intersect1d(self._rejected(self.parts), self._work)
-        again = failed[self.source.work_ids[failed] % np.uint64(world_size) == rank]
+        again = failed[self.origin.work_ids[failed] % np.uint64(world_size) == rank]
         return self.without_result(np.union1d(np.setdiff1d(own, failed), again))
 
     def without_result(self, places: np.ndarray) -> np.ndarray:
@@ -193,8 +195,8 @@ class Ledger:
     def rejects(self) -> list[dict[str, Any]]:
         """Of all samples that the data still has, and that still have no result."""
         by_work, places = self._rejects(self.parts), self.without_result(self._rejected(self.parts))
-        places = places[self.source.inputs.status[places] == LIVE]
-        kept = [by_work[work] for work in self.source.work_ids[places].tolist()]
+        places = places[self.origin.inputs.status[places] == LIVE]
+        kept = [by_work[work] for work in self.origin.work_ids[places].tolist()]
         return sorted(kept, key=lambda one: (one["shard"], one["key"]))
 
     def forget_rejects(self) -> None:

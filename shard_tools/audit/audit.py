@@ -11,14 +11,14 @@ import pyarrow.compute as pc
 
 from shard_tools.audit import measuring, tasks
 from shard_tools.audit.copies import are_present, overlaps, source_groups
-from shard_tools.audit.fingerprints import FINGERPRINT
-from shard_tools.audit.measuring import Workers, as_fingerprints, pair_fields
+from shard_tools.audit.measuring import Workers, as_pair_hashes, pair_fields
 from shard_tools.audit.page import write_page
+from shard_tools.audit.perceptual_hash import PERCEPTUAL_HASH
 from shard_tools.audit.report import AuditResult, summarise
-from shard_tools.audit.tasks import FINGERPRINTS, MEASURES, PairFields
+from shard_tools.audit.tasks import MEASURES, PAIR_HASHES, PairFields
 from shard_tools.cli.console import counted
 from shard_tools.edit.changing import change, set_folder
-from shard_tools.inspect.opening import present_fields
+from shard_tools.inspect.usual_fields import present_fields
 from shard_tools.workers.engine import Engine, Part
 from wdsloader import DataError
 from wdsloader.dataset.resolve.resolver import open_set
@@ -35,7 +35,7 @@ class _Others:
     """The sets that were given to `against`."""
 
     names: dict[str, str]  # by lineage
-    fingerprints: list[np.ndarray]
+    hashes: list[np.ndarray]
 
 
 def audit(
@@ -121,7 +121,7 @@ def _read_others(
         if not present_fields(pair._asdict(), table.layouts):
             fields = _fields_of(table, label, None)
         others.names[table.lineage] = file_name(label)
-        others.fingerprints.append(crew.fingerprints(table, label, fields))
+        others.hashes.append(crew.hashes(table, label, fields))
     return others
 
 
@@ -137,14 +137,14 @@ def _write(
     draft.manifest.info[AUDIT] = {"members": _members(pair), "against": compared | others.names}
     if not (len(measured) or others.names):
         return
-    prints = _stored_fingerprints(storage, table)
-    prints[measured] = as_fingerprints(results[FINGERPRINTS])
-    places = np.flatnonzero(are_present(prints).any(axis=1))
-    prints = prints[places]
+    hashes = _stored_hashes(storage, table)
+    hashes[measured] = as_pair_hashes(results[PAIR_HASHES])
+    places = np.flatnonzero(are_present(hashes).any(axis=1))
+    hashes = hashes[places]
     if len(measured):
-        _update(storage, draft, places, "source_group", source_groups(prints))
+        _update(storage, draft, places, "source_group", source_groups(hashes))
     if others.names:
-        found = overlaps(prints, np.concatenate(others.fingerprints))
+        found = overlaps(hashes, np.concatenate(others.hashes))
         # A mark stays. And a sample is clear only once it was compared with every set so far.
         before = _column(storage, table, places, "overlap", pa.bool_())
         marked = found | np.asarray(before.fill_null(False))
@@ -152,12 +152,12 @@ def _write(
         _update(storage, draft, places, "overlap", pa.array(marked, mask=~is_known))
 
 
-def _stored_fingerprints(storage: Storage, table: Table) -> np.ndarray:
-    prints = np.zeros((table.rows, 2), FINGERPRINT)
+def _stored_hashes(storage: Storage, table: Table) -> np.ndarray:
+    hashes = np.zeros((table.rows, 2), PERCEPTUAL_HASH)
     for group in table.groups():
         places = table.places(group)
-        prints[places] = as_fingerprints(_column(storage, table, places, FINGERPRINTS, pa.binary()))
-    return prints
+        hashes[places] = as_pair_hashes(_column(storage, table, places, PAIR_HASHES, pa.binary()))
+    return hashes
 
 
 def _column(

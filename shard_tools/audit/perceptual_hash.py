@@ -5,20 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 
 # The signs of the picture's 256 lowest frequencies, lowest first, and its colours in 3 x 3 parts.
-FINGERPRINT = np.dtype([("bits", "<u8", 4), ("colours", "u1", 27)])
+PERCEPTUAL_HASH = np.dtype([("bits", "<u8", 4), ("colours", "u1", 27)])
 
 _COARSE_BITS, _ALL_BITS, _COLOUR_LEVELS = 10, 36, 8  # by which a copy may differ
 _ROUNDS = 40
 _NEIGHBOURS = 4
 _FINE_BITS_SORTED = 24
-_AT_ONCE = 2**15  # fingerprints, so that the arrays in between stay in the CPU's cache
+_AT_ONCE = 2**15  # hashes, so that the arrays in between stay in the CPU's cache
 
 _BY_FREQUENCY = np.argsort(np.hypot(*np.indices((16, 16))).ravel(), kind="stable")
 # A frequency that a picture hardly has would take its sign from the codec's noise.
 _LEANING = np.where(np.arange(256) % 3, 0.02, -0.02)
 
 
-def fingerprint(colour: np.ndarray) -> bytes:
+def perceptual_hash(colour: np.ndarray) -> bytes:
     """Of a float32 (3, H, W) picture. Its size and aspect ratio don't matter."""
     height, width = colour.shape[1:]
     spectrum = _cosines(height) @ colour.mean(axis=0) @ _cosines(width).T
@@ -38,13 +38,13 @@ def _thirds(length: int) -> np.ndarray:
     return np.diff(passed).astype(np.float32)
 
 
-def group_copies(prints: np.ndarray) -> np.ndarray:
-    """For each fingerprint, the position of the first that it is a copy of, perhaps by steps."""
-    groups = np.arange(len(prints))
-    for first, second in _candidates(prints["bits"]):
+def group_copies(hashes: np.ndarray) -> np.ndarray:
+    """For each hash, the position of the first that it is a copy of, perhaps by steps."""
+    groups = np.arange(len(hashes))
+    for first, second in _candidates(hashes["bits"]):
         alike = groups[first] != groups[second]
         for some in np.array_split(np.flatnonzero(alike), len(alike) // _AT_ONCE + 1):
-            alike[some] = _are_copies(prints[first[some]], prints[second[some]])
+            alike[some] = _are_copies(hashes[first[some]], hashes[second[some]])
         groups = _joined(groups, first[alike], second[alike])
     return groups
 

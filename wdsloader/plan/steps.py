@@ -10,12 +10,12 @@ import numpy as np
 
 from wdsloader.geometry.draws import mix
 from wdsloader.plan.batches import Batches
+from wdsloader.plan.inputs import Cluster, PlanOptions, PlanSet, StepSlots
 from wdsloader.plan.position import LossMean, PlannedBatch, Position, RoundStart
 from wdsloader.plan.progress import PASS, Order, Progress
 from wdsloader.plan.quotas import Mixture
 from wdsloader.plan.round import Round, plan_round
 from wdsloader.plan.spans import Spans
-from wdsloader.plan.types import Cluster, PlanOptions, PlanSet, StepSlots
 
 _BATCHES_AT_ONCE = 256
 _PASSES_PER_ENDLESS_EPOCH = 2**32

@@ -12,29 +12,26 @@ only if no later commit can name it:
 
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.manifest import Manifest
-from wdsloader.dataset.format.table_files import TABLES
-from wdsloader.dataset.versions.history import (
+from wdsloader.dataset.format.own_folder import (
     CLAIMS,
     COMPUTED,
     OWN_FOLDER,
     RECEIPTS,
     STAGED,
+    TABLES,
     VERSIONS,
-    claim_url,
-    kept_versions,
-    read_claims,
 )
-from wdsloader.dataset.versions.parts import PART_OWNER
+from wdsloader.dataset.versions.claims import PART_OWNER, RETIRED, read_claims
+from wdsloader.dataset.versions.history import kept_versions
 from wdsloader.legacy.manifests import OLD_COLUMNS, is_old_shapes_file
 from wdsloader.storage import Storage, is_remote, join
 from wdsloader.storage.local.writing import remove_empty_folders
 
-RETIRED = "retired"  # the claim on a tar that a clean-up is about to take out of the set
 _INDEX_ENDING = index_url("")
 _LASTING = (VERSIONS, TABLES, OLD_COLUMNS, CLAIMS, COMPUTED, STAGED, RECEIPTS)
 _WRITTEN_FOR = re.compile(r"(\d+)-")
@@ -47,7 +44,7 @@ class Deleted(NamedTuple):
     bytes: int
 
 
-def sweep_versions(storage: Storage, folder: str, newest: Manifest) -> Deleted:
+def delete_unused_files(storage: Storage, folder: str, newest: Manifest) -> Deleted:
     """Delete the tables and tars that neither `newest` nor an earlier version has.
 
     `newest` may have been overtaken by now.
@@ -111,7 +108,7 @@ def _purges_seen(owner: str) -> int:
     return int(owner) if owner.isdecimal() else -1
 
 
-def sweep_staged(storage: Storage, folder: str, newest: Manifest) -> None:
+def delete_staged_files(storage: Storage, folder: str, newest: Manifest) -> None:
     """Delete what was staged for `newest` or earlier, unless it reads from there.
 
     That also calls off the copies that slower tools are still making of those files.
@@ -129,7 +126,7 @@ def _stage_of(path: str) -> str:
     return path.removeprefix(f"{STAGED}/").partition("/")[0].removesuffix(_INDEX_ENDING)
 
 
-def sweep_work_files(storage: Storage, folder: str, newest: Manifest) -> None:
+def delete_work_files(storage: Storage, folder: str, newest: Manifest) -> None:
     """Delete tools' work files and lists of rejected rows, which hold parts of their input."""
     own_folders = {"", OWN_FOLDER, *_LASTING}
     own_folders |= {posixpath.dirname(one.path) for one in newest.shards}
@@ -145,12 +142,6 @@ def sweep_work_files(storage: Storage, folder: str, newest: Manifest) -> None:
             doomed.add(path)
     for path in sorted(doomed):
         delete_tree(storage, join(folder, path))
-
-
-def release_claims(storage: Storage, folder: str, paths: Iterable[str]) -> None:
-    """Of tars that are gone, or a user's later tar of that name would be taken for ours."""
-    for path in paths:
-        storage.delete_file(claim_url(folder, path))
 
 
 def delete_tree(storage: Storage, url: str) -> None:

@@ -1,6 +1,5 @@
-"""What `stats` gathers shard by shard, in bounded memory or eight bytes a sample."""
+"""What `stats` gathers of a column, shard by shard and in bounded memory."""
 
-import hashlib
 from collections import Counter
 from typing import Any
 
@@ -58,12 +57,3 @@ class ColumnSummary:
             return {}
         found = np.percentile(np.concatenate(self._kept, dtype=np.float64), _PERCENTS).tolist()
         return {f"{percent}%": value for percent, value in zip(_PERCENTS, found, strict=True)}
-
-
-def fingerprints(table: pa.Table, columns: list[str]) -> np.ndarray:
-    """64 bits that are equal for samples with the same pictures, and 0 where none is hashed."""
-    digests = []
-    for values in zip(*(table[name].to_pylist() for name in columns), strict=True):
-        text = "".join(f"{n}={value};" for n, value in zip(columns, values, strict=True) if value)
-        digests.append(hashlib.blake2b(text.encode(), digest_size=8).digest() if text else bytes(8))
-    return np.frombuffer(b"".join(digests), np.uint64)

@@ -27,7 +27,7 @@ _BY_RULE = "wds:split_val"  # whether it was the rule that held the row out
 _READ_TOGETHER = 32  # source pictures
 
 
-class Rule(NamedTuple):
+class SplitRule(NamedTuple):
     """Rows are grouped by the column `group`, and where that is blank by the member `source`."""
 
     fraction: float
@@ -48,7 +48,7 @@ def with_rule_applied(storage: Storage, folder: str, base: Manifest, new: Manife
     revisions = draft.base.hashes(storage, draft.base.places(), REVISION)
     earlier = before.hashes(storage, before.places(), REVISION)
     is_mended = (revisions != 0) & ~np.isin(revisions, earlier[earlier != 0])
-    apply_rule(storage, draft, Rule(**new.split), regroup=False, is_mended=is_mended)
+    apply_rule(storage, draft, SplitRule(**new.split), regroup=False, is_mended=is_mended)
     return draft.finish() or new
 
 
@@ -83,7 +83,7 @@ def _split_files(manifest: Manifest) -> list[object]:
 def apply_rule(
     storage: Storage,
     draft: Draft,
-    rule: Rule,
+    rule: SplitRule,
     *,
     regroup: bool,
     is_mended: np.ndarray | np.bool_ = np.False_,
@@ -95,7 +95,7 @@ def apply_rule(
     A row that someone else held out stays as it is, and keeps its whole group out of training.
     """
     table = draft.base
-    earlier = Rule(**table.manifest.split) if table.manifest.split else None
+    earlier = SplitRule(**table.manifest.split) if table.manifest.split else None
     places = table.places()
     splits = _splits(storage, table)
     sides = splits.to_numpy(zero_copy_only=False)
@@ -148,7 +148,9 @@ def _splits(storage: Storage, table: Table) -> pa.ChunkedArray:
     return splits.cast(pa.string())
 
 
-def _group_hashes(storage: Storage, table: Table, places: np.ndarray, rule: Rule) -> np.ndarray:
+def _group_hashes(
+    storage: Storage, table: Table, places: np.ndarray, rule: SplitRule
+) -> np.ndarray:
     """Of the first that each row has: the rule's column, a source picture, a key."""
     hashes = np.zeros(len(places), np.uint64)
 

@@ -14,16 +14,16 @@ from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.format.own_folder import RECEIPTS
 from wdsloader.dataset.format.scan import scan_shard
-from wdsloader.dataset.versions.history import RECEIPTS, read_claims
+from wdsloader.dataset.versions.claims import PART_OWNER, read_claims
 from wdsloader.limits import MAX_INDEX_BYTES
 from wdsloader.storage import Storage, file_name, join, redact
 
-PART_OWNER = "precompute"  # of the claim on a part
 _JSON_TEXT = re.compile(rb'"(?:[^"\\]|\\.)*"')
 
 
-def files_of_doomed_parts(
+def files_of_purged_parts(
     storage: Storage, folder: str, manifest: Manifest, purged_keys: np.ndarray
 ) -> list[str]:
     """In the order in which to delete them: a part's receipt goes first, and its tar last."""

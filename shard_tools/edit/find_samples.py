@@ -11,10 +11,7 @@ from shard_tools.cli.console import track
 from shard_tools.tables.listings import ABSENT, SampleList
 from wdsloader import DataError
 from wdsloader.dataset.format.columns import PURGED
-from wdsloader.dataset.format.editor import grouped
-from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.history import time_of_making
-from wdsloader.dataset.versions.names import (
+from wdsloader.dataset.identity.names import (
     TOMBSTONE,
     TOMBSTONE_ENTRY,
     form_hash,
@@ -24,6 +21,9 @@ from wdsloader.dataset.versions.names import (
     names_a_picture,
     picture_of,
 )
+from wdsloader.dataset.table import Table
+from wdsloader.dataset.versions.history import time_of_making
+from wdsloader.ragged import grouped
 from wdsloader.storage import Storage, file_name
 
 _ORIGINAL_KEY = "original_key"  # the input's, where `build` had to give another
