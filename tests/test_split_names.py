@@ -3,7 +3,7 @@
 import pytest
 
 import wdsloader as wl
-from shard_tools.build.names import split_of
+from shard_tools.build.splits import split_of
 from tests.samples import triple, valid_keys, write_tar
 
 

@@ -11,6 +11,7 @@ from shard_tools.build import cells, presets
 from shard_tools.build.names import PICTURES, Meaning, file_kind, leanings, meaning, sides, words
 from shard_tools.build.selectors import columns_in, is_blank, select, unpack
 from shard_tools.build.signatures import unsigned
+from shard_tools.build.splits import ANSWERS, flagged_split, split_named
 from shard_tools.tables.column_kinds import is_scalar, kind_of
 from shard_tools.tables.formats import plain_name
 from wdsloader.media.formats import looks_like_picture
@@ -219,6 +220,22 @@ def repeats(column: InputColumn, other: InputColumn) -> bool:
     """Whether both name the same files, perhaps from other folders."""
     pairs = zip(column.examples, other.examples, strict=False)
     return column is not other and all(a.endswith(b) or b.endswith(a) for a, b in pairs)
+
+
+def names_splits(column: InputColumn) -> bool:
+    name = plain_name(column.name)
+    has_splits = bool(column.examples) and all(map(split_named, column.examples))
+    return name == "split" or (name in presets.SPLIT_NAMES and has_splits)
+
+
+def is_split_flag(column: InputColumn) -> bool:
+    split = flagged_split(column.selector)
+    answers = [ANSWERS.get(example.strip().lower()) for example in column.examples]
+    if not split or None in answers:
+        return False
+    if "valid" in words(column.selector):  # Where all say yes, it says that they are sound.
+        return not all(answers)
+    return bool(answers) or split != "train"
 
 
 def is_wordy(column: InputColumn) -> bool:

@@ -10,17 +10,15 @@ from typing import Any
 from shard_tools.build import cells
 from shard_tools.build.cells import File
 from shard_tools.build.draft import TIE, FileName, RowDraft, Window
-from shard_tools.build.names import split_of
 from shard_tools.build.selectors import is_blank, select, unpack
 from shard_tools.build.signatures import unsigned
-from shard_tools.build.splits import flagged_split, split_by_flags
+from shard_tools.build.splits import BY_PATH, flagged_split, split_by_flags, split_of
 from shard_tools.tables.column_kinds import is_scalar
 from shard_tools.tables.formats import Row
 from wdsloader.dataset.format.index import OWN_COLUMNS
 from wdsloader.errors import SampleFault
 
 ROLES = ("source", "target", "prompt", "key", "start", "end", "split")
-BY_PATH = "path"  # `--split path`
 MEMBER_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}(\.(txt|json)|\*)?")
 _REFERENCE = re.compile(r"ref(\d*)")
 

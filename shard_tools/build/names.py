@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from shard_tools.build.presets import (
@@ -30,15 +29,6 @@ _PICTURE_ROLES = {name: role for role, names in PICTURE_NAMES.items() for name i
 RELATIVE_ROLES = {name: role for role, names in RELATIVE_NAMES.items() for name in names}
 _TEXT_ROLES = {name: role for role, names in TEXT_NAMES.items() for name in names}
 _KNOWN_WORDS = {*FILLER_WORDS, *_PICTURE_ROLES, *_TEXT_ROLES}
-_SPLITS = {
-    "train": "train", "val": "validation", "valid": "validation", "validation": "validation",
-    "validate": "validation", "dev": "validation", "eval": "validation", "test": "test",
-    "holdout": "test", "heldout": "test",
-}  # fmt: skip
-_SPLIT = re.compile(
-    r"(train|validation|validate|valid|val|dev|eval|test|h[eo]ld[-_ ]?out)(?:ing|uation)?[-_ ]?(.*)"
-)
-_AFTER_SPLIT = re.compile(r"set|data|split|list|[ab]|\d*")
 
 
 class Meaning(NamedTuple):
@@ -100,39 +90,3 @@ def without_extension(path: str) -> str:
 
 def file_kind(path: str) -> str | None:
     return FILE_KINDS.get(extension_of(path))
-
-
-@functools.lru_cache(4096)
-def split_named(name: str) -> str | None:
-    """`train`, `validation` or `test`, for a name such as `training`, `val2017` or `test_masks`."""
-    if found := _SPLIT.fullmatch(name.strip().lower()):
-        rest = meaning(found[2])
-        if _AFTER_SPLIT.fullmatch(found[2]) or rest.picture is not None or rest.text:
-            return _SPLITS[re.sub("[-_ ]", "", found[1])]
-    return None
-
-
-def splits_in(path: str, *, by_file_name: bool = False) -> list[str]:
-    """What the folders on the way say, and then the words in the name of a table or an archive."""
-    *parts, name = path.split("/")
-    if by_file_name:
-        parts += re.findall(r"[A-Za-z]+", name)
-    return [split for part in parts if (split := split_named(part))]
-
-
-def split_of(path: str, *, by_file_name: bool = False) -> str | None:
-    return next(reversed(splits_in(path, by_file_name=by_file_name)), None)
-
-
-def split_beside_training(folder: str, folders: Container[str]) -> str | None:
-    """What `DIV2K_valid_HR` says if `folders`, which are in lower case, have `div2k_train_hr`."""
-    parts = re.split(r"([^a-z]+)", folder.lower())
-    for number, part in enumerate(parts):
-        if part in _SPLITS and "".join([*parts[:number], "train", *parts[number + 1 :]]) in folders:
-            return _SPLITS[part]
-    return None
-
-
-def are_mixed(splits: Iterable[str | None]) -> bool:
-    """What names no split is for training."""
-    return len({split or "train" for split in splits}) > 1

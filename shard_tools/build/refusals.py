@@ -22,9 +22,9 @@ from shard_tools.build.names import (
     file_kind,
     meaning,
     sides,
-    split_named,
     without_extension,
 )
+from shard_tools.build.splits import split_named
 from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.build.write.survey import Rejects, Survey
 from shard_tools.tables.column_kinds import TwoReadings

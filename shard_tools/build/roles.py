@@ -12,8 +12,10 @@ from shard_tools.build import presets
 from shard_tools.build.columns import (
     InputColumn,
     asks_for_edits,
+    is_split_flag,
     is_wordy,
     may_be,
+    names_splits,
     prompt_order,
     repeats,
     resolve_among,
@@ -23,9 +25,9 @@ from shard_tools.build.columns import (
     undoes,
 )
 from shard_tools.build.draft import Choices
-from shard_tools.build.mapping import BY_PATH, MEMBER_NAME, ROLES, RowMapping
+from shard_tools.build.mapping import MEMBER_NAME, ROLES, RowMapping
 from shard_tools.build.names import RELATIVE_ROLES, leanings, words
-from shard_tools.build.splits import doubtful_flag, split_selector
+from shard_tools.build.splits import BY_PATH
 from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.tables.formats import plain_name
 
@@ -360,9 +362,11 @@ class RoleChooser:
         for column in (column for column in self._columns if not column.is_inner):
             if plain_name(column.name) in presets.KEY_NAMES and column in self.free:
                 self.selectors.setdefault("key", column.selector)
-        if self._is_open("split") and (selector := split_selector(self._columns)):
-            self.selectors["split"] = selector
-            if doubtful_flag(selector):
+        own = [column for column in self._columns if not column.is_inner]
+        splits = [*filter(names_splits, own)][:1] or [*filter(is_split_flag, own)]
+        if splits and self._is_open("split"):
+            self.selectors["split"] = selector = "|".join(column.selector for column in splits)
+            if "valid" in words(selector):  # In other tables, it marks the sound rows.
                 self._doubts.append(f"{selector} may mark the validation rows")
                 self._others.append(("To train on all rows", {"split": ""}))
 

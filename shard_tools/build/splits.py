@@ -1,78 +1,106 @@
-"""The columns that tell a row's split: by its name, or as flags such as `is_train` do."""
+"""Which split a row is in: as its path says, its table's name, or a flag such as `is_train`."""
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
-from shard_tools.build import cells, presets
-from shard_tools.build.columns import InputColumn
-from shard_tools.build.names import split_named, words
+from shard_tools.build import cells
+from shard_tools.build.names import meaning, words
 from shard_tools.build.selectors import is_blank, select
-from shard_tools.tables.formats import plain_name
+from wdsloader.dataset.select.held_out import SPLIT_WORD, split_called
 from wdsloader.errors import SampleFault
 
+BY_PATH = "path"  # `--split path`
+
+_NAME = re.compile(rf"({SPLIT_WORD})[-_ ]?(.*)")
+_AFTER_WORD = re.compile(r"set|data|split|list|[ab]|\d*")
+_AT_START = re.compile(rf"({SPLIT_WORD})[-_ ]?\d")
 _FLAG_NAME = re.compile(
-    r"(?P<asks>(?:is|in|for|use for|used for) ?)?"
-    r"(?P<split>train|test|val|valid|validation|dev|eval|evaluation|holdout|heldout)(?:ing)?"
+    rf"((?:is|in|for|use for|used for) ?)?({SPLIT_WORD})"
     r"(?: ?(?:set|split|data|flag|image|img|sample|example))?"
 )
-_ANSWERS = {
+ANSWERS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False),
 }
 
 
+@functools.lru_cache(4096)
+def split_named(name: str) -> str | None:
+    """`train`, `validation` or `test`, for a name such as `training`, `val2017` or `test_masks`."""
+    if found := _NAME.fullmatch(name.strip().lower()):
+        rest = meaning(found[2])
+        if _AFTER_WORD.fullmatch(found[2]) or rest.picture is not None or rest.text:
+            return split_called(found[1])
+    return None
+
+
+def splits_in(path: str, *, by_file_name: bool = False) -> list[str]:
+    """What the folders on the way say, and then the words in the name of a table or an archive."""
+    *parts, name = path.split("/")
+    if by_file_name:
+        parts += re.findall(r"[A-Za-z]+", name)
+    return [split for part in parts if (split := split_named(part))]
+
+
+def split_of(path: str, *, by_file_name: bool = False) -> str | None:
+    splits = splits_in(path, by_file_name=by_file_name)
+    return splits[-1] if splits else None
+
+
+def are_mixed(splits: Iterable[str | None]) -> bool:
+    """What names no split is for training."""
+    return len({split or "train" for split in splits}) > 1
+
+
+def for_training(paths: Sequence[str], *, by_file_name: bool) -> tuple[list[str], set[str]]:
+    """The paths without those of held-out splits, unless there are no others; and those splits."""
+    parts = [path.rpartition("/") for path in paths]
+    homes = {home for home, _, _ in parts}
+    folders = {name for home in homes for name in home.lower().split("/")}
+    of_homes = {home: split_of(f"{home}/") or _beside_training(home, folders) for home in homes}
+    if by_file_name:
+        own = [split_of(name, by_file_name=True) for _, _, name in parts]
+    else:  # `test_7.png` is held out only if there is a `train_1.png`.
+        starts = (_AT_START.match(name) for _, _, name in parts)
+        own = [start and split_called(start[1]) for start in starts]
+        own = own if "train" in own else [None] * len(own)
+    splits = [
+        split or of_homes[home] or "train" for split, (home, _, _) in zip(own, parts, strict=True)
+    ]
+    kept = [path for path, split in zip(paths, splits, strict=True) if split == "train"]
+    return (kept, set(splits) - {"train"}) if kept else (list(paths), set())
+
+
+def _beside_training(home: str, folders: Container[str]) -> str | None:
+    """What `DIV2K_valid_HR` says if `folders`, which are in lower case, have `div2k_train_hr`."""
+    for folder in home.lower().split("/"):
+        for word in re.finditer("[a-z]+", folder):
+            twin = f"{folder[: word.start()]}train{folder[word.end() :]}"
+            if twin in folders and (split := split_called(word[0])):
+                return split
+    return None
+
+
 @functools.lru_cache(256)
 def flagged_split(selector: str) -> str | None:
-    """The split that a flag of this name marks."""
-    name = " ".join(words(re.split(r"[:.]", selector)[-1])).replace("d out", "dout")
-    found = _FLAG_NAME.fullmatch(name)
-    if not found or (not found["asks"] and found["split"].startswith(("eval", "dev"))):
-        return None  # A bare `eval` is likelier a verdict.
-    return found["split"] if found["split"] in ("train", "test") else "validation"
-
-
-def answer_in(cell: Any) -> bool | None:
-    """None if the cell holds no flag. A blank one says no."""
-    cell = cells.plain(cell)
-    return False if is_blank(cell) else _ANSWERS.get(str(cell).strip().lower())
-
-
-def split_selector(columns: Sequence[InputColumn]) -> str:
-    """The column that names each row's split, or else the flags that tell it. May be empty."""
-    columns = [column for column in columns if not column.is_inner]
-    for column in columns:
-        name = plain_name(column.name)
-        has_splits = column.examples and all(map(split_named, column.examples))
-        if name == "split" or (name in presets.SPLIT_NAMES and has_splits):
-            return column.selector
-    return "|".join(column.selector for column in columns if _is_flag(column))
-
-
-def _is_flag(column: InputColumn) -> bool:
-    split = flagged_split(column.selector)
-    holds_flags = all(example.strip().lower() in _ANSWERS for example in column.examples)
-    if not (split and holds_flags):
-        return False
-    if "valid" in words(column.selector):  # Where all say yes, it says that they are sound.
-        return not all(map(answer_in, column.examples))
-    return bool(column.examples) or split != "train"
-
-
-def doubtful_flag(selector: str) -> bool:
-    """`is_valid` marks validation rows in some tables, and sound rows in others."""
-    return "valid" in words(selector)
+    """The split that a flag of this name marks. A bare `eval` is likelier a verdict."""
+    found = _FLAG_NAME.fullmatch(" ".join(words(re.split(r"[:.]", selector)[-1])))
+    if not found or (not found[1] and found[2].startswith(("eval", "dev"))):
+        return None
+    return split_called(found[2])
 
 
 def split_by_flags(values: Mapping[str, Any], flags: Sequence[str]) -> str | None:
-    """A row that any flag holds out is held out. None if the flags say nothing of it."""
+    """A row that any flag holds out is held out. A blank flag says no."""
     marked = set()
     for flag in flags:
-        cell = select(values, flag)
+        cell = cells.plain(select(values, flag))
         if isinstance(cell, str) and split_named(cell):  # as a column `train_split` may
             return cell
-        if (answer := answer_in(cell)) is None:
+        answer = False if is_blank(cell) else ANSWERS.get(str(cell).strip().lower())
+        if answer is None:
             raise SampleFault(f"the row's {flag} is neither true nor false: {cell!r:.40}")
         if answer:
             marked.add(flagged_split(flag))

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from shard_tools.tables.column_kinds import Duration, Moment
 from wdsloader import DataError
+from wdsloader.dataset.select.held_out import split_called
 from wdsloader.media.members import PICTURE_EXTENSIONS
 from wdsloader.storage import Storage, file_name, is_remote, redact
 
@@ -30,7 +31,6 @@ _LINES_ABOVE_HEADER = 50
 _DELIMITERS = "\t,;|"
 _OPENING = re.compile(r'(^|\t) *"')
 _QUOTED_CELL = re.compile(r' *"([^"]|"")*"')
-_SPLIT_KEYS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
 class Row(NamedTuple):
@@ -266,7 +266,7 @@ def _object_rows(stored: dict[str, Any], label: str) -> Iterator[Row]:
     lists = {
         k: v for k, v in stored.items() if isinstance(v, list) and v and isinstance(v[0], dict)
     }
-    if stored.keys() <= _SPLIT_KEYS:  # They may just list names.
+    if all(map(split_called, stored)):  # They may just list names.
         lists = {split: rows for split, rows in stored.items() if isinstance(rows, list)}
     if all(isinstance(value, dict) for value in stored.values()):
         for key, value in stored.items():
@@ -280,7 +280,7 @@ def _object_rows(stored: dict[str, Any], label: str) -> Iterator[Row]:
     elif (described := _with_captions(lists)) is not None:
         for number, values in enumerate(described, 1):
             yield Row(f"{label}, entry {number}", values)
-    elif len(lists) == 1 or (lists and lists.keys() <= _SPLIT_KEYS):
+    elif len(lists) == 1 or (lists and all(map(split_called, lists))):
         for key, rows in lists.items():
             for number, value in enumerate(rows, 1):
                 row = _json_row(f"{label}, {key} entry {number}", value)

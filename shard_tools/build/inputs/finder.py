@@ -22,7 +22,8 @@ from shard_tools.build.inputs.archives import Archive, find_archives, is_archive
 from shard_tools.build.inputs.frames import frames_in_order
 from shard_tools.build.inputs.listing import Listing
 from shard_tools.build.inputs.unpacking import Unpack, Unpacking, full_names, read_list, tidy
-from shard_tools.build.names import file_kind, sides, splits_in
+from shard_tools.build.names import file_kind, sides
+from shard_tools.build.splits import splits_in
 from wdsloader import DataError
 from wdsloader.dataset.format.index import INDEX_SUFFIX
 from wdsloader.storage import is_remote

@@ -23,7 +23,7 @@ from shard_tools.build.inputs.matching import (
 from shard_tools.build.inputs.patterns import Pattern, find_patterns
 from shard_tools.build.inputs.side_tables import SideTables
 from shard_tools.build.inputs.stream import Stream, Tree
-from shard_tools.build.mapping import BY_PATH, RowMapping
+from shard_tools.build.mapping import RowMapping
 from shard_tools.build.names import (
     FILE_KINDS,
     FRAMES,
@@ -35,6 +35,7 @@ from shard_tools.build.names import (
 )
 from shard_tools.build.roles import RoleChooser
 from shard_tools.build.selectors import natural_order, select, unpack
+from shard_tools.build.splits import BY_PATH
 from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.cli.console import counted
 from shard_tools.tables.formats import Row, plain_name

@@ -19,8 +19,8 @@ from shard_tools.build.inputs.stream import Stream
 from shard_tools.build.inputs.tables import FIRST_ROWS, InputTable, in_pieces
 from shard_tools.build.inputs.tars import side_table, tar_pieces
 from shard_tools.build.inputs.unpacking import Unpacking, tidy, unpack
-from shard_tools.build.mapping import BY_PATH, split_of_files
-from shard_tools.build.names import are_mixed
+from shard_tools.build.mapping import split_of_files
+from shard_tools.build.splits import BY_PATH, are_mixed
 from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.cli.console import track

@@ -6,9 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 
-from shard_tools.build.names import split_beside_training, split_named, split_of
 from wdsloader.storage import Storage, is_remote, join
 
 # Files that describe a data set, or index it, and hold no sample.
@@ -17,7 +16,6 @@ _BOOKKEEPING = re.compile(
     r"|state\.json|cache-\w+\.arrow|.*(_stats\.json|\.tar\.idx|\.index\.parquet)"
     r"|\._.*|\.ds_store|\.git(attributes|ignore|keep)"
 )
-_SPLIT_AT_START = re.compile(r"(?:^|/)(train|test|val|valid|validation)[-_ ]?\d[^/]*$")
 _CACHED_TABLE = re.compile(r"(^|[/_])cache/.*\.(arrow|parquet|jsonl?)$")  # as trainers leave them
 
 
@@ -28,31 +26,6 @@ def is_hidden(path: str) -> bool:
 def is_bookkeeping(path: str) -> bool:
     name = path.rpartition("/")[2].lower()
     return bool(_BOOKKEEPING.fullmatch(name) or ("cache/" in path and _CACHED_TABLE.search(path)))
-
-
-def for_training(paths: Iterable[str], *, by_file_name: bool) -> tuple[list[str], set[str]]:
-    """The paths without those of held-out splits, unless there are no others; and those splits."""
-    homes = {path: path.rpartition("/")[0] for path in paths}
-    names = {name for home in set(homes.values()) for name in home.lower().split("/")}
-    starts = {path: found[1] for path in homes if (found := _SPLIT_AT_START.search(path))}
-    has_training_files = "train" in starts.values()
-
-    @cache
-    def split_of_folder(home: str) -> str | None:
-        told = (split_beside_training(name, names) for name in home.split("/"))
-        return split_of(f"{home}/") or next(filter(None, told), None)
-
-    splits = {}
-    for path, home in homes.items():
-        if by_file_name:
-            own = split_of(path, by_file_name=True)
-        else:  # `test_7.png` is held out only if there is a `train_1.png`.
-            own = split_named(starts.get(path, "")) if has_training_files else None
-        splits[path] = own or split_of_folder(home) or "train"
-    kept = [path for path, split in splits.items() if split == "train"]
-    if not kept:
-        return list(splits), set()
-    return kept, set(splits.values()) - {"train"}
 
 
 class Listing:

@@ -6,30 +6,28 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 
 from shard_tools.build.draft import Choices
 from shard_tools.build.inputs.archives import Archive, entries, find_archives, is_archive_name
 from shard_tools.build.inputs.folders import Folder
-from shard_tools.build.inputs.listing import Listing, for_training, is_bookkeeping, is_hidden
+from shard_tools.build.inputs.listing import Listing, is_bookkeeping, is_hidden
 from shard_tools.build.inputs.stream import Tree
 from shard_tools.build.inputs.tables import InputTable
 from shard_tools.build.inputs.tars import Tars, energon_tars, side_table
 from shard_tools.build.inputs.unpacking import Unpack, mount
-from shard_tools.build.mapping import BY_PATH
 from shard_tools.build.names import (
     PICTURES,
     TABLE_EXTENSIONS,
-    are_mixed,
     extension_of,
     file_kind,
     meaning,
     sides,
-    split_of,
     without_extension,
 )
+from shard_tools.build.splits import BY_PATH, are_mixed, for_training, split_of
 from shard_tools.build.suggest import Fix, Unclear
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.tables.formats import names_a_picture
@@ -261,7 +259,7 @@ class Recogniser:
         return [replace(own[0], urls=[one.urls[0] for one in own]) for own in groups.values()]
 
     def _training(
-        self, names: Iterable[str], *, by_file_name: bool = False, say: bool = True
+        self, names: Sequence[str], *, by_file_name: bool = False, say: bool = True
     ) -> list[str]:
         if self._choices.split in (BY_PATH, ""):
             return list(names)

@@ -17,11 +17,11 @@ from shard_tools.build.names import (
     PICTURES,
     TABLE_EXTENSIONS,
     extension_of,
-    split_of,
     without_extension,
     words,
 )
 from shard_tools.build.selectors import select
+from shard_tools.build.splits import split_of
 from shard_tools.tables.column_kinds import is_scalar
 from wdsloader import DataError
 

@@ -111,8 +111,7 @@ def plan_changes(
             f"the set has {counted(count, 'row')} in an earlier form, which --append leaves as it "
             "is; --overwrite with the whole input would bring the set up to date"
         )
-    if count := _count_other_keys(new_keys, new["key"]):
-        notes.append(f"the row's number was added to {counted(count, 'repeated key')}")
+    notes += notes_on_repeats(_count_other_keys(new_keys, new["key"]))
     filled = {*columns, "split"} if table.manifest.split else set(columns)
     if len(new) and (lacking := [name for name in table.columns if name not in filled]):
         notes.append(f"the new samples have null in the columns {', '.join(lacking)}")
@@ -130,6 +129,10 @@ def plan_changes(
         next_number=next_number,
         notes=notes,
     )
+
+
+def notes_on_repeats(count: int) -> list[str]:
+    return [f"the row's number was added to {counted(count, 'repeated key')}"] if count else []
 
 
 def _named(survey: Survey, entries: np.ndarray) -> str:

@@ -136,7 +136,7 @@ def _encode_sound(container: Any, samples: np.ndarray | None) -> list[Any]:
         return []
     layout = "mono" if len(samples) == 1 else "stereo"
     stream = container.add_stream("aac", SOUND_RATE, layout=layout)
-    stream.bit_rate = _BITS_PER_CHANNEL * len(samples)
+    stream.codec_context.bit_rate = _BITS_PER_CHANNEL * len(samples)
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", layout)
     frame.sample_rate, frame.pts, frame.time_base = SOUND_RATE, 0, Fraction(1, SOUND_RATE)
     return [*stream.encode(frame), *stream.encode(None)]

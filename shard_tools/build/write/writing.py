@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from shard_tools.build.write.changes import SetChanges, plan_changes
+from shard_tools.build.write.changes import SetChanges, notes_on_repeats, plan_changes
 from shard_tools.build.write.columns import input_columns
 from shard_tools.build.write.cuts import cut_bounds, shuffled
 from shard_tools.build.write.out_folder import BUILD_VERSION, BuildRecord, OutFolder
 from shard_tools.build.write.shard import ShardCut, checksum, finished_index, write_shard
 from shard_tools.build.write.survey import Survey
 from shard_tools.build.write.tab_manifest import write_tab_manifest
-from shard_tools.cli.console import counted, track
+from shard_tools.cli.console import track
 from shard_tools.tables.column_kinds import ColumnType
 from shard_tools.workers.engine import Engine, Part
 from wdsloader import DataError
@@ -98,8 +98,7 @@ class SetWriter:
         if output.check_ours(record.options, record.content) is None:
             output.write_record(record)
         done = Written(input_columns(self.survey), added=len(entries))
-        if repeats := int(entries["repeat"].sum()):
-            done.notes.append(f"the row's number was added to {counted(repeats, 'repeated key')}")
+        done.notes += notes_on_repeats(int(entries["repeat"].sum()))
         cuts = self._cuts(self.options["name"], entries)
         self._write_shards(cuts, done)
 

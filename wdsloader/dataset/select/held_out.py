@@ -10,10 +10,21 @@ from wdsloader.dataset.table import Table
 from wdsloader.storage import Storage
 
 SPLIT = "split"
-_HELD_OUT = re.compile(
-    r"(val|valid|validate|validation|dev|test|testing|eval|evaluation|held[-_ ]?out|hold[-_ ]?out)"
-    r"(\d*|[ab]|set|[-_. ].*)"
-)
+# What data sets call their splits, as patterns with the longer words first.
+_WORDS = {
+    "train": "training|train",
+    "validation": "validation|validate|valid|val|dev|evaluation|eval",
+    "test": "testing|test|held[-_ ]?out|hold[-_ ]?out",
+}
+SPLIT_WORD = "|".join(_WORDS.values())
+_CALLED = re.compile("|".join(f"(?P<{split}>{words})" for split, words in _WORDS.items()))
+_HELD_OUT = re.compile(rf"({_WORDS['validation']}|{_WORDS['test']})(\d*|[ab]|set|[-_. ].*)")
+
+
+def split_called(word: str) -> str | None:
+    """`train`, `validation` or `test`, for a word such as `training`, `dev` or `holdout`."""
+    found = _CALLED.fullmatch(word)
+    return found and found.lastgroup
 
 
 def has_training_rows(storage: Storage, table: Table) -> bool:
