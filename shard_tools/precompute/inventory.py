@@ -61,6 +61,7 @@ class Inventory:
         is_done = is_live & self.found.is_current & ~self.found.has_old_prompt
         self.done = places[is_done | (is_barred & self.has_sample)]
         self.to_copy = np.sort(places[is_live & self.found.has_old_prompt])
+        self._with_purged_result = places[self.has_sample & (self.status == PURGED)]
         self._work = np.union1d(wanted, self.to_copy)
 
         listed = {record.path for record in self.manifest.shards}
@@ -106,7 +107,10 @@ class Inventory:
 
     def _is_sound(self, receipt: Receipt) -> bool:
         """A part that holds a purged sample is never listed, and a purge may have deleted it."""
-        if (self.origin.inputs.status[self._places_of(receipt.all_work)] == PURGED).any():
+        places = self._places_of(receipt.all_work)
+        if (self.origin.inputs.status[places] == PURGED).any():
+            return False
+        if np.isin(places, self._with_purged_result).any():
             return False
         return not receipt.work or bool(self.output.storage.stat(self.output.file(receipt.tar)))
 

@@ -13,7 +13,7 @@ from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.build.write.shard_writer import ShardWriter
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.own_folder import RECEIPTS
-from wdsloader.dataset.versions.claims import claim
+from wdsloader.dataset.versions.claims import PART_OWNER, claim
 from wdsloader.errors import Skip
 
 _PART_BYTES = 2**30
@@ -56,8 +56,8 @@ class SampleResult(NamedTuple):
 class PartWriter:
     """Gathers results until their chunk ends or a tar is full. `written` counts the stored ones."""
 
-    def __init__(self, output: OutFolder, prefix: str, blank: Receipt, purges: int) -> None:
-        self._output, self._prefix, self._blank, self._purges = output, prefix, blank, purges
+    def __init__(self, output: OutFolder, prefix: str, blank: Receipt) -> None:
+        self._output, self._prefix, self._blank = output, prefix, blank
         self.written, self._is_sound = 0, True
         self._chunk, self._left = np.zeros(0, np.uint64), 0
         self._begin()
@@ -91,7 +91,7 @@ class PartWriter:
         was_sound, self._is_sound = self._is_sound, False
         if not self._tar:
             output, name = self._output, f"{self._name}.tar"
-            claim(output.storage, output.folder, name, str(self._purges))  # Readers leave it alone.
+            claim(output.storage, output.folder, name, PART_OWNER)  # Readers leave it alone.
             self._tar = ShardWriter(self._files.enter_context(output.replacing(output.file(name))))
         try:
             self._tar.add(result.key, result.members or _NOTHING)

@@ -184,7 +184,7 @@ class _RankCall:
     def _work(self, inventory: Inventory, share: np.ndarray, fn: EncoderFunction) -> None:
         origin, output = inventory.origin, self._output
         blank = Receipt(origin.provenance(output.folder, self._encoder).to_json(), self._world_size)
-        writer = PartWriter(output, inventory.prefix, blank, inventory.manifest.purges)
+        writer = PartWriter(output, inventory.prefix, blank)
 
         def keep(chunk: Chunk, position: int) -> None:
             result = chunk.result(position)

@@ -124,18 +124,54 @@ def test_a_clean_up_spares_a_column_that_is_written_as_an_old_version_had_it(dat
     assert verify(data, workers=1).faults == []
 
 
-def test_a_purge_reaches_a_first_precompute_that_was_stopped(data, out, tmp_path):
+def stop_precompute(data, out, after_calls):
     def stopping(batch):
-        if next(calls) == 8:
+        if next(calls) == after_calls:
             raise KeyboardInterrupt
         return vae(batch)
 
     calls = itertools.count()
     with pytest.raises(KeyboardInterrupt):
         precompute(data, out, stopping)
+
+
+def test_a_purge_reaches_a_first_precompute_that_was_stopped(data, out, tmp_path):
+    stop_precompute(data, out, after_calls=8)
     assert files_holding(out, "edit ")
     gone = keys(data)[:6]
     assert remove(data, gone, purge=True).computed == [str(out)]
     assert files_holding(tmp_path, *(f"edit {n}" for n in (0, 2, 3, 4, 5))) == []
     precompute(data, out, vae)
     assert keys(out) == keys(data)
+
+
+def test_each_purge_deletes_only_the_unlisted_parts_that_hold_its_samples(data, out, tmp_path):
+    stop_precompute(data, out, after_calls=10)
+    remove(data, ["00"], purge=True)
+    assert files_holding(out, "edit 0") == []
+    assert files_holding(out, "edit 5")
+    remove(data, ["05"], purge=True)
+    assert files_holding(tmp_path, "edit 5") == []
+    assert precompute(data, out, vae).encoded == 8  # Those of 08 and 09 were kept.
+    assert keys(out) == keys(data)
+
+
+def test_a_later_purge_reaches_the_parts_that_were_written_since_the_first(data, out, tmp_path):
+    stop_precompute(data, out, after_calls=2)
+    remove(data, ["00"], purge=True)
+    stop_precompute(data, out, after_calls=9)
+    assert files_holding(out, "edit 5")
+    remove(data, ["05"], purge=True)
+    assert files_holding(tmp_path, "edit 5") == []
+
+
+def test_a_purge_of_a_result_reaches_its_unlisted_successor(data, out):
+    precompute(data, out, vae)
+    mended = [row | {"tgt": next(rows([20]))["tgt"]} for row in rows(range(12))]
+    build(mended, data, overwrite=True, workers=1)
+    stop_precompute(data, out, after_calls=10)
+    assert len(files_holding(out, "edit 5")) == 2
+    remove(out, ["05"], purge=True)
+    assert files_holding(out, "edit 5") == []
+    precompute(data, out, vae)
+    assert keys(out) == [key for key in keys(data) if key != "05"]

@@ -80,7 +80,7 @@ def _stage(storage: Storage, folder: str, strays: np.ndarray, draft: Draft) -> N
     if not len(marks.keys):
         return
     is_begun = _erase_rows(storage, draft) or not draft.manifest.purges
-    if is_begun or files_of_purged_parts(storage, folder, draft.manifest, strays):
+    if is_begun or files_of_purged_parts(storage, folder, draft.manifest, marks.keys):
         draft.manifest.purges += 1
     staged_bytes = sum(record.size for record in draft.records if record.staged)
     for number in range(len(draft.records)):
@@ -143,7 +143,8 @@ def _settle(storage: Storage, folder: str, manifest: Manifest) -> None:
 
 
 def _clear_up(storage: Storage, folder: str, strays: np.ndarray, manifest: Manifest) -> Manifest:
-    for url in files_of_purged_parts(storage, folder, manifest, strays):
+    marks = _Marks.of(storage, Table.of(storage, folder, manifest), strays)
+    for url in files_of_purged_parts(storage, folder, manifest, marks.keys):
         storage.delete_file(url)
     delete_staged_files(storage, folder, manifest)
     blank_old_tables(storage, folder, manifest)

@@ -6,7 +6,8 @@ only if no later commit can name it:
 - Tables and staged files bear the number of the version that they were written for. Once that
   version exists, it has either named them or never will.
 - A tar that is not listed yet is claimed with the number of purges that its writer has seen. After
-  another purge, that writer starts again under other names.
+  another purge, that writer starts again under other names. The parts of `precompute` are claimed
+  otherwise, since they are too costly to make again: see `takedown/unlisted_parts.py`.
 - A work file is never named by a commit. A writer that misses one fails.
 """
 
