@@ -11,6 +11,7 @@ import pyarrow as pa
 from shard_tools.build.presets import KEY_NAMES
 from shard_tools.cli.console import counted
 from shard_tools.edit.changing import change
+from shard_tools.edit.copied_columns import check_not_a_copy
 from shard_tools.edit.find_samples import Matches, check_same_samples, find_samples, proof_columns
 from shard_tools.inspect.prompts import StoredPrompts
 from shard_tools.inspect.usual_fields import shape_fields
@@ -84,7 +85,9 @@ def annotate(
         shards = [shard for shard in whole.shards if shard.snapshot is snapshot]
         if snapshot.folder:
             is_all = len(shards) == len(snapshot.manifest.shards)
-            edit = partial(_edit_draft, job, None if is_all else [one.number for one in shards])
+            edit = partial(
+                _edit_draft, storage, job, None if is_all else [one.number for one in shards]
+            )
             result, version = change(storage, snapshot.folder, "annotate", edit)
             result.version = version
         else:
@@ -108,12 +111,15 @@ def _open(storage: Storage, data: PathOrUrl | Sequence[PathOrUrl]) -> Table:
     return open_set(storage, data)
 
 
-def _edit_draft(job: "_Annotation", numbers: list[int] | None, draft: Draft) -> AnnotateResult:
+def _edit_draft(
+    storage: Storage, job: "_Annotation", numbers: list[int] | None, draft: Draft
+) -> AnnotateResult:
     """Only these shards, or all."""
     table = draft.base if numbers is None else Table([draft.base.shards[n] for n in numbers])
     result, edits = job.plan(table)
     places = draft.base.places(numbers)
     for edit in edits:
+        check_not_a_copy(storage, draft, places[edit.places], edit.name, edit.values)
         draft.set_columns(places[edit.places], {edit.name: edit.values})
     draft.follows_split_rule = False
     return result

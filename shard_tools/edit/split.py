@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from shard_tools.edit.changing import change, set_folder
+from shard_tools.edit.copied_columns import check_not_a_copy
 from wdsloader import DataError, Field
 from wdsloader.checks import check_positive
 from wdsloader.dataset.format.columns import LIVE
@@ -71,6 +73,8 @@ def _split(storage: Storage, given: dict[str, Any], draft: Draft) -> SplitResult
     draft.follows_split_rule = False
     sides, is_out = apply_rule(storage, draft, rule, regroup=True)
     is_live = table.status(storage, table.places()) == LIVE
+    live_sides = pa.array(sides[is_live], pa.string())
+    check_not_a_copy(storage, draft, np.flatnonzero(is_live), SPLIT, live_sides)
     held_out, val = int((is_live & is_out).sum()), int((is_live & (sides == "val")).sum())
     result = SplitResult(table.live, table.live - held_out, val, held_out - val)
     if not result.train:

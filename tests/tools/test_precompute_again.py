@@ -385,3 +385,23 @@ def test_results_of_two_copies_that_have_grown_apart_are_not_joined(data, out, t
     encoded(copy, text := tmp_path / "text", text_encoder, fields=TEXT)
     with pytest.raises(wl.DataError, match="1 changed"):
         wl.Loader(wl.Shards(out, join=[text]), fields=PICTURES | {"emb": "t5"}, batch_size=1)
+
+
+def test_a_copied_column_is_changed_only_where_precompute_wont_undo_it(data, out):
+    shard_tools.split(data, fraction=0.3)
+    encoded(data, out)
+    with pytest.raises(wl.DataError, match="'score' is a copy"):
+        shard_tools.annotate(out, [{"key": "01", "score": 99}])
+    with pytest.raises(wl.DataError, match="'split' is a copy"):
+        shard_tools.split(out, fraction=0.7)
+    shard_tools.annotate(out, [{"key": "01", "score": 1, "own": 7}])  # Its score stays the same.
+
+    mended = list(rows(range(12)))
+    mended[1]["tgt"] = mended[2]["tgt"]
+    shard_tools.build(mended, data, overwrite=True, workers=1)
+    assert encoded(data, out) == ["01"]
+    assert list(by_key(wl.Shards(out, where=[("own", "==", 7)]))) == ["01"]
+
+    shutil.rmtree(data)
+    shard_tools.annotate(out, [{"key": "01", "score": 99}])
+    assert list(by_key(wl.Shards(out, where=[("score", "==", 99)]))) == ["01"]

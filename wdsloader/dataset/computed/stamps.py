@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from wdsloader.dataset.format.column_types import values_differ
 from wdsloader.dataset.format.columns import KEY_HASH, LIVE, is_taken_down
 from wdsloader.dataset.format.hashes import name_hash
 from wdsloader.dataset.format.member_records import split_variant
@@ -184,16 +185,5 @@ def differing(
     results: Table, places: np.ndarray, inputs: Inputs, originals: np.ndarray, name: str
 ) -> np.ndarray:
     """Where the results' copy of a column is not what the origin has."""
-    import pyarrow.compute as pc  # slow to import
-
     copy = column_or_nulls(inputs.storage, results, places, name)
-    original = inputs.column(originals, name)
-    if copy.equals(original):
-        return np.zeros(len(places), bool)
-    try:
-        both_nan = pc.and_(pc.not_equal(copy, copy), pc.not_equal(original, original))
-        is_equal = np.asarray(pc.or_(pc.equal(copy, original), both_nan).fill_null(False))
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # lists, or types that have changed
-        pairs = zip(copy.to_pylist(), original.to_pylist(), strict=True)
-        return np.array([one != other for one, other in pairs], bool)
-    return ~(is_equal | (np.asarray(copy.is_null()) & np.asarray(original.is_null())))
+    return values_differ(copy, inputs.column(originals, name))

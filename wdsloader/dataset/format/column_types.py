@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import pyarrow as pa
 
 from wdsloader.errors import DataError
@@ -34,3 +35,19 @@ def common_type(name: str, types: Iterable[pa.DataType]) -> pa.DataType:
 def told_type(part: pa.Array | pa.ChunkedArray) -> pa.DataType:
     """A part's type, for `common_type`."""
     return part.type if part.null_count < len(part) else pa.null()
+
+
+def values_differ(one: pa.ChunkedArray, other: pa.ChunkedArray) -> np.ndarray:
+    """Row by row, whatever their types. Null is the same as null, and NaN as NaN."""
+    import pyarrow.compute as pc  # slow to import
+
+    if one.equals(other):
+        return np.zeros(len(one), bool)
+    try:
+        both_nan = pc.and_(pc.not_equal(one, one), pc.not_equal(other, other))
+        is_equal = np.asarray(pc.or_(pc.equal(one, other), both_nan).fill_null(False))
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # lists, or types that have changed
+        pairs = zip(one.to_pylist(), other.to_pylist(), strict=True)
+        return np.array([ours != theirs for ours, theirs in pairs], bool)
+    both_null = np.asarray(one.is_null()) & np.asarray(other.is_null())
+    return ~(is_equal | both_null)
