@@ -9,6 +9,7 @@ import shard_tools
 import wdsloader as wl
 from tests.paths import ROOT
 from tests.tools.encoders import pooled, text_encoder, text_of
+from tests.tools.racing import files_holding
 
 FROZEN = ROOT / "tests/data/formats/v2/derived"
 RECIPE = {"fields": {"target": "tgt"}, "frames": wl.Frames(5), "dtype": "uint8"}
@@ -81,3 +82,24 @@ def test_embeddings_of_an_unknown_caption_are_computed_again(rebuilt):
     assert shard_tools.precompute(rebuilt / "lists", text, text_encoder, fields=prompt).encoded == 2
     for batch in wl.Loader(text, fields=prompt | {"emb": "t5"}, batch_size=1):
         assert [text_of(batch["emb"])] == batch["prompt"]
+
+
+@pytest.mark.slow
+def test_a_purge_reaches_old_results_beside_the_set_and_tells_of_others(rebuilt, tmp_path):
+    def keys(folder):
+        return sorted(one["key"] for one in wl.read(folder, fields={"prompt": "txt"}))
+
+    data, elsewhere = rebuilt / "shards", (rebuilt / "text").rename(tmp_path / "text")
+    copy = shutil.copytree(data, rebuilt / "copy")
+    assert shard_tools.remove(copy, ["000000001"], purge=True).computed == []
+
+    result = shard_tools.remove(data, ["000000005"], purge=True)
+    assert result.computed == [str(rebuilt / "latents")]
+    assert keys(rebuilt / "latents") == keys(data)
+    assert files_holding(rebuilt / "latents", "000000005") == []
+
+    assert "Call `precompute` once" in result.notes[0]
+    assert "000000005" in keys(elsewhere)
+    shard_tools.precompute(data, elsewhere, text_encoder, fields={"prompt": "column:caption;txt"})
+    assert keys(elsewhere) == keys(data)
+    assert files_holding(elsewhere, "000000005") == []

@@ -23,6 +23,7 @@ from wdsloader.dataset.takedown import purge as purging
 from wdsloader.dataset.takedown.computed_sets import forget_computed, pass_on
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_newest
+from wdsloader.legacy.unregistered import UNKNOWN_RESULTS, may_have_unknown_results
 from wdsloader.storage import Storage, redact
 
 _EXAMPLES = 5
@@ -99,6 +100,8 @@ def remove(
     result.samples, result.version = after.samples, after.number
     result.purged = sum(s.purged for s in after.shards) - sum(s.purged for s in before.shards)
     result.computed = [redact(one.folder) for one in followed]
+    if may_have_unknown_results(after):
+        result.notes.append(UNKNOWN_RESULTS)
     return result
 
 

@@ -71,6 +71,8 @@ def command(
         warn(f"no sample matches {counted(len(unmatched), 'name')} of the list: {', '.join(shown)}")
     if as_json:
         return print_json(result)
+    for note in result.notes:
+        warn(note)
     say(f"Removed {counted(result.removed, 'sample')}.")
     if result.already_removed:
         say(f"{result.already_removed:,} had been removed before.")

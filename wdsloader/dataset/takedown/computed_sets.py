@@ -24,6 +24,7 @@ from wdsloader.dataset.versions.commit import commit
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_newest
 from wdsloader.errors import DataError
+from wdsloader.legacy.unregistered import unregistered_results
 from wdsloader.storage import Storage, join, redact
 from wdsloader.storage.urls import origin as server_of
 from wdsloader.storage.urls import scheme
@@ -50,11 +51,15 @@ class Followed(NamedTuple):
 
 def register_computed(storage: Storage, origin: str, folder: str, source: str) -> None:
     """`source` is that of the manifest in `folder`. A read-only origin is left alone."""
+    storage.create_file(join(folder, _BEGUN), b"precompute\n")
+    _note_in_origin(storage, origin, folder, source)
+
+
+def _note_in_origin(storage: Storage, origin: str, folder: str, source: str) -> None:
     places = list(dict.fromkeys([relative(origin, folder), redact(folder)]))
     name = hashlib.sha256(os.fsencode(places[0])).hexdigest()[:16]
     url = join(origin, f"{COMPUTED}/{name}.json")
     data = json.dumps({"places": places, "source": source}).encode()
-    storage.create_file(join(folder, _BEGUN), b"precompute\n")
     with suppress(DataError):
         if storage.read_file(url, 2**16) != data:
             storage.write_file(url, data)
@@ -92,6 +97,8 @@ def pass_on(storage: Storage, origin: str, *, erase: bool) -> list[Followed]:
 
 
 def _pass_on(storage: Storage, origin: str, erase: bool, seen: set[str]) -> Iterator[Followed]:
+    for unregistered, manifest in unregistered_results(storage, origin):
+        _note_in_origin(storage, origin, unregistered, manifest.source)
     for registered in registered_sets(storage, origin):
         try:
             folder = _find(storage, origin, registered)
