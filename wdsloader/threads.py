@@ -1,4 +1,8 @@
-"""The thread pool for calls that block: reads from a mount, name look-ups, copies to the cache."""
+"""The one thread pool, and its two front ends.
+
+`ThreadPool` reads from mounts. `Executor` gives it to asyncio, and `BackgroundCalls` to a loop that
+hands work on, as when a clip's frames are scaled or results are written.
+"""
 
 import threading
 import time
@@ -143,6 +147,49 @@ class ThreadPool:
         self.finished += 1
         task.outcome.append(outcome)
         task.unfinished.release()
+
+
+class BackgroundCalls:
+    """Makes calls on `width` threads, while the caller goes on to prepare the next ones.
+
+    `start` holds the caller back while over `most_pending` have not ended. It raises a call's
+    failure, and so does the end of the `with` block, which no call outlasts.
+    """
+
+    def __init__(self, name: str, width: int, most_pending: int) -> None:
+        self._pool = ThreadPool(name, width, _failure_of)
+        self._most_pending = most_pending
+        self._pending: deque[PoolTask[Any]] = deque()
+
+    def start(self, call: Callable[..., object], *args: Any) -> None:
+        task = PoolTask(partial(call, *args))
+        task.is_one_of_many = True
+        self._pending.append(task)
+        self._pool.submit([task])
+        if len(self._pending) > self._most_pending and (failure := self._finish_oldest()):
+            raise failure
+
+    def _finish_oldest(self) -> BaseException | None:
+        with self._pending[0].unfinished:
+            return self._pending.popleft().outcome[0]
+
+    def __enter__(self) -> "BackgroundCalls":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        failures = [self._finish_oldest() for _ in range(len(self._pending))]
+        self._pool.close()
+        for failure in failures:
+            if failure and error_type is None:
+                raise failure
+
+
+def _failure_of(task: PoolTask[Any]) -> BaseException | None:
+    try:
+        task.function()
+    except BaseException as error:
+        return error
+    return None
 
 
 class Executor(ThreadPoolExecutor):

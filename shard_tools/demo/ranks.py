@@ -12,6 +12,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from shard_tools.workers.engine import end_with_parent
+
 RANKS = 2
 
 
@@ -71,7 +73,7 @@ class RankProcesses:
 
 def _rank_main(pipe: Connection, rank: int, meeting: str, folder: Path, steps: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends us.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Gloo greets on stdout.
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
@@ -86,9 +88,3 @@ def _rank_main(pipe: Connection, rank: int, meeting: str, folder: Path, steps: i
             pipe.send({"error": f"{type(error).__name__}: {error}"})
     # Until the parent ends us: leaving now could make the other rank fail, or fail first.
     threading.Event().wait()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

@@ -1,10 +1,8 @@
 """Calls the encoder on the loader's own batches, and gathers each sample's variants."""
 
-import collections
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -20,6 +18,7 @@ from wdsloader.dataset.computed.provenance import GEOMETRY_KEYS
 from wdsloader.errors import Skip
 from wdsloader.fields.table import BatchTable
 from wdsloader.geometry.draws import mix
+from wdsloader.threads import BackgroundCalls
 
 EncoderFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -96,18 +95,13 @@ def encode_chunks(
                 keep(rows.chunk, position)
 
     tables = (one for places in chunks for one in _batches_of(origin, Chunk(origin, places)))
-    unwritten: collections.deque[Future[None]] = collections.deque()
     with (
-        ThreadPoolExecutor(1, "wdsloader-write") as pool,
+        BackgroundCalls("wdsloader-write", 1, _BATCHES_UNWRITTEN) as writing,
         closing(encode_batches(origin, fn, tables)) as batches,
     ):
         for rows, outcomes in batches:
-            unwritten.append(pool.submit(gather, rows, outcomes))
-            if len(unwritten) > _BATCHES_UNWRITTEN:
-                unwritten.popleft().result()
+            writing.start(gather, rows, outcomes)
             yield len(outcomes)
-        for future in unwritten:
-            future.result()
 
 
 def _batches_of(origin: Origin, chunk: Chunk) -> Iterator[tuple[BatchTable, ChunkRows]]:

@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple, Self, TypeVar
 
 from wdsloader.checks import check_int
+from wdsloader.integrations.cores import own_cores
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,10 +45,6 @@ class Part(NamedTuple):
         return range(self.number, count, self.of)
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Engine:
     """A context in which `map` runs. Workers start when there first are two tasks."""
 
@@ -71,7 +68,7 @@ class Engine:
         tasks = iter(tasks)
         first = list(itertools.islice(tasks, 2))
         tasks = itertools.chain(first, tasks)
-        if self._name == "local" and (len(first) < 2 or (self._workers or usable_cores()) == 1):
+        if self._name == "local" and (len(first) < 2 or (self._workers or len(own_cores())) == 1):
             yield from map(function, tasks)
             return
         submit = self._submit = self._submit or self._start()
@@ -94,24 +91,28 @@ class Engine:
         if self._name == "ray":
             from shard_tools.workers.ray_engine import RayPool
 
-            cluster = self._exits.enter_context(RayPool(usable_cores()))
+            cluster = self._exits.enter_context(RayPool(len(own_cores())))
             self._workers = self._workers or cluster.cores * _QUEUED_PER_WORKER
             return cluster.submit
-        self._workers = self._workers or usable_cores()
+        self._workers = self._workers or len(own_cores())
         # A fork starts at once, and needs no `if __name__ == "__main__"` in the caller's script.
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        pool = ProcessPoolExecutor(self._workers, context, initializer=_follow_parent)
+        pool = ProcessPoolExecutor(self._workers, context, initializer=_start_worker)
         self._exits.callback(pool.shutdown, cancel_futures=True)
         return pool.submit
 
 
-def _follow_parent() -> None:
-    """End at once on Ctrl-C or when the parent is killed, so that no orphan goes on writing."""
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C ends it at once
+    end_with_parent()
+
+
+def end_with_parent() -> None:
+    """End this process as soon as its parent is killed, so that no orphan goes on."""
 
     def wait() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=wait, daemon=True).start()

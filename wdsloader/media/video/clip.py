@@ -1,10 +1,8 @@
 """Clips: video files and animated images, to upright RGB frames."""
 
-import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self
 
@@ -22,6 +20,7 @@ from wdsloader.media.video.container_track import ContainerTrack
 from wdsloader.media.video.conversion import FrameConverter
 from wdsloader.media.video.decoding import FrameDecoder
 from wdsloader.media.video.track import Track
+from wdsloader.threads import BackgroundCalls
 
 MAX_CLIP_BYTES = 16 * 2**30  # of all frames at full size
 _MASK_FRAMES_SEEN = 16
@@ -191,12 +190,9 @@ class Video:
                 count += len(group)
                 group.clear()  # so that the decoder reuses these frames' memory
             return count
-        pending: collections.deque[Future[None]] = collections.deque()
-        with ThreadPoolExecutor(self._threads, "wdsloader-scale") as pool:
-            for count, frame in enumerate(frames, 1):
-                pending.append(pool.submit(use, [(count - 1, frame)]))
-                if len(pending) > self._threads:  # bounds the frames held
-                    pending.popleft().result()
-            for future in pending:
-                future.result()
+        # The limit on pending calls bounds the frames held.
+        with BackgroundCalls("wdsloader-scale", self._threads, self._threads) as calls:
+            for frame in frames:
+                calls.start(use, [(count, frame)])
+                count += 1
         return count
