@@ -1,8 +1,6 @@
 """Turns the paths, patterns and URLs that a user gave into lists of tars."""
 
 import glob
-import importlib
-import os
 import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +13,7 @@ from wdsloader.dataset.format.manifest import (
     read_manifest,
 )
 from wdsloader.dataset.format.tab_manifest import read_tab_manifest
+from wdsloader.dataset.resolve.build_advice import how_to_build
 from wdsloader.dataset.resolve.patterns import expand_braces, expand_glob
 from wdsloader.dataset.shards import (
     TAR_ENDINGS,
@@ -96,28 +95,15 @@ def _locate_one(storage: Storage, url: str) -> Located:
     if name.endswith(_TAB_ENDINGS):
         return _from_tab_manifest(storage, url)
     if name.endswith(_TABLE_ENDINGS):
-        raise DataError(f"{label}: it is no shard. {_how_to_build(url)}")
+        raise DataError(f"{label}: it is no shard. {how_to_build(url)}")
     if name.rpartition(".")[2] in PICTURE_EXTENSIONS:
-        raise DataError(f"{label}: it is no shard. {_how_to_build(parent(url))}")
+        raise DataError(f"{label}: it is no shard. {how_to_build(parent(url))}")
     if is_remote(url) and not name.endswith(TAR_ENDINGS):
         if manifest := read_newest(storage, url):
             return _from_manifest(label, url, manifest)
         if storage.is_folder(url):
             return _from_folder(storage, url)
     return Located(label, folder_name(url), [url])
-
-
-def _how_to_build(url: str) -> str:
-    source = redact(url).rstrip("/")
-    stem = file_name(source).partition(".")[0] or "data"
-    out = f"{stem}-shards"
-    if not is_remote(url):  # Beside the input, and never inside a folder that is being read.
-        out = os.path.join(os.path.dirname(source), out)
-        # The one call into the tools, on this error only: they know which options the files need.
-        if advice := importlib.import_module("shard_tools.build.builder").advice_on(source, out):
-            return f"Pack it into shards, and load {out}. First, {advice}"
-    command = shlex.join(["wdsloader", "build", source, out])
-    return f"To pack loose files or a table into shards, run `{command}`, and load {out}."
 
 
 def _from_json(storage: Storage, url: str) -> Located:
@@ -127,7 +113,7 @@ def _from_json(storage: Storage, url: str) -> Located:
         else:
             manifest = read_manifest(storage, url)
     except ForeignManifest as error:
-        raise ForeignManifest(f"{error} {_how_to_build(url)}") from None
+        raise ForeignManifest(f"{error} {how_to_build(url)}") from None
     if manifest is None:
         raise DataError(f"{redact(url)}: the manifest does not exist")
     return _from_manifest(redact(url), parent(url), manifest)
@@ -139,7 +125,7 @@ def _from_tab_manifest(storage: Storage, url: str) -> Located:
     except DataError as error:
         if not storage.stat(url):
             raise
-        raise DataError(f"{error}. {_how_to_build(url)}") from None
+        raise DataError(f"{error}. {how_to_build(url)}") from None
     shards = [join(parent(url), shard) for row in rows for shard in row.shard_names()]
     stated = sum(row.samples for row in rows)
     return Located(redact(url), file_name(url).rpartition(".")[0], shards, stated_samples=stated)
@@ -186,7 +172,7 @@ def _no_shards(storage: Storage, folder: str) -> DataError:
     if storage.glob(join(root, "*/*.tar")):
         advice = f"For those in its subfolders, give the pattern {label}/*/*.tar"
     else:
-        advice = _how_to_build(folder)
+        advice = how_to_build(folder)
     return DataError(f"{label}: the folder holds no .tar shard. {advice}")
 
 
