@@ -46,8 +46,7 @@ def imports(module):
             names = (f"{node.module}.{alias.name}" for alias in node.names)
             yield from (name if name in MODULES else node.module for name in names)
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
-            if (name := getattr(node.args[0], "value", None)) in MODULES:
-                yield name
+            yield from MODULES.keys() & {ast.unparse(node.args[0]).strip("'")}
 
 
 def test_imports_point_one_way():

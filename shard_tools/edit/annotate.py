@@ -31,7 +31,7 @@ from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.select.where import SHAPE_COLUMNS
 from wdsloader.dataset.shards import PathOrUrl
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.commit import upgraded
+from wdsloader.dataset.versions.commit import version_to_change
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_newest
 from wdsloader.storage import Storage, parent, redact
@@ -104,10 +104,10 @@ def annotate(
 def _open(storage: Storage, data: PathOrUrl | Sequence[PathOrUrl]) -> Table:
     located = locate(storage, data)
     if located.manifest:
-        return Table.of(storage, located.folder, upgraded(storage, located.folder))
+        return Table.of(storage, located.folder, version_to_change(storage, located.folder))
     for folder in {parent(url) for url in located.shards}:
         if read_newest(storage, folder):
-            upgraded(storage, folder)
+            version_to_change(storage, folder)
     return open_set(storage, data)
 
 

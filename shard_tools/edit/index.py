@@ -27,12 +27,13 @@ from wdsloader.dataset.format.scan import scan_shard, stat_shard
 from wdsloader.dataset.resolve.paths import locate
 from wdsloader.dataset.shards import PathOrUrl, absolute, is_tar_name
 from wdsloader.dataset.versions.claims import unclaimed
-from wdsloader.dataset.versions.commit import commit, upgraded
+from wdsloader.dataset.versions.commit import commit, version_to_change
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_later
 from wdsloader.fields.field import FieldsOption, Layout, parse_fields
 from wdsloader.fields.member_matching import describe_suffixes
 from wdsloader.legacy.indexes import is_old_digest, old_digest
+from wdsloader.legacy.upgrading import upgrade
 from wdsloader.storage import Storage, file_name, is_remote, join, parent, redact
 
 _FAULTS_KEPT = 1_000
@@ -101,8 +102,8 @@ def index(
             f"{redact(root)}: not a folder. Give the folder that holds the tars, or a pattern of "
             "tars and --out."
         )
-    # Before any index changes, so that jobs and states on format 1 keep their version.
-    before = upgraded(storage, home, mend=True)
+    # Before any index changes, so that an old set is upgraded as its jobs and states know it.
+    before = version_to_change(storage, home, mend=True)
     detached = home.rstrip("/") != root.rstrip("/")
     if before.number and before.detached != detached:
         cause = "the indexes of tars that lie elsewhere" if before.detached else "a set of its own"
@@ -145,7 +146,7 @@ def index(
         found = dict(zip(paths, indexed, strict=True))
 
         def change(draft: Draft) -> None:
-            draft.upgrade()
+            upgrade(draft)
             draft.manifest.detached = detached
             follower = TarFollower(storage, home, draft, found, listed - set(paths), force)
             follower.follow()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from wdsloader.dataset.format.columns import LOCATION
 from wdsloader.dataset.format.find_index import find_indexes, index_url, shard_has_changed
-from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.format.index import FORMAT, ShardIndex
 from wdsloader.dataset.format.manifest import Manifest, ShardRecord
 from wdsloader.dataset.format.member_records import MemberRecords
 from wdsloader.dataset.format.shapes import extents_of, pack_block, unpack_blocks
@@ -14,6 +14,7 @@ from wdsloader.dataset.format.table_files import read_ranges
 from wdsloader.dataset.versions.history import newest_after, version_url
 from wdsloader.errors import DataError
 from wdsloader.legacy.manifests import has_version_file
+from wdsloader.legacy.reordered import ReorderedShards
 from wdsloader.legacy.tables import with_tables
 from wdsloader.storage import ByteRange, Storage, is_remote, join, redact
 
@@ -55,7 +56,7 @@ class Snapshot:
             urls = [
                 named.get(one.path, url) for one, url in zip(manifest.shards, urls, strict=True)
             ]
-        if manifest.format < Manifest.format:
+        if manifest.format < FORMAT:
             manifest = with_tables(storage, folder, manifest, urls)
         return cls(folder, manifest, urls, root or folder)
 
@@ -91,17 +92,18 @@ class Snapshot:
         return {(record.path, record.present_digest, record.staged) for record in present}
 
     def counterpart(self, shard: "Shard") -> "Shard | None":
-        """The shard of another version of this set, in this one."""
+        """The shard of another version of this set, in this one. It has the same number."""
         records, number = self.manifest.shards, shard.number
-        if number >= len(records) or records[number].digest != shard.record.digest:
-            number = self._numbers.get(shard.record.digest, -1)  # Format 2 kept no order.
-        if number < 0 or records[number].samples != shard.record.samples:
-            return None
+        if number >= len(records) or records[number].identity != shard.record.identity:
+            found = self._reordered.find(shard.record)
+            if found is None:
+                return None
+            number = found
         return Shard(self, number, records[number], self.urls[number])
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {record.digest: n for n, record in enumerate(self.manifest.shards) if record.samples}
+    def _reordered(self) -> ReorderedShards:
+        return ReorderedShards(self.manifest.shards)
 
     def file(self, number: int) -> str:
         """Where a tar's bytes are now."""

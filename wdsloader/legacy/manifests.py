@@ -34,6 +34,11 @@ def has_version_file(format: int) -> bool:
     return format > 1
 
 
+def is_old_claim(owner: str) -> bool:
+    """Those of format 2 hold a name, and are older than any purge that is counted."""
+    return not owner.isdecimal()
+
+
 def is_old_shapes_file(path: str) -> bool:
     """Formats 1 and 2 keep them beside the tars."""
     return bool(re.fullmatch(r"shapes-[0-9a-f]{12,}\.bin", path))

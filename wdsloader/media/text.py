@@ -76,6 +76,6 @@ def _unpacked(data: Data) -> Data:
 
 
 def _not_utf8(reason: str, suffix: str) -> SampleFault:
-    if type_of(suffix) not in _TEXT_EXTENSIONS:  # format 1 indexed all unknown types as text
+    if type_of(suffix) not in _TEXT_EXTENSIONS:  # An old index may call any member text.
         reason += "; if it is no text, run `wdsloader index` on its folder"
     return SampleFault(f"is not UTF-8: {reason}")

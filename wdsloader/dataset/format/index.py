@@ -20,6 +20,7 @@ from wdsloader.dataset.format.parquet import (
 from wdsloader.dataset.format.tar import BLOCK
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Layout, Slot
+from wdsloader.legacy.array_axes import first_axes_as_recorded
 from wdsloader.legacy.indexes import convert_index, is_old_digest, old_digest
 from wdsloader.limits import MAX_UNPACKED_INDEX
 from wdsloader.media.members import Member
@@ -305,15 +306,13 @@ class ShardIndex:
         An encoder's batch axis doesn't count: (1, L, D) is delivered as (L, D), and ids as (L,).
         """
         starts, axes = self.axes
-        ndim, axes = np.diff(starts), np.append(axes, [0, 0])
-        first, second = axes[starts[:-1]], axes[starts[:-1] + 1]
+        ndim = np.diff(starts)
+        axes = np.append(axes, [0, 0])
+        first = np.where(ndim > 0, axes[starts[:-1]], 0)
         are_ids = (ndim == 2) & (self.numbers["dtype"] >= DTYPES.index("int64"))
-        has_batch_axis = (first == 1) & ((ndim == 3) | are_ids) & (self.format == FORMAT)
-        lengths = np.where(has_batch_axis, second, first) * (ndim > 0)
-        shapes = self._field("shape")
-        if shapes.null_count:
-            lengths[np.asarray(shapes.is_null())] = -1
-        return lengths
+        has_batch_axis = (first == 1) & ((ndim == 3) | are_ids)
+        lengths = np.where(has_batch_axis, axes[starts[:-1] + 1], first)
+        return first_axes_as_recorded(self.format, self._field("shape"), first, lengths)
 
 
 def member_faults(index: ShardIndex) -> Iterator[tuple[str, str, str]]:

@@ -52,6 +52,11 @@ class ShardRecord(NamedTuple):
     retired: bool = False  # The tar is gone, and no row lies in it.
 
     @property
+    def identity(self) -> tuple[str, int]:
+        """What is the same in every version."""
+        return self.digest, self.samples
+
+    @property
     def live(self) -> int:
         return self.samples - self.removed - self.dropped
 

@@ -1,10 +1,14 @@
-"""A tool claims the name of a tar before it writes one, with a file that names the owner."""
+"""A tool claims the name of a tar before it writes one, with a file that names the owner.
+
+The owner is one of the two below, or else the count of purges that the writer has seen.
+"""
 
 import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 
 from wdsloader.dataset.format.own_folder import CLAIMS
+from wdsloader.legacy.manifests import is_old_claim
 from wdsloader.storage import Refused, Storage, join
 
 PART_OWNER = "precompute"  # of the claim on a part
@@ -36,6 +40,13 @@ def unclaimed(storage: Storage, folder: str, paths: list[str]) -> list[str]:
             path for path, owner in read_claims(storage, folder, paths).items() if owner is None
         ]
     return paths
+
+
+def is_void(owner: str, purges: int) -> bool:
+    """Whether a purge has begun since this claim, so that its tar will never be listed."""
+    if owner in (RETIRED, PART_OWNER):
+        return False
+    return is_old_claim(owner) or int(owner) < purges
 
 
 def release_claims(storage: Storage, folder: str, paths: Iterable[str]) -> None:

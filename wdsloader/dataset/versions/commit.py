@@ -3,11 +3,9 @@
 import random
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from wdsloader.dataset.format.index import NewerFormat
 from wdsloader.dataset.format.manifest import (
     MANIFEST_NAME,
     DamagedManifest,
@@ -21,6 +19,8 @@ from wdsloader.dataset.versions.garbage import delete_staged_files, delete_unuse
 from wdsloader.dataset.versions.history import create_version, newest_after, publish
 from wdsloader.dataset.versions.split_rule import with_rule_applied
 from wdsloader.errors import DataError
+from wdsloader.legacy.manifests import has_version_file
+from wdsloader.legacy.upgrading import create_first_version
 from wdsloader.storage import FileChanged, Storage, join, redact
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def until_undisturbed(storage: Storage, folder: str, step: Callable[[Manifest], 
     """
     unexplained = 0
     for attempt in range(_ATTEMPTS):
-        base = upgraded(storage, folder)
+        base = version_to_change(storage, folder)
         if base.number:
             storage.check_changeable(join(folder, OWN_FOLDER))
         try:
@@ -89,14 +89,28 @@ def _try_commit(
     return manifest
 
 
-def upgraded(storage: Storage, folder: str, *, mend: bool = False) -> Manifest:
-    """The newest version, or an empty manifest. A set that has no versions yet gets its first.
+def version_to_change(storage: Storage, folder: str, *, mend: bool = False) -> Manifest:
+    """The newest version, of which `manifest.json` is then a copy. Empty if there is no set yet.
 
-    `mend` drops a `manifest.json` that is damaged, or that has no versions and is stale.
+    `mend` drops a `manifest.json` that is of no use, for `index` to write a new one.
     """
+    stated = _read_stated(storage, folder, mend)
+    known = Manifest()
+    if stated and has_version_file(stated.format):
+        known = stated
+    newest = newest_after(storage, folder, known)
+    if newest is not known:
+        publish(storage, folder, newest)
+    elif stated and stated is not known:
+        create_first_version(storage, folder, stated, mend=mend)
+        return version_to_change(storage, folder)
+    return newest
+
+
+def _read_stated(storage: Storage, folder: str, mend: bool) -> Manifest | None:
     url = join(folder, MANIFEST_NAME)
     try:
-        stated = read_manifest(storage, url)
+        return read_manifest(storage, url)
     except ForeignManifest:
         raise DataError(
             f"{redact(url)}: another program wrote this file. Rename it, and index again."
@@ -105,21 +119,4 @@ def upgraded(storage: Storage, folder: str, *, mend: bool = False) -> Manifest:
         if not mend:
             raise
         storage.delete_file(url)
-        stated = None
-    known = stated if stated and stated.format > 1 else Manifest()
-    newest = newest_after(storage, folder, known)
-    if newest is not known:
-        publish(storage, folder, newest)
-    elif stated and stated.format == 1:
-        try:
-            draft = Draft(storage, folder, stated)
-        except DataError as error:
-            if isinstance(error, NewerFormat) or not mend:
-                raise
-            storage.delete_file(url)
-            return Manifest()
-        draft.upgrade()
-        if manifest := draft.finish():  # It stays version 1, so jobs and states notice nothing.
-            create_version(storage, folder, replace(manifest, note="upgrade"))
-        return upgraded(storage, folder)
-    return newest
+        return None

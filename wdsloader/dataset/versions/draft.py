@@ -292,9 +292,8 @@ class Draft:
                 dropped=counts[DROPPED],
             )
 
-    def upgrade(self) -> None:
-        """Give a set of an earlier format all the tables of this one."""
-        self.wants_version = self.wants_version or self.base.manifest.format < FORMAT
+    def add_key_hashes(self) -> None:
+        """To the tables that lack them."""
         for segment in range(len(self.base.manifest.segments)):
             self._tables.add_key_hashes(segment)
 
@@ -316,7 +315,7 @@ class Draft:
         manifest = self.manifest
         for name in sorted(self._tables.written_columns):
             holders = [segment for segment in manifest.segments if name in segment.columns]
-            # One segment stands for each type. Format 2 did not record them.
+            # One segment stands for each type, and one whose type is not recorded for itself.
             by_type = {one.columns[name].type or one.columns[name].path: one for one in holders}
             if len(by_type.keys() - {"null"}) > 1:
                 columns = (

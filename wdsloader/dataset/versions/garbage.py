@@ -27,7 +27,7 @@ from wdsloader.dataset.format.own_folder import (
     TABLES,
     VERSIONS,
 )
-from wdsloader.dataset.versions.claims import PART_OWNER, RETIRED, read_claims
+from wdsloader.dataset.versions.claims import is_void, read_claims
 from wdsloader.dataset.versions.history import kept_versions
 from wdsloader.legacy.manifests import OLD_COLUMNS, is_old_shapes_file
 from wdsloader.storage import Storage, is_remote, join
@@ -98,15 +98,10 @@ def _dead_tars(
         elif name in retired:
             is_dead = True
         else:
-            is_dead = owner not in (RETIRED, PART_OWNER) and _purges_seen(owner) < newest.purges
+            is_dead = is_void(owner, newest.purges)
         if is_dead:
             dead.add(name)
     return dead
-
-
-def _purges_seen(owner: str) -> int:
-    """Claims of format 2 hold a name, and are older than any purge that is counted."""
-    return int(owner) if owner.isdecimal() else -1
 
 
 def delete_staged_files(storage: Storage, folder: str, newest: Manifest) -> None:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from wdsloader.dataset.format.index import FORMAT
 from wdsloader.dataset.format.manifest import MANIFEST_NAME, Manifest, parse_manifest, read_manifest
 from wdsloader.dataset.format.own_folder import VERSIONS
 from wdsloader.errors import DataError
@@ -86,8 +87,9 @@ def read_version_file(storage: Storage, folder: str, number: int) -> bytes | Non
 def publish(storage: Storage, folder: str, manifest: Manifest) -> None:
     """Make `manifest.json` the newest version, also if another tool has just made a later one."""
     while True:
-        data = manifest.to_bytes()
-        if manifest.format < Manifest.format:  # Its tables would be misread under today's number.
+        if manifest.format == FORMAT:
+            data = manifest.to_bytes()
+        else:  # `to_bytes` would misstate its format.
             data = read_version_file(storage, folder, manifest.number) or b""
         try:
             if holds_version(data):

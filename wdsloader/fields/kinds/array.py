@@ -30,6 +30,7 @@ from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import BatchTable, Form, Reading
 from wdsloader.fields.tensors import to_array, to_tensor
 from wdsloader.lazy import torch
+from wdsloader.legacy.array_axes import without_batch_axis
 from wdsloader.media.arrays import view_array
 
 _ATTENTION_MASK = re.compile("mask|attn|attention")
@@ -106,9 +107,7 @@ class Array(TensorKind):
 
     def planned_extents(self, name: str, stored: np.ndarray, samples: PlannedSamples) -> np.ndarray:
         field, extents = samples.reading.fields[name], np.ones((*stored.shape, 4), np.int64)
-        # An index of format 2 has the batch axis of (1, tokens, features) as the first.
-        has_batch_axis = (stored["first_axis"] == 1) & (stored["frames"] == 1)
-        tokens = np.where(has_batch_axis, stored["height"], stored["first_axis"])
+        tokens = without_batch_axis(stored)
         extents[..., 0] = tokens.clip(0 if field.optional else 1)
         if (dropped := samples.with_null(name)) is not None:
             null = torch.as_tensor(field.null)
@@ -122,7 +121,7 @@ class Array(TensorKind):
         forms, usual = table.members[name]["form"], table.readings[0].usual_features.get(name)
         for form in set(forms.ravel().tolist()):
             try:
-                if form and (form.shape or form.dtype):  # An index of format 1 has neither.
+                if form and (form.shape or form.dtype):  # Else its index doesn't describe it.
                     self._check_features(self.shape_of(form), usual)
             except SampleFault as fault:
                 for row in np.flatnonzero((forms == form).any(axis=1)).tolist():
