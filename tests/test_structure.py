@@ -29,7 +29,7 @@ LAYERS = [
     "read rows compat",
 ]
 # The one import against them, made only to word an error.
-UPWARDS = ("wdsloader.dataset.resolve.build_advice", "shard_tools.build.builder")
+UPWARDS = ("wdsloader.dataset.resolve.build_advice", "shard_tools.build.suggest")
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in ("wdsloader", "shard_tools")

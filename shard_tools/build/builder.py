@@ -2,28 +2,26 @@
 
 import hashlib
 import inspect
-import os
-import tempfile
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ParamSpec
 
-from shard_tools.build.inputs.jobs import Places
-from shard_tools.build.inputs.samples import Samples
-from shard_tools.build.options import BuildOptions, listed, paths_in
-from shard_tools.build.reading import notes_on, open_input, read_input
+from shard_tools.build.options import BuildOptions
+from shard_tools.build.reading import notes_on, read_input
 from shard_tools.build.signatures import unsigned
-from shard_tools.build.suggest import Advice, Call, Unclear, suggest
+from shard_tools.build.suggest import Advice, suggest
+from shard_tools.build.unclear import Unclear
 from shard_tools.build.write.out_folder import REJECTS_NAME, OutFolder
 from shard_tools.build.write.writing import SetWriter
-from shard_tools.cli.conditions import WhereOption
 from shard_tools.workers.engine import Engine
 from wdsloader import DataError
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.storage import Storage, redact
+
+_Arguments = ParamSpec("_Arguments")
 
 
 @dataclass
@@ -54,43 +52,20 @@ class BuildResult:
     dropped: int = 0
 
 
-def build(
-    input: PathOrUrl | Sequence[PathOrUrl] | Samples,
-    out: PathOrUrl,
-    *,
-    source: str | None = None,
-    target: str | None = None,
-    prompt: str | None = None,
-    key: str | None = None,
-    fields: Mapping[str, str] | None = None,
-    optional: Collection[str] = (),
-    root: PathOrUrl | None = None,
-    allow: Sequence[PathOrUrl] = (),
-    rename: Mapping[str, str] | None = None,
-    start: str | None = None,
-    end: str | None = None,
-    fps: float | None = None,
-    conversations: bool = False,
-    split: str | None = None,
-    decimal: str | None = None,
-    where: WhereOption = None,
-    name: str = "data",
-    varedit: bool = False,
-    shard_size: int | str | None = None,
-    shard_samples: int | None = None,
-    shuffle: bool = True,
-    seed: int = 0,
-    max_side: int | None = None,
-    decode: bool = False,
-    max_rejects: int | float | str | None = None,
-    append: bool = False,
-    overwrite: bool = False,
-    part: str | tuple[int, int] | None = None,
-    merge: bool = False,
-    workers: int | None = None,
-    engine: str = "local",
-    storage_options: Mapping[str, Any] | None = None,
-) -> BuildResult:
+def _takes_arguments_of(
+    options: Callable[_Arguments, BuildOptions],
+) -> Callable[[Callable[..., BuildResult]], Callable[_Arguments, BuildResult]]:
+    """For type checkers and `help`."""
+
+    def decorate(function: Any) -> Any:
+        function.__signature__ = inspect.signature(options).replace(return_annotation=BuildResult)
+        return function
+
+    return decorate
+
+
+@_takes_arguments_of(BuildOptions)
+def build(input: Any, out: PathOrUrl, **options: Any) -> BuildResult:
     """Write `input` as WebDataset shards in the folder `out`.
 
     `input` is a table, a folder, an archive, tars, a pattern, a Hugging Face `Dataset`, or an
@@ -98,83 +73,31 @@ def build(
     are left out and listed in `out/rejects.jsonl`. `DataError` is raised if there are too many of
     them, if `out` holds another set, or if the input leaves a doubt; it then has a command to copy.
     """
-    given = {option: value for option, value in locals().items() if option in _DEFAULTS}
+    asked = BuildOptions(input, out, **options)
     try:
-        return _build(input, out, BuildOptions(given))
+        return _build(asked)
     except Unclear as doubt:
-        raise Advice(_advice(input, out, given, doubt)) from None
+        raise Advice(suggest(asked, doubt)) from None
 
 
-_DEFAULTS = {
-    name: parameter.default
-    for name, parameter in inspect.signature(build).parameters.items()
-    if parameter.kind is parameter.KEYWORD_ONLY
-}
-
-
-def _advice(input: Any, out: PathOrUrl, given: Mapping[str, Any], doubt: Unclear) -> str:
-    changed = {name: value for name, value in given.items() if value != _DEFAULTS[name]}
-    for name in {"optional", "allow"} & changed.keys():
-        changed[name] = listed(changed[name])
-    named = paths_in(input)
-    inputs = None if named is None else [os.fspath(path) for path in named]
-    return suggest(Call(inputs, os.fspath(out), changed), doubt, _try_out)
-
-
-def _try_out(call: Call) -> None:
-    """Opens the input, and writes nothing but work files, in a folder of their own."""
-    options = BuildOptions(_DEFAULTS | dict(call.options))
-    if call.inputs is None:
-        return
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        Engine(workers=1) as pool,
-        Storage(options.given["storage_options"]) as storage,
-    ):
-        output = _TrialFolder(absolute(call.out), storage, scratch)
-        open_input(options.request(call.inputs), output, pool, trial=True)
-
-
-class _TrialFolder(OutFolder):
-    """Its `job` is the folder for its work files."""
-
-    @property
-    def work(self) -> str:
-        return self.job
-
-
-def advice_on(place: str, out: str) -> str | None:
-    """What `build` would say of this input, if it needs options. It is for the loader's error."""
-    call = Call([place], out, {})
-    try:
-        _try_out(call)
-    except Unclear as doubt:
-        return suggest(call, doubt, _try_out)
-    except (ValueError, OSError):  # `build` itself will name the cause.
-        pass
-    return None
-
-
-def _build(input: Any, out: PathOrUrl, asked: BuildOptions) -> BuildResult:
-    given, options, share, request = asked.given, asked.stored, asked.share, asked.request(input)
-    append, overwrite, part, merge = (given[n] for n in ("append", "overwrite", "part", "merge"))
-    run = repr((request.data, options)) if isinstance(request.data, Places) else uuid.uuid4().hex
+def _build(asked: BuildOptions) -> BuildResult:
+    options, append, overwrite, merge = asked.stored, asked.append, asked.overwrite, asked.merge
+    part = None if asked.part is None else asked.share
+    run = uuid.uuid4().hex if asked.samples else repr((asked.places, options))
     job = hashlib.sha256(run.encode()).hexdigest()[:12] if append or overwrite else ""
 
     with ExitStack() as exits:
-        pool = exits.enter_context(Engine(given["engine"], given["workers"]))
-        storage = exits.enter_context(Storage(given["storage_options"]))
-        output = OutFolder.at(absolute(out), storage, job)
+        pool = exits.enter_context(Engine(asked.engine, asked.workers))
+        storage = exits.enter_context(Storage(asked.storage_options))
+        output = OutFolder.at(absolute(asked.out), storage, job)
         was_there = output.has_set()
         if not (job and was_there):
             _check_new_set(output, options, overwrite and not merge, merge)
         if part is None and not merge:
             output.remove_partial_files()
         try:
-            reader, unused, survey, rejects = read_input(request, output, pool, asked)
-            writer = SetWriter(
-                output, survey, options, pool, None if part is None else share, merge
-            )
+            reader, unused, survey, rejects = read_input(asked, output, pool)
+            writer = SetWriter(output, survey, options, pool, part, merge)
             done = writer.write(append=append, overwrite=overwrite)
         except DataError:
             # Unpacked archives are worth keeping for the next try, but not beside a finished set.

@@ -44,6 +44,12 @@ def edits_in(values: Mapping[str, Any]) -> list[dict[str, Any]] | None:
     return edits if edits and all(isinstance(edit, dict) for edit in edits) else None
 
 
+def single_edits(rows: Iterable[Row]) -> Iterator[Mapping[str, Any]]:
+    for row in rows:
+        if not row.fault:
+            yield from edits_in(row.values) or [row.values]
+
+
 @dataclass(frozen=True)
 class RowMapping:
     """`roles` has a selector for some of `ROLES`, and `fields` one for each further member.

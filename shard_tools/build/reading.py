@@ -5,17 +5,12 @@ from collections.abc import Iterator
 
 from shard_tools.build import refusals
 from shard_tools.build.draft import TIE
-from shard_tools.build.inputs.jobs import Input, Request
+from shard_tools.build.inputs.jobs import Input
 from shard_tools.build.inputs.unused import Unused, find_unused
 from shard_tools.build.options import BuildOptions
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.build.write.probing import DEFAULT_FPS
-from shard_tools.build.write.survey import (
-    Rejects,
-    Survey,
-    reject_incomplete,
-    survey_input,
-)
+from shard_tools.build.write.survey import Rejects, Survey, reject_incomplete, survey_input
 from shard_tools.cli.console import counted
 from shard_tools.workers.engine import Engine
 
@@ -23,12 +18,10 @@ _UNUSED_NOTED = 100
 
 
 def open_input(
-    request: Request, output: OutFolder, pool: Engine, *, trial: bool = False
+    asked: BuildOptions, output: OutFolder, pool: Engine, *, trial: bool = False
 ) -> tuple[Input, list[Unused]]:
-    reader = Input(request, output, pool, trial=trial)
+    reader = Input(asked, output, pool, trial=trial)
     refusals.check_options_fit(reader)
-    if trial:
-        refusals.check_first_rows(reader)
     if reader.is_tars or reader.samples:  # Only their rows tell what they have.
         return reader, []
     unused = find_unused(reader)
@@ -41,9 +34,9 @@ def open_input(
 
 
 def read_input(
-    request: Request, output: OutFolder, pool: Engine, asked: BuildOptions
+    asked: BuildOptions, output: OutFolder, pool: Engine
 ) -> tuple[Input, list[Unused], Survey, Rejects]:
-    reader, unused = open_input(request, output, pool)
+    reader, unused = open_input(asked, output, pool)
     path = output.work_file(f"{uuid.uuid4().hex}.rejects")
     with output.replacing(path, durable=False) as file:
         rejects = Rejects(output, path, file)
@@ -56,7 +49,7 @@ def read_input(
         unused = find_unused(reader)
         if not survey.tally.counts["several members"]:  # Only bare pictures surely lack a role.
             refusals.check_nothing_lacks(reader, unused, ["target"])
-    refusals.check_survey(reader, survey, rejects, asked.limit, asked.optional)
+    refusals.check_survey(reader, survey, rejects)
     return reader, unused, survey, rejects
 
 

@@ -9,11 +9,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from shard_tools.build.draft import TIE
 from shard_tools.build.inputs.archives import is_archive_name
 from shard_tools.build.inputs.jobs import Input
 from shard_tools.build.inputs.listing import Listing, is_hidden
-from shard_tools.build.inputs.tables import FIRST_ROWS
 from shard_tools.build.inputs.unused import Unused
 from shard_tools.build.names import (
     PICTURES,
@@ -25,15 +23,13 @@ from shard_tools.build.names import (
     without_extension,
 )
 from shard_tools.build.splits import split_named
-from shard_tools.build.suggest import Fix, Unclear
+from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.build.write.survey import Rejects, Survey
 from shard_tools.tables.column_kinds import TwoReadings
 from wdsloader import DataError
-from wdsloader.limits import LossLimit
 from wdsloader.storage import file_name, redact
 
 _LOOKED_AT = 100_000  # files beside a table of prompts
-_MOST_HOSTS = 3  # in a command that is advised
 _SHARED = 0.1  # of a table's rows, past which it repeats another
 
 
@@ -99,13 +95,12 @@ def _side_of(item: Unused) -> set[str]:
 
 def _looks_like_prompts(item: Unused, input: Input) -> bool:
     """Beside a table, other tables and a stray note are usual."""
-    is_folder = any(found.folder for found in input.found)
     name = file_name(item.place)
-    if not item.total and (split_named(name) or not (is_folder or meaning(name).text)):
+    if not item.total and (split_named(name) or not (input.is_folder or meaning(name).text)):
         return False
     captions = sum(file_kind(name) == "text" for name in item.names)
     tables = [name for name in item.names if extension_of(name) in TABLE_EXTENSIONS]
-    if is_folder:
+    if input.is_folder:
         return bool(captions or tables) or any(map(_is_unread_table, item.names))
     is_named_so = any(meaning(name.rpartition(".")[0]).text for name in tables)
     return captions > 1 or is_named_so or (input.is_tars and bool(tables))
@@ -149,43 +144,20 @@ def check_options_fit(input: Input) -> None:
             "`where` to the loader."
         )
     has_paths = input.names_files or input.samples or any(s.pieces for s in input.streams)
-    if input.request.root and (not has_paths or any(found.folder for found in input.found)):
+    if input.asked.root and (not has_paths or input.is_folder):
         idle["root"] = "the input has no table of paths"
-    if input.request.allow and not has_paths:
+    if input.asked.allow and not has_paths:
         idle["allow"] = "the input names no files"
     if choices.decimal is not None and not any(stream.from_text for stream in input.streams):
         idle["decimal"] = "the input has no table of text"
     _refuse_idle(idle)
 
 
-def check_first_rows(input: Input) -> None:
-    """In a trial, what the survey would find: a reading that loses many rows is not advised."""
-    request = input.request
-    folders = _few_folders(input.outside)
-    if folders and not request.allow:
-        raise Unclear("", [Fix("", {"allow": folders})] if len(folders) <= _MOST_HOSTS else [])
-    for stream in input.streams if request.has_default_limit else ():
-        drafts = list(itertools.islice(stream.drafts(), 16 if stream.pieces else FIRST_ROWS))
-        lost = sum(draft.fault not in (None, TIE) for draft in drafts)
-        prompt = "turn0.txt" if input.choices.conversations else "txt"
-        for role, member in (("source", "src.*"), ("prompt", prompt)):
-            if role not in stream.mapping.roles or role in request.optional:
-                continue
-            lacking = sum(not draft.fault and member not in draft.members for draft in drafts)
-            if role == "source" and stream.urls and lacking > LossLimit().allowed(len(drafts)):
-                raise Unclear("", [Fix("", {"optional": [*request.optional, role]})])
-            lost = max(lost, lacking)
-        if 3 * lost > len(drafts) or not drafts:
-            raise DataError("too many rows would be rejected")
-
-
-def check_survey(
-    input: Input, survey: Survey, rejects: Rejects, limit: LossLimit, optional: Collection[str]
-) -> None:
+def check_survey(input: Input, survey: Survey, rejects: Rejects) -> None:
     """Raise for what only the rows themselves show."""
     _check_not_repeated(input, survey)
-    _check_loss(input, len(survey.entries), rejects, limit, optional)
-    _check_options_worked(input, survey, optional)
+    _check_loss(input, len(survey.entries), rejects)
+    _check_options_worked(input, survey)
     try:
         survey.tally.columns()
     except TwoReadings as error:
@@ -213,10 +185,8 @@ def _check_not_repeated(input: Input, survey: Survey) -> None:
             )
 
 
-def _check_loss(
-    input: Input, good: int, rejects: Rejects, limit: LossLimit, optional: Collection[str]
-) -> None:
-    bad = rejects.causes.total()
+def _check_loss(input: Input, good: int, rejects: Rejects) -> None:
+    bad, limit, optional = rejects.causes.total(), input.asked.limit, input.asked.optional
     if not (good or bad):
         raise DataError("nothing was written: the input has no rows")
     if good and bad <= limit.allowed(good + bad):
@@ -231,7 +201,7 @@ def _check_loss(
     cause, count = rejects.causes.most_common(1)[0]
     fixes = []
     if count == bad and cause.endswith(("outside the root", "not a local file")) and input.outside:
-        allow = [*input.request.allow, *_few_folders(input.outside)]
+        allow = [*input.asked.allow, *few_folders(input.outside)]
         fixes.append(Fix("To read the files where the table says", {"allow": allow}))
     if good:
         fixes.append(Fix("To build the rest", {"max_rejects": bad}))
@@ -244,15 +214,16 @@ def _check_loss(
     raise Unclear(problem, fixes, found + input.notes[:3])
 
 
-def _few_folders(folders: Collection[str]) -> list[str]:
+def few_folders(folders: Collection[str]) -> list[str]:
     """One for the local folders, and one for each host."""
     hosts = {"/".join(url.split("/")[:3]) for url in folders if "://" in url}
     local = [folder for folder in folders if "://" not in folder]
     return sorted(hosts) + ([os.path.commonpath(local)] if local else [])
 
 
-def _check_options_worked(input: Input, survey: Survey, optional: Collection[str]) -> None:
-    choices, counts, idle = input.choices, survey.tally.counts, {}
+def _check_options_worked(input: Input, survey: Survey) -> None:
+    choices, optional = input.choices, input.asked.optional
+    counts, idle = survey.tally.counts, {}
     members = [name.removeprefix("member ") for name in counts if name.startswith("member ")]
     asked = {"src": choices.source, "tgt": choices.target, "txt": choices.prompt}
     for member, selector in (asked | dict(choices.fields)).items():

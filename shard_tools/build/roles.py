@@ -28,7 +28,7 @@ from shard_tools.build.draft import Choices
 from shard_tools.build.mapping import MEMBER_NAME, ROLES, RowMapping
 from shard_tools.build.names import RELATIVE_ROLES, leanings, words
 from shard_tools.build.splits import BY_PATH
-from shard_tools.build.suggest import Fix, Unclear
+from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.tables.formats import plain_name
 
 # For an option's role and selector: the selector to use, and the columns that it reads.

@@ -84,7 +84,7 @@ class Finder:
         self._found: dict[Group, dict[str, str]] = {group: {} for group in groups}
         self._loose: Counter[Group] = Counter()
         self._homes: dict[int, list[str]] = {_LOOSE: []}  # the splits in each archive's name
-        self.has_searched = False
+        self.has_searched = self.gave_up = False
         self._left = self._look_in_folders()
 
     @property
@@ -103,11 +103,9 @@ class Finder:
         self.has_searched = True
         archives = packed or self._list_loose()
         self._match_as_written()
-        if (
-            quickly
-            and not packed
-            and self.listing.size(n for a in archives for n in a.parts) > _SMALL_ARCHIVES
-        ):
+        parts = (name for archive in archives for name in archive.parts)
+        if quickly and not packed and self.listing.size(parts) > _SMALL_ARCHIVES:
+            self.gave_up = True
             return
         heads = {text.partition("/")[0] for texts in self._left.values() for text in texts}
         likely = [archive for archive in archives if heads.intersection(archive.stem.split("/"))]

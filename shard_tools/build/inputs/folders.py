@@ -36,7 +36,7 @@ from shard_tools.build.names import (
 from shard_tools.build.roles import RoleChooser
 from shard_tools.build.selectors import natural_order, select, unpack
 from shard_tools.build.splits import BY_PATH
-from shard_tools.build.suggest import Fix, Unclear
+from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.cli.console import counted
 from shard_tools.tables.formats import Row, plain_name
 from wdsloader.storage import redact

@@ -8,20 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from shard_tools.build.draft import Choices, FileName, Piece, RowDraft
+from shard_tools.build.draft import FileName, Piece, RowDraft
 from shard_tools.build.inputs.finder import Finder, Group
 from shard_tools.build.inputs.listing import Listing
 from shard_tools.build.inputs.missing import check_found
 from shard_tools.build.inputs.paths import Renaming, Roots
 from shard_tools.build.inputs.recognition import Recognised, Recogniser
-from shard_tools.build.inputs.samples import SampleReader, Samples
+from shard_tools.build.inputs.samples import SampleReader
 from shard_tools.build.inputs.stream import Stream
 from shard_tools.build.inputs.tables import FIRST_ROWS, InputTable, in_pieces
 from shard_tools.build.inputs.tars import side_table, tar_pieces
 from shard_tools.build.inputs.unpacking import Unpacking, tidy, unpack
 from shard_tools.build.mapping import split_of_files
+from shard_tools.build.options import BuildOptions
 from shard_tools.build.splits import BY_PATH, are_mixed
-from shard_tools.build.suggest import Fix, Unclear
+from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.cli.console import track
 from shard_tools.workers.engine import Engine
@@ -39,31 +40,18 @@ class Job(NamedTuple):
     reusable: bool = True  # its `repr` is short, and identifies it
 
 
-class Places(list[str]):
-    """Paths, patterns and URLs, as opposed to a list of samples."""
-
-
-class Request(NamedTuple):
-    """The input, and the options that say how to read it."""
-
-    data: Places | Samples
-    choices: Choices
-    root: str | None = None
-    allow: Sequence[str] = ()
-    optional: Sequence[str] = ()
-    has_default_limit: bool = True
-
-
 class Input:
     """Raises `Unclear` for whatever the input's names and rows leave in doubt.
 
     A `trial` looks only at each table's first rows, and reads no large archive.
     """
 
-    def __init__(self, request: Request, output: OutFolder, engine: Engine, *, trial: bool = False):
-        self.request, self.choices, self.output = request, request.choices, output
+    def __init__(
+        self, asked: BuildOptions, output: OutFolder, engine: Engine, *, trial: bool = False
+    ):
+        self.asked, self.choices, self.output = asked, asked.choices, output
         self._engine, self._most_rows = engine, FIRST_ROWS if trial else None
-        self.renaming = Renaming(request.choices.rename)
+        self.renaming = Renaming(asked.rename)
         self.notes: list[str] = []
         self.found: list[Recognised] = []
         self.streams: list[Stream] = []
@@ -71,12 +59,9 @@ class Input:
         self.used: set[str] = set()  # tables and shards
         self.outside: set[str] = set()  # the folders and URLs that paths lead out to
         self.names_files = False
-        self.samples: SampleReader | None = None
-        if not isinstance(request.data, Places):
-            self.samples = SampleReader(request.data, self.choices)
-            return
+        self.samples = asked.samples
         recogniser = Recogniser(output, self.choices, self._unpack)
-        self.found = recogniser.recognise(request.data)
+        self.found = recogniser.recognise(asked.places)
         self.notes += dict.fromkeys(recogniser.notes)
         for found in self.found:
             self.streams += self._table_streams(found)
@@ -88,6 +73,10 @@ class Input:
     @property
     def is_tars(self) -> bool:
         return any(found.tars for found in self.found)
+
+    @property
+    def is_folder(self) -> bool:
+        return any(found.folder for found in self.found)
 
     @property
     def readers(self) -> Sequence[Stream | SampleReader]:
@@ -110,10 +99,10 @@ class Input:
                 yield Job(tar, Roots("/", []))
         for stream in self.streams:
             if stream.pieces:
-                roots = Roots(posixpath.join(stream.root, stream.base), self.request.allow)
+                roots = Roots(posixpath.join(stream.root, stream.base), self.asked.allowed_folders)
                 pieces = stream.pieces()
             else:
-                roots = Roots(stream.root, self.request.allow)
+                roots = Roots(stream.root, self.asked.allowed_folders)
                 pieces = in_pieces(self._located_drafts(stream), self.choices)
             for piece in pieces:
                 is_reusable = not stream.pieces or hasattr(piece, "version")
@@ -128,8 +117,8 @@ class Input:
             _check_alike(found.tables)
         for table in found.tables:
             self.used.update(table.urls)
-            if self.request.root:
-                table.root, table.base = self.request.root, ""
+            if self.asked.root_folder:
+                table.root, table.base = self.asked.root_folder, ""
             yield from filter(None, [table.stream(self._most_rows)])
 
     def _find_files(self) -> None:
@@ -208,8 +197,8 @@ class Input:
             self.names_files = True
             return name._replace(copies=(self.renaming.apply(name.text),))
 
-        root = self.request.root
-        roots = Roots(root or os.getcwd(), self.request.allow if root else None)
+        root = self.asked.root_folder
+        roots = Roots(root or os.getcwd(), self.asked.allowed_folders if root else None)
         drafts = (_with_files(draft, renamed) for draft in samples.drafts())
         return (Job(piece, roots, reusable=False) for piece in in_pieces(drafts, self.choices))
 

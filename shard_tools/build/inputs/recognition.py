@@ -28,7 +28,7 @@ from shard_tools.build.names import (
     without_extension,
 )
 from shard_tools.build.splits import BY_PATH, are_mixed, for_training, split_of
-from shard_tools.build.suggest import Fix, Unclear
+from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.tables.formats import names_a_picture
 from wdsloader import DataError

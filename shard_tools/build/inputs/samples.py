@@ -5,27 +5,33 @@ from typing import Any
 
 from shard_tools.build.columns import Profile, resolve_among
 from shard_tools.build.draft import Choices, RowDraft
-from shard_tools.build.mapping import RowMapping, edits_in
+from shard_tools.build.mapping import RowMapping, single_edits
 from shard_tools.build.roles import RoleChooser
 from shard_tools.tables.formats import Row, batch_rows
 
-Samples = Iterable[Mapping[str, Any]]
+Dicts = Iterable[Mapping[str, Any]]
+
+_KEPT_ROWS = 8
 
 
 class SampleReader:
-    """No row can be looked at twice, so the mapping is chosen again when one has new names."""
+    """No row can be looked at twice, so the mapping is chosen again when one has new names.
 
-    def __init__(self, samples: Samples, choices: Choices) -> None:
+    `first` has the first rows, and those with new names, on which to try advice.
+    """
+
+    def __init__(self, samples: Dicts, choices: Choices) -> None:
         self._samples, self._choices = samples, choices
         self.mapping = RowMapping({})
         self.chooser: RoleChooser | None = None
+        self.first: list[Mapping[str, Any]] = []
 
     def drafts(self) -> Iterator[RowDraft]:
         profile = Profile()
         for row in _rows(self._samples):
-            edits = [] if row.fault else edits_in(row.values) or [row.values]
-            are_new = [profile.add(values) for values in edits]
-            if any(are_new):
+            are_new = [profile.add(values) for values in single_edits([row])]
+            if any(are_new) or (are_new and len(self.first) < _KEPT_ROWS):
+                self.first[2 * _KEPT_ROWS :] = [dict(row.values)]
                 self._choose(profile)
             yield from self.mapping.drafts([row])
 

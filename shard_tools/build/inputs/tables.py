@@ -3,17 +3,16 @@
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
 
 from shard_tools.build import presets
 from shard_tools.build.columns import InputColumn, columns_of, resolve_among, undoes
 from shard_tools.build.draft import Choices, Drafts, Piece, RowDraft
 from shard_tools.build.inputs.stream import Stream
-from shard_tools.build.mapping import RowMapping, edits_in
+from shard_tools.build.mapping import RowMapping, single_edits
 from shard_tools.build.names import extension_of, meaning, without_extension
 from shard_tools.build.roles import RoleChooser
 from shard_tools.build.selectors import columns_in
@@ -202,12 +201,6 @@ def named_by_looks(columns: list[InputColumn], are_lists: bool = False) -> list[
         if is_unnamed and (are_lists or re.fullmatch(r"column\d+", alike[0].name)):
             alike[0].name = name
     return columns
-
-
-def single_edits(rows: Iterable[Row]) -> Iterator[Mapping[str, Any]]:
-    for row in rows:
-        if not row.fault:
-            yield from edits_in(row.values) or [row.values]
 
 
 def in_pieces(drafts: Iterable[RowDraft], choices: Choices) -> Iterator[Drafts]:
