@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 
 import shard_tools
 from tests.paths import ROOT
@@ -69,16 +68,12 @@ def names_of_the_reader(page, request):
         shard_tools.build(rows, "shards", name="ImgEdit", varedit=True, workers=1)
         Path("shards/SEEDEdit.txt").touch()
         return {"urls": "shards/wds_ImgEdit_0000.tar", "data_path": "shards", "buffersize": 100}
-    return {
-        "distributed.md": {"device": "cpu", "checkpoint": None, "epochs": 1, "model": abs},
-        "README.md": {
-            "vae": lambda pixels: pixels[:, :, ::4, ::8, ::8],
-            "text_encoder": lambda prompts: torch.ones(len(prompts), 4, 8),
-            "model": lambda source, prompt: source,
-        },
-    }.get(page, {})
+    if page == "README.md":
+        shutil.copytree("data", "wdsloader-demo/demo-train")
+    return {"device": "cpu", "epochs": 1} if page == "distributed.md" else {}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("workplace")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples_run_without_a_skipped_sample(page, request, caplog):
@@ -90,10 +85,13 @@ def test_python_examples_run_without_a_skipped_sample(page, request, caplog):
     names.clear()  # closes the iterations that the examples left open
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("workplace")
 def test_the_commands_of_the_quick_start_succeed(capsys):
     lines = "".join(blocks(ROOT / "docs/guide/quick-start.md", "sh")).splitlines()
-    commands = [shlex.split(line)[1:] for line in lines if line.startswith("wdsloader ")]
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("wdsloader ")
+    ]
     assert len(commands) == 6
     for command in commands:
         code, _, error = call(capsys, *command)
