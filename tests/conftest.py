@@ -1,8 +1,12 @@
+import collections
 import contextlib
 import gc
 import multiprocessing
+import os
 import signal
 import socket
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -24,50 +28,57 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # From Python 3.14 on, workers come from a fork server, and each would import torch anew.
 multiprocessing.set_forkserver_preload(["wdsloader.loader"])
 
-# Slow tests that carry no marker themselves, by the start of their ids. New tests use the marker.
-SLOW = (
-    "tests/compat/test_passes.py::test_new_workers_agree",
-    "tests/compat/test_stages.py::test_draws_are_seeded",
-    "tests/compat/test_stages.py::test_in_a_resampled_pipeline",
-    "tests/compat/test_varedit.py::test_as_the_trainer_calls_it",
-    "tests/compat/test_varedit.py::test_two_ranks_divide",
-    "tests/loader/test_bad_data.py::test_max_errors_counts",
-    "tests/loader/test_budgets.py::test_the_ranks_mean_gradient",
-    "tests/loader/test_golden_pixels.py::test_real_",
-    "tests/media/test_cases.py",
-    "tests/media/test_image.py::test_bench_",
-    "tests/media/test_video.py::test_any_choice_of_frames",
-    "tests/storage/test_cache.py::test_ranks_share_the_bound",
-    "tests/storage/test_http.py::test_a_slow_server",
-    "tests/storage/test_http.py::test_an_outage_raises",
-    "tests/storage/test_http.py::test_fork_in_mid_flight",
-    "tests/storage/test_http.py::test_thousands_of_files",
-    "tests/test_manual.py::test_python_examples",
-    "tests/test_manual.py::test_the_commands",
-    "tests/test_packaging.py::test_every_import",
-    "tests/tools/test_bench.py::test_prefetched_work",
-    "tests/tools/test_bench.py::test_under_torchrun",
-    "tests/tools/test_cli.py::test_help_and_the_shard_tools",
-    "tests/tools/test_demo.py",
-    "tests/tools/test_loading_setup.py::test_indexes_elsewhere",
-    "tests/tools/test_plan.py::test_a_step_holds",
-    "tests/tools/test_ray_engine.py",
-    "tests/tools/test_verification.py::test_damage_is_named",
-)
+# Idle threads of OpenMP and OpenBLAS would spin, on cores that other tests' processes need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`make quick` doesn't import a file that is slow as a whole, nor the trainers that it uses."""
+    if config.option.markexpr == "not slow" and collection_path.match("test_*.py"):
+        return "\npytestmark = pytest.mark.slow\n" in collection_path.read_text() or None
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    """Of a `mostly_slow` test, every fifth case is quick. Five is out of step with most grids."""
+    seen = collections.Counter()
     for item in items:
-        if item.nodeid.startswith(SLOW) or "s3_server" in item.fixturenames:
-            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("mostly_slow") and not item.get_closest_marker("slow"):
+            if seen[item.function] % 5:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays to the end, so the garbage collector need never look through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut would show whether a file was synced."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
 
 
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setenv("WDSLOADER_CACHE", str(folder))
-    return folder
+def private_cache(caches, monkeypatch):
+    folder = tempfile.mkdtemp(dir=caches)  # `mktemp` would list all the earlier ones.
+    monkeypatch.setenv("WDSLOADER_CACHE", folder)
+    return Path(folder)
 
 
 @pytest.fixture(autouse=True)

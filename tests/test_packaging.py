@@ -26,6 +26,7 @@ def name_of(requirement):
     return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
 
 
+@pytest.mark.slow
 def test_every_import_is_a_declared_dependency():
     extras = (PROJECT["optional-dependencies"][name] for name in ("s3", "gcs", "hf", "ray"))
     declared = {name_of(line) for lines in (PROJECT["dependencies"], *extras) for line in lines}

@@ -19,6 +19,7 @@ def begin(monkeypatch):
     return as_worker
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [range(10, 16), [7] * 6], ids=["fresh seeds", "reseeded"])
 def test_new_workers_agree_in_any_order(begin, seeds):
     counter, orders = passes.PassCounter(), itertools.permutations(range(3))

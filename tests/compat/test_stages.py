@@ -148,6 +148,7 @@ def test_a_batch_has_one_template():
     assert wide["size"][0, 1] < wide["size"][0, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "context"), [(0, None), (2, "fork"), (2, "spawn")])
 def test_in_a_resampled_pipeline(mixed, workers, context):
     folder, keys = mixed
@@ -165,6 +166,7 @@ def test_in_a_resampled_pipeline(mixed, workers, context):
         assert torch.equal(batch["source"], torch.stack([expected[key] for key in batch["key"]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_draws_are_seeded_and_new_on_each_pass(mixed, workers):
     def flips(seed):

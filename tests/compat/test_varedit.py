@@ -80,6 +80,7 @@ def test_each_pass_covers_the_data_in_a_new_order(passes):
     assert all(set(one) == PROMPTS for one in passes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workers", "persistent", "context"),
     [(0, False, None), *((2, p, c) for p in (False, True) for c in ("fork", "spawn"))],
@@ -168,6 +169,7 @@ print(json.dumps(epochs))
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_divide_each_pass(data, tmp_path):
     command = [sys.executable, "-c", TRAINER, str(data), str(tmp_path / "store")]
     ranks = [subprocess.Popen([*command, r], stdout=subprocess.PIPE, cwd=ROOT) for r in "01"]

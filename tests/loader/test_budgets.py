@@ -227,6 +227,7 @@ def summed_error(model, batch, unit):
     return (error * mask).sum(), mask.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["pixel", "token", "sample"])
 @pytest.mark.parametrize("resize", [None, wl.FitPad(64, 64)])
 def test_the_ranks_mean_gradient_is_that_of_one_process_on_all_samples(sets, unit, resize):

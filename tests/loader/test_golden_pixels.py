@@ -151,6 +151,7 @@ def test_pad_clips():
     assert len(wl.pad_clips([clips[0].repeat(3, 1, 1, 1, 1), clips[1][0]])[0]) == 4
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("side", [512, 256])
 def test_real_photographs_match_pillow(side):
@@ -168,6 +169,7 @@ def test_real_photographs_match_pillow(side):
     assert (min(scores) if side == 512 else np.mean(scores)) >= 48
 
 
+@pytest.mark.slow
 @needs_shared
 def test_real_footage_matches_ffmpeg():
     path, options = (

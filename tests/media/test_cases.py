@@ -14,6 +14,8 @@ from tests.media.cases import (
 from wdsloader.errors import SampleFault
 from wdsloader.media.video.clip import Video
 
+pytestmark = pytest.mark.slow
+
 PICTURE_CASES = [
     pytest.param(case, id=case["id"])
     for case in ALL_CASES

@@ -299,6 +299,7 @@ def test_margin_sets_the_scale(monkeypatch, sides, margin, decoded):
     assert seen == {decoded}
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("side", [512, 256])
 def test_bench_images_keep_48_db(side):

@@ -165,6 +165,7 @@ SEEKABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEEKABLE)
 def test_any_choice_of_frames_equals_a_plain_decode_on_any_threads(name):
     format, codec, options = SEEKABLE[name]

@@ -169,6 +169,7 @@ class OddS3(HttpServer):
         handler.answer(200, f"<ListBucketResult>{body}</ListBucketResult>".encode())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", [501, 400, 200], ids=["B2", "OSS", "ignored"])
 def test_a_store_without_conditional_writes_is_written_but_changed_by_one_tool_only(
     s3_server,  # noqa: F811
@@ -190,6 +191,7 @@ def test_a_store_without_conditional_writes_is_written_but_changed_by_one_tool_o
             assert storage.create_file("s3://b/d/w", b"1")
 
 
+@pytest.mark.slow
 def test_a_listing_has_the_timeout_for_each_page(s3_server, tmp_path):  # noqa: F811
     for name in range(30):
         (tmp_path / str(name)).touch()

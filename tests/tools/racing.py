@@ -85,7 +85,6 @@ def stepping():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(threading.Thread, "start", start_for_runner)
-        patch.setattr(os, "fsync", lambda _: None)  # Only a power cut would need it.
         for name in _STEPS:
             patch.setattr(os, name, asking(getattr(os, name)))
         yield

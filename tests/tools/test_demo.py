@@ -9,6 +9,8 @@ from PIL import Image
 
 from tests.tools.making import COMMAND
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_model_learns_what_the_prompts_say_and_a_second_run_works(tmp_path):
     def run(*flags):

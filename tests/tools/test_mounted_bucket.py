@@ -43,6 +43,7 @@ def left(data, **options):
     return sorted(int(one["key"]) for one in wl.read(data, on_error="raise", **options))
 
 
+@pytest.mark.slow
 def test_a_takedown_on_one_mount_holds_on_the_other(mounts, s3_server, bucket, tmp_path):  # noqa: F811
     here, there = mounts
     build(write_csv(tmp_path / "in", 6), here, shard_samples=3, workers=1)

@@ -9,7 +9,10 @@ import pytest
 from shard_tools import build
 from tests.tools.making import snapshot, write_csv
 
-pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="needs the ray extra")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(find_spec("ray") is None, reason="needs the ray extra"),
+]
 
 PROGRAM = """
 import os, sys, psutil, ray, shard_tools

@@ -49,6 +49,7 @@ def test_a_built_set_is_sound(out):
     assert [verify(out, part=(n, 2)).shards for n in (0, 1)] == [2, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", DAMAGE)
 def test_damage_is_named(message, out):
     DAMAGE[message](out)
