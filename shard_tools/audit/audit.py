@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shard_tools.audit import measuring, tasks
 from shard_tools.audit.copies import are_present, overlaps, source_groups
@@ -21,6 +20,7 @@ from shard_tools.edit.changing import change, set_folder
 from shard_tools.inspect.usual_fields import present_fields
 from shard_tools.workers.engine import Engine, Part
 from wdsloader import DataError
+from wdsloader.dataset.format.column_types import values_differ
 from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.select.drift import AUDIT
 from wdsloader.dataset.shards import PathOrUrl, absolute
@@ -146,7 +146,7 @@ def _write(
     if others.names:
         found = overlaps(hashes, np.concatenate(others.hashes))
         # A mark stays. And a sample is clear only once it was compared with every set so far.
-        before = _column(storage, table, places, "overlap", pa.bool_())
+        before = table.stored_column(storage, places, "overlap").cast(pa.bool_())
         marked = found | np.asarray(before.fill_null(False))
         is_known = marked | np.asarray(before.is_valid()) | (compared.keys() <= others.names.keys())
         _update(storage, draft, places, "overlap", pa.array(marked, mask=~is_known))
@@ -156,24 +156,17 @@ def _stored_hashes(storage: Storage, table: Table) -> np.ndarray:
     hashes = np.zeros((table.rows, 2), PERCEPTUAL_HASH)
     for group in table.groups():
         places = table.places(group)
-        hashes[places] = as_pair_hashes(_column(storage, table, places, PAIR_HASHES, pa.binary()))
+        hashes[places] = as_pair_hashes(
+            table.stored_column(storage, places, PAIR_HASHES).cast(pa.binary())
+        )
     return hashes
-
-
-def _column(
-    storage: Storage, table: Table, places: np.ndarray, name: str, type: pa.DataType
-) -> pa.ChunkedArray:
-    absent = pa.chunked_array([pa.nulls(len(places))])
-    return table.read_columns(storage, places, [name]).get(name, absent).cast(type)
 
 
 def _update(
     storage: Storage, draft: Draft, places: np.ndarray, name: str, values: pa.Array
 ) -> None:
     """Only the values that differ, so that an audit which finds nothing new writes nothing."""
-    before = _column(storage, draft.base, places, name, values.type)
-    differs = np.asarray(pc.not_equal(before, values).fill_null(True)) & np.asarray(
-        values.is_valid()
-    )
+    before = draft.base.stored_column(storage, places, name).cast(values.type)
+    differs = values_differ(before, pa.chunked_array([values])) & np.asarray(values.is_valid())
     if differs.any():
         draft.set_columns(places[differs], {name: values.filter(pa.array(differs))})

@@ -1,7 +1,7 @@
 """Has a data set's samples measured, leaving out those that an earlier run has done."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,6 @@ from shard_tools.cli.console import track
 from shard_tools.inspect.usual_fields import present_fields, shape_fields
 from shard_tools.workers.engine import Engine
 from wdsloader import DataError
-from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.fields.member_matching import describe_suffixes
@@ -50,18 +49,12 @@ def work_folder(folder: str, table: Table, fields: PairFields) -> str:
     return join(folder, f"_wdsloader/audit/{xxhash.xxh3_64_hexdigest(what.encode())}")
 
 
-def live_places(storage: Storage, table: Table) -> Iterator[np.ndarray]:
-    for group in table.groups():
-        places = table.places(group)
-        yield places[table.status(storage, places) == LIVE]
-
-
 def unmeasured(storage: Storage, table: Table) -> np.ndarray:
     """A commit that replaces a sample's pictures empties what was measured from them."""
     found = [np.zeros(0, np.int64)]
-    for places in live_places(storage, table):
-        known = table.read_columns(storage, places, [PAIR_HASHES]).get(PAIR_HASHES)
-        found.append(places if known is None else places[np.asarray(known.is_null())])
+    for places in table.live_places(storage):
+        known = table.stored_column(storage, places, PAIR_HASHES)
+        found.append(places[np.asarray(known.is_null())])
     return np.concatenate(found)
 
 
@@ -116,6 +109,6 @@ class Workers:
                 "mend or remove it first."
             )
         columns = [results[PAIR_HASHES]]
-        for places in live_places(self.storage, table):
+        for places in table.live_places(self.storage):
             columns += table.read_columns(self.storage, places, [PAIR_HASHES]).values()
         return np.concatenate([as_pair_hashes(column).ravel() for column in columns])

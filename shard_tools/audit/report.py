@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shard_tools.audit.measuring import live_places
 from shard_tools.cli.console import counted
 from wdsloader.dataset.table import Table
 from wdsloader.storage import Storage
@@ -48,9 +47,12 @@ class AuditResult:
 
 def audited_columns(storage: Storage, table: Table) -> Iterator[tuple[np.ndarray, pa.Table]]:
     """The live places, some at a time, with the columns that a report needs."""
-    for places in live_places(storage, table):
-        found, absent = table.read_columns(storage, places, _TYPES), pa.nulls(len(places))
-        yield places, pa.table({n: found.get(n, absent).cast(type) for n, type in _TYPES.items()})
+    for places in table.live_places(storage):
+        columns = {
+            name: table.stored_column(storage, places, name).cast(type)
+            for name, type in _TYPES.items()
+        }
+        yield places, pa.table(columns)
 
 
 def summarise(

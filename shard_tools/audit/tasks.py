@@ -20,7 +20,7 @@ from wdsloader.fields.member_matching import find_members
 from wdsloader.geometry.pairs import DRIFT_COLUMNS
 from wdsloader.limits import MAX_INDEX_BYTES
 from wdsloader.media.members import PICTURE_KINDS, Member
-from wdsloader.storage import ByteRange, Storage, join
+from wdsloader.storage import Storage, join
 
 PAIR_HASHES = "wds:audit"  # the source's and then the target's, with zeros for one that is absent
 MEASURES = pa.schema(
@@ -82,7 +82,7 @@ def _read(storage: Storage, tar: Tar, member: Member | None) -> StoredPicture | 
         return None
     if member.fault or member.kind not in PICTURE_KINDS:
         raise SampleFault(f"{member.suffix} {member.fault or 'is not a picture'}")
-    (pending,) = storage.fetch([ByteRange(tar.file, member.offset, member.length, *tar[1:])])
+    (pending,) = storage.fetch([tar.range_of(member)])
     data = pending.result()
     if member.checksum and xxhash.xxh3_64_intdigest(data) != member.checksum:
         raise SampleFault(f"{member.suffix} is damaged: it does not match its checksum")

@@ -19,7 +19,7 @@ from shard_tools.tables.column_kinds import TwoReadings, column_types, is_scalar
 from shard_tools.tables.formats import plain_name
 from shard_tools.tables.listings import ABSENT, SampleList, Source
 from wdsloader import DataError
-from wdsloader.dataset.format.column_types import common_type, told_type
+from wdsloader.dataset.format.column_types import common_type
 from wdsloader.dataset.format.columns import LIVE, is_hidden
 from wdsloader.dataset.format.find_index import index_url, is_current, stored_indexes
 from wdsloader.dataset.format.index import OWN_COLUMNS
@@ -232,7 +232,7 @@ class _Annotation:
             given = [None if new == old else new for new, old in zip(given, stored, strict=True)]
             if is_new and all(prompt is None for prompt in given):
                 return None
-        old_type = _stored_type(self._storage, table, name)
+        old_type = table.column_type(self._storage, name)
         covers_all = len(places) == table.live
         new_type = self._types[name].type if covers_all else self._type_beside(name, old_type)
         values = to_array(given, new_type, self._types[name].decimal)
@@ -285,8 +285,3 @@ class _Annotation:
             f"the column {name!r} is blank for {counted(blank, 'sample')}. The field "
             f'"column:{name};txt" falls back to the stored prompt.'
         ]
-
-
-def _stored_type(storage: Storage, table: Table, name: str) -> pa.DataType:
-    parts = (table.stored_column(storage, table.places(group), name) for group in table.groups())
-    return common_type(name, map(told_type, parts))

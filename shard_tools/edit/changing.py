@@ -5,31 +5,27 @@ from typing import TypeVar
 
 from wdsloader import DataError
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
-from wdsloader.dataset.shards import PathOrUrl, absolute, is_tar_name
-from wdsloader.dataset.versions.claims import unclaimed
+from wdsloader.dataset.resolve.paths import folder_of, located_by, unlisted_tars
+from wdsloader.dataset.shards import PathOrUrl
 from wdsloader.dataset.versions.commit import commit
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_newest
-from wdsloader.storage import Storage, file_name, parent, redact
+from wdsloader.storage import Storage, redact
 
 T = TypeVar("T")
 
 
 def set_folder(storage: Storage, data: PathOrUrl) -> str:
     """The folder of a data set whose manifest lists all its tars, so that a change misses none."""
-    folder = absolute(data)
-    if file_name(folder) == MANIFEST_NAME:
-        folder = parent(folder)
+    folder = folder_of(data)
     if not storage.is_folder(folder):
         raise DataError(f"{redact(folder)}: not a folder. Give the folder of the whole data set.")
     if (manifest := read_newest(storage, folder)) is None:
         raise DataError(
             f"{redact(folder)}: it has no {MANIFEST_NAME}. Run `wdsloader index` first."
         )
-    tars = {file_name(url) for url in storage.list_folder(folder) if is_tar_name(url)}
-    if unlisted := unclaimed(
-        storage, folder, sorted(tars - {s.path for s in manifest.shards if not s.retired})
-    ):
+    listed = located_by(redact(folder), folder, manifest)
+    if unlisted := unlisted_tars(storage, listed, storage.list_folder(folder)):
         raise DataError(
             f"{redact(folder)}: its manifest lacks {unlisted[0]}. Run `wdsloader index` first."
         )

@@ -10,10 +10,7 @@ import numpy as np
 from shard_tools.cli.console import track
 from shard_tools.tables.listings import ABSENT, SampleList
 from wdsloader import DataError
-from wdsloader.dataset.format.columns import PURGED
 from wdsloader.dataset.identity.names import (
-    TOMBSTONE,
-    TOMBSTONE_ENTRY,
     form_hash,
     forms_of_name,
     forms_of_value,
@@ -21,6 +18,7 @@ from wdsloader.dataset.identity.names import (
     names_a_picture,
     picture_of,
 )
+from wdsloader.dataset.identity.tombstones import TOMBSTONE, tombstone_entries
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.history import time_of_making
 from wdsloader.ragged import grouped
@@ -117,16 +115,6 @@ def _search(
             if form_number in forms:
                 form = forms[form_number]
                 yield from ((place, number, picture, form[0] == "=") for number in names[form])
-
-
-def tombstone_entries(storage: Storage, table: Table) -> Iterator[tuple[int, int, int]]:
-    """The place, form and picture of each."""
-    places = table.places([n for n, shard in enumerate(table.shards) if shard.record.purged])
-    places = places[table.status(storage, places) == PURGED]
-    stored = table.stored_column(storage, places, TOMBSTONE).to_pylist()
-    for place, tombstone in zip(places.tolist(), stored, strict=True):
-        for form, picture in np.frombuffer(tombstone or b"", TOMBSTONE_ENTRY).tolist():
-            yield place, form, picture
 
 
 def _are_in_named_shard(

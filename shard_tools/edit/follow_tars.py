@@ -15,10 +15,10 @@ from wdsloader.dataset.format.index import ShardIndex, digest_has_checksums, hea
 from wdsloader.dataset.format.key_finder import KeyFinder
 from wdsloader.dataset.format.manifest import check_relative
 from wdsloader.dataset.format.scan import have_same_bytes, scan_shard
-from wdsloader.dataset.identity.contents import content_hashes_of, read_content_hash
-from wdsloader.dataset.snapshot import Tar
+from wdsloader.dataset.identity.contents import content_hashes_in, content_hashes_of
+from wdsloader.dataset.identity.matcher import NEW
 from wdsloader.dataset.versions.claims import claim_url
-from wdsloader.dataset.versions.draft import NEW, UNUSED, Draft
+from wdsloader.dataset.versions.draft import UNUSED, Draft
 from wdsloader.storage import Storage, join, redact
 
 
@@ -67,7 +67,7 @@ class TarFollower:
                 self._retire(numbers[path])
         for number in range(len(records)):
             self._note_listed(number)
-        present = {record.path for record in records if not record.retired}
+        present = self._draft.manifest.tar_paths
         arrived = [path for path in self._tars if path not in present]
         for path, index in zip(arrived, self._indexes(arrived), strict=True):
             self._add(path, index)
@@ -190,22 +190,20 @@ class TarFollower:
 
         They are new only since a live sample has that key too, as when every tar counts from 0.
         """
-        storage, base = self._storage, self._draft.base
-        places = base.places([n for n, shard in enumerate(base.shards) if shard.record.removed])
-        places = places[is_taken_down(base.status(storage, places))]
-        old_keys, new_keys = base.hashes(storage, places, KEY_HASH), name_hashes(index.keys)
-        rows = rows[np.isin(new_keys[rows], old_keys)]
+        storage, tombstones = self._storage, self._draft.tombstones
+        keys = name_hashes(index.keys)
+        rows = rows[np.isin(keys[rows], tombstones.keys)]
         if not len(rows):
             return rows
         try:
-            contents = content_hashes_of(storage, base, places[np.isin(old_keys, new_keys[rows])])
+            places = tombstones.places[np.isin(tombstones.keys, keys[rows])]
+            contents = content_hashes_of(storage, self._draft.base, places)
         except DataError:  # Their tars have been replaced, so nothing tells them apart.
             return rows[:0]
         if not contents.all():
             return rows[:0]
-        tar = Tar(self._tars[path].url, index.tar.size, index.tar.packed)
-        own = [read_content_hash(storage, tar, index.members(row)) for row in rows.tolist()]
-        return rows[~np.isin(np.array(own, np.uint64), contents)]
+        own = content_hashes_in(storage, self._tars[path].url, index, rows)
+        return rows[~np.isin(own, contents)]
 
     def _listed_before(self, path: str, index: ShardIndex) -> int | None:
         """The shard whose tar this is a copy of, as that is now or was before a purge."""
@@ -215,9 +213,9 @@ class TarFollower:
             if record.retired or header_part(record.present_digest) not in tar.headers:
                 if index.is_of_tar(record.digest) or index.is_of_tar(record.present_digest):
                     return number
-            elif (other := self._tars.get(record.path)) and have_same_bytes(
-                self._storage, tar.url, other.url
-            ):
+                continue
+            other = self._tars.get(record.path)
+            if other and have_same_bytes(self._storage, tar.url, other.url):
                 return number
         return None
 
@@ -251,12 +249,9 @@ class TarFollower:
         storage, base = self._storage, self._draft.base
         if not len(rows):
             return np.zeros(0, bool)
-        tar = Tar(self._tars[path].url, index.tar.size, index.tar.packed)
 
         def compare(chosen: np.ndarray) -> np.ndarray:
-            ours = index.content_hashes()[rows[chosen]]
-            for n in np.flatnonzero(ours == 0).tolist():
-                ours[n] = read_content_hash(storage, tar, index.members(rows[chosen[n]]))
+            ours = content_hashes_in(storage, self._tars[path].url, index, rows[chosen])
             try:
                 return ours == content_hashes_of(storage, base, places[chosen])
             except DataError:  # Their tars lie elsewhere, or were renamed in this very call.

@@ -13,18 +13,18 @@ from shard_tools.cli.console import track
 from shard_tools.edit.follow_tars import FoundTar, TarFollower, checksums_differ
 from shard_tools.inspect.usual_fields import present_fields
 from shard_tools.workers.engine import Engine, Part
-from wdsloader import DataError, limits
-from wdsloader.dataset.format.find_index import index_url, is_current
+from wdsloader import DataError
+from wdsloader.dataset.format.find_index import index_url, is_current, read_index
 from wdsloader.dataset.format.index import (
     FORMAT,
-    NewerFormat,
+    DamagedIndex,
     ShardIndex,
     header_part,
     member_faults,
 )
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.format.scan import scan_shard, stat_shard
-from wdsloader.dataset.resolve.paths import locate
+from wdsloader.dataset.resolve.paths import folder_of, locate
 from wdsloader.dataset.shards import PathOrUrl, absolute, is_tar_name
 from wdsloader.dataset.versions.claims import unclaimed
 from wdsloader.dataset.versions.commit import commit, version_to_change
@@ -92,9 +92,7 @@ def index(
     """
     share = Part.parse(part, merge)
     parse_fields(fields)
-    storage, root = Storage(storage_options), absolute(folder)
-    if file_name(root) == MANIFEST_NAME:
-        root = parent(root)
+    storage, root = Storage(storage_options), folder_of(folder)
     home = root if out is None else absolute(out)
     is_folder = not (is_tar_name(root) or root.startswith("pipe:")) and storage.is_folder(root)
     if not is_folder and (out is None or root.startswith("pipe:")):
@@ -108,7 +106,7 @@ def index(
     if before.number and before.detached != detached:
         cause = "the indexes of tars that lie elsewhere" if before.detached else "a set of its own"
         raise DataError(f"{redact(home)}: it holds {cause}. Give `index URL --out` a new folder.")
-    listed = {record.path for record in before.shards if not record.retired}
+    listed = before.tar_paths
     tars = _in_folder(storage, root, home, listed) if is_folder else _matching(storage, root)
     if detached:
         _refuse_set_with_removals(storage, {root} if is_folder else set(map(parent, tars.values())))
@@ -222,12 +220,10 @@ def _index_shard(settings: _IndexSettings, task: tuple[str, str, bool]) -> _Inde
 
 
 def _earlier_index(storage: Storage, file: str) -> ShardIndex | None:
-    data = storage.read_file(file, limits.MAX_INDEX_BYTES)
+    """None also if it is damaged."""
     try:
-        return None if data is None else ShardIndex.from_bytes(data, redact(file))
-    except NewerFormat:
-        raise
-    except DataError:
+        return read_index(storage, file)
+    except DamagedIndex:
         return None
 
 

@@ -20,7 +20,7 @@ from wdsloader.dataset.identity.names import names_a_picture, picture_of
 from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.takedown import purge as purging
-from wdsloader.dataset.takedown.computed_sets import forget_computed, pass_on
+from wdsloader.dataset.takedown.computed_sets import forget_computed, reach_computed_sets
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_newest
 from wdsloader.legacy.unregistered import UNKNOWN_RESULTS, may_have_unknown_results
@@ -84,11 +84,13 @@ def remove(
         listing = SampleList(storage, keys, key, columns, bare=True)
         removal = _Removal(storage, listing, columns, all_matches, allow_unmatched)
         result, _ = change(storage, folder, "remove", removal.apply)
-    followed = pass_on(storage, folder, erase=False)  # at once, since a purge may take hours
+    reached = reach_computed_sets(
+        storage, folder, erase=False
+    )  # at once, since a purge may take hours
     if purge:
         write_tab_manifest(storage, folder, purging.purge(storage, folder))
-        followed = pass_on(storage, folder, erase=True)
-    if failed := [one for one in followed if one.fault]:
+        reached = reach_computed_sets(storage, folder, erase=True)
+    if failed := [one for one in reached if one.fault]:
         raise DataError(
             f"{redact(folder)}: the samples are out of it, but not out of all that was computed "
             "from it. Run this again once these can be reached:\n"
@@ -99,7 +101,7 @@ def remove(
     after = read_newest(storage, folder) or before
     result.samples, result.version = after.samples, after.number
     result.purged = sum(s.purged for s in after.shards) - sum(s.purged for s in before.shards)
-    result.computed = [redact(one.folder) for one in followed]
+    result.computed = [redact(one.folder) for one in reached]
     if may_have_unknown_results(after):
         result.notes.append(UNKNOWN_RESULTS)
     return result

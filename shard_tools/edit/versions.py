@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 from wdsloader.checks import check_int
-from wdsloader.dataset.format.manifest import MANIFEST_NAME
-from wdsloader.dataset.shards import PathOrUrl, absolute
+from wdsloader.dataset.resolve.paths import folder_of
+from wdsloader.dataset.shards import PathOrUrl
 from wdsloader.dataset.versions.clean import clean_versions
 from wdsloader.dataset.versions.history import ListedVersion, list_versions
-from wdsloader.storage import Storage, file_name, parent
+from wdsloader.storage import Storage
 
 _DAYS = 90  # longer than most jobs
 
@@ -48,8 +48,7 @@ def versions(
     keep = 1 if keep is None else check_int("--keep", keep)
     if not days >= 0:
         raise ValueError(f"--days must be 0 or more, not {days}")
-    storage, folder = Storage(storage_options), absolute(data)
-    folder = parent(folder) if file_name(folder) == MANIFEST_NAME else folder
+    storage, folder = Storage(storage_options), folder_of(data)
     result = VersionsResult()
     if clean:
         list_versions(storage, folder)  # which refuses a folder that is no data set

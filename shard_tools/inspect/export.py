@@ -13,12 +13,10 @@ from shard_tools.cli.conditions import WhereOption
 from shard_tools.cli.console import counted
 from shard_tools.inspect.chosen_samples import chosen_samples, measured_fields
 from shard_tools.inspect.prompts import StoredPrompts
-from wdsloader.dataset.format.column_types import common_type, told_type
 from wdsloader.dataset.format.shapes import stored_shapes
 from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.select.prompts import has_mended_prompts
 from wdsloader.dataset.shards import PathOrUrl, absolute
-from wdsloader.dataset.table import Table
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.storage import Storage, redact
 
@@ -55,7 +53,8 @@ def export(
             f"the table is Parquet, so give it a name such as samples.parquet: {table}"
         )
     source = open_set(storage, data, version=version, index=index)
-    result, types = ExportResult(redact(url)), _column_types(storage, source)
+    result = ExportResult(redact(url))
+    types = {name: source.column_type(storage, name) for name in source.columns}
     given = parse_fields(fields).get("prompt") if fields else None
     stored = None if given is None or given.is_column else given
     is_text = types.get("prompt") == pa.string()
@@ -94,15 +93,6 @@ def export(
         result.notes.append(f"{counted(prompts.unreadable, 'prompt')} could not be read")
     result.columns = {column.name: str(column.type) for column in schema}
     return result
-
-
-def _column_types(storage: Storage, data: Table) -> dict[str, pa.DataType]:
-    """One type for each column, though appended shards may have a wider one or none."""
-    types: dict[str, list[pa.DataType]] = {name: [] for name in data.columns}
-    for group in data.groups():
-        for name, values in data.read_columns(storage, data.places(group), types).items():
-            types[name].append(told_type(values))
-    return {name: common_type(name, found) for name, found in types.items()}
 
 
 def _free_name(name: str, taken: Collection[str]) -> str:

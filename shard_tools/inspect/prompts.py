@@ -9,9 +9,10 @@ from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Table
 from wdsloader.errors import SampleFault
+from wdsloader.fields.kinds.text import follow_path
 from wdsloader.media.members import Member
 from wdsloader.media.text import decode_json, decode_text
-from wdsloader.storage import ByteRange, Storage
+from wdsloader.storage import Storage
 
 
 class StoredPrompts:
@@ -36,14 +37,12 @@ class StoredPrompts:
         places = member_places(index, self._field)
         rows = np.flatnonzero(places >= 0).tolist()
         members = [index.members(row)[places[row] - index.starts[row]] for row in rows]
-        spans = [
-            ByteRange(tar.file, one.offset, one.length, tar.size, tar.packed) for one in members
-        ]
+        spans = map(tar.range_of, members)
         for row, member, pending in zip(rows, members, self._storage.fetch(spans), strict=True):
             data = bytes(pending.result())
             try:
                 prompts[row] = _decode(data, member, self._field.path)
-            except (SampleFault, LookupError, TypeError, ValueError):
+            except SampleFault:
                 self.unreadable += 1
         return prompts
 
@@ -51,7 +50,7 @@ class StoredPrompts:
 def _decode(data: bytes, member: Member, path: str) -> str:
     if member.kind != "json":
         return decode_text(data, member.suffix)
-    value = decode_json(data, member.suffix)
-    for step in filter(None, path.split(".")):
-        value = value[int(step) if isinstance(value, list) else step]
+    value = follow_path(decode_json(data, member.suffix), path)
+    if value is None or value == []:
+        raise SampleFault(f"has no {path}")
     return str(value[0] if isinstance(value, list) else value)

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -14,25 +14,24 @@ import numpy as np
 from shard_tools.cli.console import track
 from shard_tools.inspect.sample_checks import decoding_faults, field_faults
 from shard_tools.workers.engine import Engine, Part
-from wdsloader import DataError, limits
-from wdsloader.dataset.format.columns import CONTENT, KEY_HASH, LIVE, LOCATION
-from wdsloader.dataset.format.find_index import index_url
+from wdsloader import DataError
+from wdsloader.dataset.format.columns import CONTENT, KEY_HASH, LIVE
+from wdsloader.dataset.format.find_index import index_url, read_index
 from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.index import FORMAT, ShardIndex
+from wdsloader.dataset.format.keys import is_whole_file
 from wdsloader.dataset.format.manifest import MANIFEST_NAME, ShardRecord
 from wdsloader.dataset.format.scan import scan_shard, stat_shard
 from wdsloader.dataset.format.shapes import extents_of, pack_block, same_block
 from wdsloader.dataset.format.table_files import read_column
-from wdsloader.dataset.resolve.paths import locate
+from wdsloader.dataset.resolve.paths import locate, unlisted_tars
 from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.shards import PathOrUrl, absolute, is_tar_name
 from wdsloader.dataset.snapshot import Snapshot, shard_urls
 from wdsloader.dataset.table import Table
-from wdsloader.dataset.versions.claims import unclaimed
 from wdsloader.dataset.versions.history import read_newest
 from wdsloader.fields.field import FieldsOption, Layout, parse_fields
-from wdsloader.ragged import grouped
-from wdsloader.storage import ByteRange, Storage, file_name, is_remote, join, parent, redact
+from wdsloader.storage import ByteRange, Storage, is_remote, join, parent, redact
 
 _HASHED_BYTES = 8 * 2**20
 _REINDEX = "Run `wdsloader index`."
@@ -159,8 +158,7 @@ def _locate(
         return None, tars, None
     if located.manifest and located.manifest.detached:
         open_set(storage, folder)  # It says how to open such a set.
-    others = [file_name(url) for url in sorted(set(tars).difference(located.shards))]
-    unlisted = [join(folder, name) for name in unclaimed(storage, folder, others)]
+    unlisted = [join(folder, name) for name in unlisted_tars(storage, located, tars)]
     faults += [f"{redact(url)}: the manifest does not list it. {_REINDEX}" for url in unlisted]
     return _open(storage, folder, faults), located.shards + unlisted, None
 
@@ -190,9 +188,9 @@ def _tasks(
 ) -> Iterator[_TarToCheck]:
     """Reads the set's tables on the way. A tar is checked even if those are damaged."""
     listed = {shard.url: shard for shard in table.shards if not shard.record.retired}
-    places = None
+    moved = None
     if table.manifest.segments and _are_tables_sound(storage, table.snapshots[0], faults):
-        places = _live_places(storage, table, faults)
+        moved = _live_in_other_tars(storage, table, faults)
     for url in urls:
         if url not in listed:
             yield _TarToCheck(url, "" if url.startswith("pipe:") else index_url(url))
@@ -200,8 +198,8 @@ def _tasks(
         snapshot, number, record, _ = listed[url]
         task = _TarToCheck(snapshot.file(number), snapshot.index_file(number), record)
         try:
-            if places is not None:
-                task = task._replace(expected=_expected(storage, table, number, places[number]))
+            if moved is not None:
+                task = task._replace(expected=_expected(storage, table, number, moved))
         except DataError as error:
             faults.append(str(error))
         yield task
@@ -223,30 +221,30 @@ def _are_tables_sound(storage: Storage, snapshot: Snapshot, faults: list[str]) -
     return len(faults) == before
 
 
-def _live_places(storage: Storage, table: Table, faults: list[str]) -> dict[int, list[np.ndarray]]:
+def _live_in_other_tars(storage: Storage, table: Table, faults: list[str]) -> dict[int, np.ndarray]:
     """By tar, the live rows of other shards that lie in it."""
-    found = defaultdict(list)
-    for group in table.groups() if table.has_column(LOCATION) else ():
-        places = table.places(group)
-        places = places[table.status(storage, places) == LIVE]
-        tars = table.locations(storage, places)[0]
-        are_away = tars != table.locate(places)[0]
-        for tar, positions in grouped(tars[are_away]):
-            found[tar].append(places[are_away][positions])
-            if not 0 <= tar < len(table.shards) or table.shards[tar].record.retired:
-                folder = redact(table.snapshots[0].folder)
-                faults.append(f"{folder}: {len(positions):,} of its samples lie in no tar")
+    found = {}
+    for tar, places in table.places_in_other_tars(storage).items():
+        found[tar] = places[table.status(storage, places) == LIVE]
+        is_gone = not 0 <= tar < len(table.shards) or table.shards[tar].record.retired
+        if is_gone and len(found[tar]):
+            folder = redact(table.snapshots[0].folder)
+            faults.append(f"{folder}: {len(found[tar]):,} of its samples lie in no tar")
     return found
 
 
-def _expected(storage: Storage, table: Table, number: int, guests: list[np.ndarray]) -> _Expected:
-    places = np.concatenate([table.places([number]), *guests])
+def _expected(
+    storage: Storage, table: Table, number: int, moved: Mapping[int, np.ndarray]
+) -> _Expected:
+    places = table.places([number])
+    if number in moved:
+        places = np.concatenate([places, moved[number]])
     tars, rows = table.locations(storage, places)
     is_here = (tars == number) & (table.status(storage, places) == LIVE)
     places = places[is_here]
-    hashes = (table.hashes(storage, places, name) for name in (KEY_HASH, CONTENT))
+    keys, contents = table.hashes(storage, places, KEY_HASH), table.hashes(storage, places, CONTENT)
     shapes = pack_block(table.stored_shapes(storage, places)).data
-    return _Expected(rows[is_here], next(hashes), next(hashes), shapes)
+    return _Expected(rows[is_here], keys, contents, shapes)
 
 
 def _check(settings: _VerifySettings, task: _TarToCheck) -> _TarReport:
@@ -297,12 +295,10 @@ def _stored_index(storage: Storage, task: _TarToCheck) -> ShardIndex | None:
     """None where a tar needs no index. Raises if it is missing or damaged."""
     if not task.index_file:
         return None
-    data = storage.read_file(task.index_file, limits.MAX_INDEX_BYTES)
-    if data is not None:
-        return ShardIndex.from_bytes(data, redact(task.index_file))
-    if task.record or is_remote(task.url):
+    index = read_index(storage, task.index_file)
+    if index is None and (task.record or is_remote(task.url)):
         raise DataError(f"{redact(task.index_file)}: the index is missing. {_REINDEX}")
-    return None
+    return index
 
 
 def _byte_faults(storage: Storage, task: _TarToCheck) -> Iterator[str]:
@@ -338,7 +334,7 @@ def _checksum_faults(stored: ShardIndex, scanned: ShardIndex, task: _TarToCheck)
     for row in changed.tolist():
         now = {member.offset: member.checksum for member in scanned.members(row)}
         for member in stored.members(row):
-            if ":" not in member.suffix and now[member.offset] != member.checksum:
+            if is_whole_file(member.suffix) and now[member.offset] != member.checksum:
                 yield f"sample {stored.key(row)}: {member.suffix} is damaged: its checksum is wrong"
 
 

@@ -14,10 +14,10 @@ from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.key_finder import KeyFinder
 from wdsloader.dataset.format.scan import scan_shard
 from wdsloader.dataset.gather.gatherer import GONE, READY
+from wdsloader.dataset.identity.matcher import NEW
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.versions.commit import commit
-from wdsloader.dataset.versions.draft import NEW
 from wdsloader.storage import Storage
 
 

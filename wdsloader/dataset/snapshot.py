@@ -16,6 +16,7 @@ from wdsloader.errors import DataError
 from wdsloader.legacy.manifests import has_version_file
 from wdsloader.legacy.reordered import ReorderedShards
 from wdsloader.legacy.tables import with_tables
+from wdsloader.media.members import Member
 from wdsloader.storage import ByteRange, Storage, is_remote, join, redact
 
 
@@ -25,6 +26,9 @@ class Tar(NamedTuple):
     file: str
     size: int
     packed: bool
+
+    def range_of(self, member: Member) -> ByteRange:
+        return ByteRange(self.file, member.offset, member.length, self.size, self.packed)
 
 
 class Snapshot:

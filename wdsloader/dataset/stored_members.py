@@ -4,13 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.format.keys import is_whole_file
 from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Table
 from wdsloader.media.members import Member
-from wdsloader.storage import ByteRange, Storage
+from wdsloader.storage import Storage
 
+LISTED_TOGETHER = 2**15  # samples whose members are held at a time
 _READ_TOGETHER = 2**26  # bytes
 
 
@@ -29,7 +32,8 @@ def members_in(tar: Tar, index: ShardIndex, row: int) -> dict[str, StoredMember]
 def members_of(storage: Storage, table: Table, places: np.ndarray) -> list[dict[str, StoredMember]]:
     """With those of the joined sets, which hide members of the same name."""
     found: list[dict[str, StoredMember]] = [{} for _ in places]
-    for own, own_places in ((table, places), *((j.table, j.places[places]) for j in table.joins)):
+    joined = [(join.table, join.places[places]) for join in table.joins]
+    for own, own_places in [(table, places), *joined]:
         there = np.flatnonzero(own_places >= 0)
         for positions, tar, index, rows in own.indexed(storage, own_places[there].astype(int)):
             for position, row in zip(there[positions].tolist(), rows.tolist(), strict=True):
@@ -37,12 +41,29 @@ def members_of(storage: Storage, table: Table, places: np.ndarray) -> list[dict[
     return found
 
 
+def read_samples(
+    storage: Storage, table: Table, places: np.ndarray
+) -> Iterator[tuple[Members, dict[str, bytes]]]:
+    """The members of each, and the bytes of its files. Any number of samples may be asked for."""
+    for start in range(0, len(places), LISTED_TOGETHER):
+        samples = members_of(storage, table, places[start : start + LISTED_TOGETHER])
+        yield from zip(samples, read_files(storage, samples), strict=True)
+
+
+def with_checksums(members: Members, files: Mapping[str, bytes]) -> list[Member]:
+    """The member of each file, with the checksum of those bytes."""
+    return [
+        members[suffix].member._replace(checksum=xxhash.xxh3_64_intdigest(data))
+        for suffix, data in files.items()
+    ]
+
+
 def read_files(storage: Storage, samples: Iterable[Members]) -> Iterator[dict[str, bytes]]:
     """The bytes of each sample's files. The arrays inside a file are not listed by themselves."""
     group: list[Members] = []
     size = 0
     for members in samples:
-        group.append({suffix: one for suffix, one in members.items() if ":" not in suffix})
+        group.append({suffix: one for suffix, one in members.items() if is_whole_file(suffix)})
         size += sum(one.member.length for one in group[-1].values())
         if size >= _READ_TOGETHER:
             yield from _read_together(storage, group)
@@ -51,11 +72,7 @@ def read_files(storage: Storage, samples: Iterable[Members]) -> Iterator[dict[st
 
 
 def _read_together(storage: Storage, group: list[Members]) -> Iterator[dict[str, bytes]]:
-    ranges = [
-        ByteRange(tar.file, member.offset, member.length, tar.size, tar.packed)
-        for members in group
-        for tar, member in members.values()
-    ]
+    ranges = [tar.range_of(member) for members in group for tar, member in members.values()]
     reads = iter(storage.fetch(ranges))
     for members in group:
         yield {suffix: bytes(next(reads).result()) for suffix in members}

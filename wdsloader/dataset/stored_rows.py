@@ -1,13 +1,23 @@
 """The rows of some shards, end to end, and what the tables of their sets store for them."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from wdsloader.dataset.format.columns import IN_OWN_TAR, LOCATION, NOWHERE, STATUS
+from wdsloader.dataset.format.column_types import common_type, type_of_values
+from wdsloader.dataset.format.columns import (
+    IN_OWN_TAR,
+    LIVE,
+    LOCATION,
+    NOWHERE,
+    PURGED,
+    STATUS,
+    is_taken_down,
+)
 from wdsloader.dataset.format.editor import DEFAULTS, numbers_of
 from wdsloader.dataset.format.member_records import MemberRecords, assemble
 from wdsloader.dataset.format.shapes import EXTENT
@@ -20,9 +30,11 @@ _MANY = 4096
 
 
 class StoredRows:
-    """A row's *place* is `starts[shard] + row`. Methods take places in any order.
+    """The base of `Table`: what is stored for some shards, with no join and no later version.
 
-    The shards may be some of one set's, or come from several folders. Nothing here opens an index.
+    A row's *place* is `starts[shard] + row`, and methods take places in any order. The shards may
+    be some of one set's, or come from several folders. Nothing here opens an index. To bound
+    memory, go through a large set by its `groups`.
     """
 
     def __init__(self, shards: Sequence[Shard]) -> None:
@@ -108,6 +120,43 @@ class StoredRows:
 
     def stored_status(self, storage: Storage, places: np.ndarray) -> np.ndarray:
         return self.stored_numbers(storage, places, STATUS, DEFAULTS[STATUS])
+
+    def live_places(self, storage: Storage) -> Iterator[np.ndarray]:
+        """Those of one of its `groups` at a time."""
+        for group in self.groups():
+            places = self.places(group)
+            yield places[self.stored_status(storage, places) == LIVE]
+
+    def places_taken_down(self, storage: Storage) -> np.ndarray:
+        """Those that are removed or purged. Only the shards that have any are read."""
+        touched = [number for number, shard in enumerate(self.shards) if shard.record.removed]
+        found = [np.zeros(0, np.int64)]
+        for group in self.groups(touched):
+            places = self.places(group)
+            found.append(places[is_taken_down(self.stored_status(storage, places))])
+        return np.concatenate(found)
+
+    def places_purged(self, storage: Storage) -> np.ndarray:
+        places = self.places_taken_down(storage)
+        return places[self.stored_status(storage, places) == PURGED]
+
+    def column_type(self, storage: Storage, name: str) -> pa.DataType:
+        """One type for all its values, though appended shards may have a wider one or none."""
+        parts = (self.stored_column(storage, self.places(group), name) for group in self.groups())
+        return common_type(name, map(type_of_values, parts))
+
+    def places_in_other_tars(self, storage: Storage) -> dict[int, np.ndarray]:
+        """The rows that don't lie in their own shard's tar, by the tar that has them, or -1."""
+        if not self.has_column(LOCATION):
+            return {}
+        found = defaultdict(list)
+        for group in self.groups():
+            places = self.places(group)
+            tars = self.locations(storage, places)[0]
+            are_away = tars != self._numbers[self.locate(places)[0]]
+            for tar, positions in grouped(tars[are_away]):
+                found[tar].append(places[are_away][positions])
+        return {tar: np.concatenate(parts) for tar, parts in found.items()}
 
     def locations(self, storage: Storage, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where members lie: the number of a tar in its manifest, or -1, and a row of its index."""

@@ -14,7 +14,7 @@ from wdsloader.storage import Storage
 
 def count_nameless(storage: Storage, table: Table) -> int:
     """How many there are. A key that the set seems never to have had may be that of one."""
-    purged = table.places([n for n, shard in enumerate(table.shards) if shard.record.purged])
+    purged = table.places_purged(storage)
     return int(np.count_nonzero(table.hashes(storage, purged, KEY_HASH) == 0))
 
 

@@ -23,7 +23,7 @@ def planned_frames(stored: np.ndarray, rule: Frames) -> np.ndarray:
     """0 for a clip that the rule refuses."""
     available = available_frames(rule, stored["frames"], stored["seconds"])
     counts, which = _distinct(available.astype(np.int64))
-    frames = [_or_zeros(lambda n: (rule.used(n),), n)[0] for n in counts.tolist()]
+    frames = [_frames_used(rule, count) for count in counts.tolist()]
     return np.array(frames, np.int64)[which]
 
 
@@ -59,11 +59,11 @@ def output_sizes(
     return np.column_stack([found.height, found.width, count * (height * width > 0)])
 
 
-def _or_zeros(function: Callable[..., tuple[int, ...]], *values: int) -> tuple[int, ...]:
+def _frames_used(rule: Frames, available: int) -> int:
     try:
-        return function(*values)
+        return rule.used(available)
     except ValueError:  # reported when the sample's turn comes, with its key
-        return 0, 0, 0
+        return 0
 
 
 def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from shard_tools.build.write.spool import Record
 from shard_tools.build.write.survey import Survey
 from shard_tools.tables.column_kinds import ColumnType, to_array
-from wdsloader.dataset.format.column_types import common_type, told_type
+from wdsloader.dataset.format.column_types import common_type, type_of_values
 from wdsloader.dataset.format.columns import LAST_INPUT
 from wdsloader.dataset.format.hashes import value_hashes
 from wdsloader.dataset.identity.fingerprints import identity_columns
@@ -55,7 +55,7 @@ def settle_columns(storage: Storage, table: Table, survey: Survey) -> dict[str, 
     shared = [name for name in survey.tally.kinds if name in table.columns]
     for group in table.groups():
         for name, values in table.read_columns(storage, table.places(group), shared).items():
-            old = told_type(values)
+            old = type_of_values(values)
             if old == pa.string() or (old != pa.null() and survey.tally.kinds[name] <= {"blank"}):
                 columns[name] = columns[name]._replace(type=old)
             elif not survey.tally.kinds[name] <= {"blank"}:

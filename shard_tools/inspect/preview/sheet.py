@@ -15,8 +15,8 @@ _PAGE, _CARD, _FILLER = "#e9ebee", "#ffffff", "#ffeaf3"
 _INK, _FAINT, _ALERT, _EDGE = "#16181d", "#5b6270", "#c2185b", "#c4c8d0"
 
 
-def contact_sheet(title: str, sections: Sequence[Section], width: int = _WIDTH) -> Image.Image:
-    grids = [_flow([_card(c, width) for c in s.cards], width, 12, _PAGE) for s in sections]
+def contact_sheet(title: str, sections: Sequence[Section]) -> Image.Image:
+    grids = [_flow(list(map(_card, one.cards)), _WIDTH, 12, _PAGE) for one in sections]
     width = max(800, *(grid.width for grid in grids))
     parts = [_text(title, 15, width, _INK, _PAGE, 3), _text(LEGEND, 13, width, _FAINT, _PAGE, 2)]
     for section, grid in zip(sections, grids, strict=True):
@@ -24,12 +24,12 @@ def contact_sheet(title: str, sections: Sequence[Section], width: int = _WIDTH) 
     return _framed(_stack(parts, 4, _PAGE), (16, 16), _PAGE)
 
 
-def _card(card: Card, widest: int) -> Image.Image:
+def _card(card: Card) -> Image.Image:
     """Stills stand side by side. Clips are strips of frames, one under the other."""
     paper = _CARD if card.valid else _FILLER
     strips = [_tile(tile, paper) for tile in card.tiles if tile.length > 1]
     if stills := [_tile(tile, paper) for tile in card.tiles if tile.length == 1]:
-        strips.append(_flow(stills, widest, 6, paper))
+        strips.append(_flow(stills, _WIDTH, 6, paper))
     width = max([_NARROWEST_CARD, *(strip.width for strip in strips)])
     above = [_text(f"{card.key} in {file_name(card.shard)}", 12, width, _FAINT, paper)]
     if not card.valid:

@@ -40,10 +40,15 @@ class Copies(NamedTuple):
 
 def columns_in_use(shards: Shards, fields: Mapping[str, Field], *, training: bool) -> set[str]:
     """With those that a reader would heed if its data had them."""
-    columns = {name for field in fields.values() for name in field.columns}
+    columns = _columns_of(fields)
     columns |= {one.column.removeprefix("column:") for one in parse_where(shards.where)}
     if training:
         columns.add("split")
+    return columns
+
+
+def _columns_of(fields: Mapping[str, Field]) -> set[str]:
+    columns = {name for field in fields.values() for name in field.columns}
     if takes_mended_prompts(fields):
         columns.add("prompt")
     return columns
@@ -156,11 +161,8 @@ def _check_set(
 
 
 def _read_columns(provenance: Provenance) -> set[str]:
-    fields = provenance.input_fields()
-    names = {name for field in fields.values() for name in field.columns}
-    if takes_mended_prompts(fields):
-        names.add("prompt")
-    return {*provenance.read_columns, *names}
+    """Those that the encoder's inputs came from."""
+    return {*provenance.read_columns, *_columns_of(provenance.input_fields())}
 
 
 def _outlives(storage: Storage, results: Table, origin: Table) -> bool:
@@ -171,12 +173,10 @@ def _outlives(storage: Storage, results: Table, origin: Table) -> bool:
         if len(places := places[origin.status(storage, places) != LIVE]):
             gone.append(origin.hashes(storage, places, KEY_HASH))
     keys = np.concatenate(gone)
-    for group in results.groups():
-        places = results.places(group)
-        places = places[np.isin(results.hashes(storage, places, KEY_HASH), keys)]
-        if (results.status(storage, places) == LIVE).any():
-            return True
-    return False
+    return any(
+        np.isin(results.hashes(storage, places, KEY_HASH), keys).any()
+        for places in results.live_places(storage)
+    )
 
 
 def _has_same_tables(provenance: Provenance, origin: Table, names: Collection[str]) -> bool:

@@ -17,7 +17,7 @@ from wdsloader.dataset.format.columns import KEY_HASH, LIVE, is_taken_down
 from wdsloader.dataset.format.hashes import name_hash
 from wdsloader.dataset.format.member_records import split_variant
 from wdsloader.dataset.identity.matcher import NEW, Matcher
-from wdsloader.dataset.stored_members import Members, members_of
+from wdsloader.dataset.stored_members import LISTED_TOGETHER, Members, members_of
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import Field, Slot
 from wdsloader.fields.member_matching import find_members
@@ -35,7 +35,6 @@ STAMP = np.dtype(
 STAMP_COLUMNS = {part: f"wds:input_{part}" for part in STAMP.names or ()}
 PROMPT = Field("txt", kind="bytes", optional=True)
 TEXT_KINDS = ("text", "value")
-_LISTED_TOGETHER = 2**15  # samples
 
 
 class Inputs:
@@ -99,8 +98,8 @@ class Inputs:
         """This opens the samples' indexes, unless it is given their `members`."""
         stamps = np.zeros(len(places), STAMP)
         stamps["revision"], stamps["values"] = self.revisions[places], self.values[places]
-        for start in range(0, len(places), _LISTED_TOGETHER):
-            some = slice(start, start + _LISTED_TOGETHER)
+        for start in range(0, len(places), LISTED_TOGETHER):
+            some = slice(start, start + LISTED_TOGETHER)
             samples = members[some] or members_of(self.storage, self.table, places[some])
             stamps["members"][some] = [self._hash_members(one, self.fields) for one in samples]
             stamps["prompt"][some] = [self._hash_members(one, [None]) for one in samples]

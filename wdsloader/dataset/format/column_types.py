@@ -32,7 +32,7 @@ def common_type(name: str, types: Iterable[pa.DataType]) -> pa.DataType:
     )
 
 
-def told_type(part: pa.Array | pa.ChunkedArray) -> pa.DataType:
+def type_of_values(part: pa.Array | pa.ChunkedArray) -> pa.DataType:
     """A part's type, for `common_type`."""
     return part.type if part.null_count < len(part) else pa.null()
 

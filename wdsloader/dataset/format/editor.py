@@ -154,13 +154,6 @@ class TableEditor:
         for segment, positions, rows in self._by_segment(places):
             self._whole_numbers(segment, name)[rows] = every[positions]
 
-    def has_locations(self, number: int) -> bool:
-        """Whether any row of this shard may lie elsewhere than in its own tar."""
-        segment = self.manifest.shards[number].tables[0]
-        if segment in self._changes and LOCATION in self._changes[segment].numbers:
-            return True
-        return LOCATION in self.manifest.segments[segment].columns
-
     def set_extents(self, places: np.ndarray, members: MemberRecords) -> None:
         for number, positions, rows in self.by_shard(places):
             record, parts = self.manifest.shards[number], [(rows, members.take(positions))]

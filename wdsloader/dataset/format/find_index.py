@@ -61,6 +61,14 @@ def find_index(storage: Storage, shard: str) -> ShardIndex:
     return dict(find_indexes(storage, [shard]))[0]
 
 
+def read_index(storage: Storage, file: str) -> ShardIndex | None:
+    """As it is stored, whether it is stale or not. None if there is no such file."""
+    data = storage.read_file(file, MAX_INDEX_BYTES)
+    if data is None:
+        return None
+    return ShardIndex.from_bytes(data, redact(file))
+
+
 def is_current(storage: Storage, shard: str, index: ShardIndex, file: str | None = None) -> bool:
     """A quick test of the index beside a shard. Every read checks its member's header too."""
     info = stat_shard(storage, shard)

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from wdsloader.dataset.format.keys import is_whole_file
 from wdsloader.media.members import Member
 
 
@@ -41,7 +42,7 @@ def _as_text(value: Any) -> str:
 
 def content_hash(members: Iterable[Member]) -> int:
     """Of all bytes of a sample's members, whatever its key and wherever they lie."""
-    files = sorted([(m.suffix, m.checksum) for m in members if ":" not in m.suffix])
+    files = sorted([(m.suffix, m.checksum) for m in members if is_whole_file(m.suffix)])
     checksums = [checksum for _, checksum in files]
     if not all(checksums):
         return 0
@@ -54,7 +55,7 @@ def content_hashes(suffixes: list[str], checksums: np.ndarray) -> list[int]:
 
     The arrays inside a file share its checksum, and don't count.
     """
-    files = [number for number, suffix in enumerate(suffixes) if ":" not in suffix]
+    files = [number for number, suffix in enumerate(suffixes) if is_whole_file(suffix)]
     names = "/".join(suffixes[number] for number in files).encode()
     table = np.ascontiguousarray(np.array(checksums, "<u8")[:, files])
     are_known = np.asarray(table.all(axis=1)).tolist()

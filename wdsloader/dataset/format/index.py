@@ -64,6 +64,10 @@ class NewerFormat(DataError):
         )
 
 
+class DamagedIndex(DataError):
+    """One that can't be understood. `index` writes it again."""
+
+
 def parse_layouts(stored: Sequence[Sequence[Sequence[Any]]]) -> list[Layout]:
     return [tuple(Slot(str(s), str(k), bool(u)) for s, k, u in layout) for layout in stored]
 
@@ -163,7 +167,7 @@ class ShardIndex:
         except DataError:
             raise
         except DAMAGE as error:
-            raise DataError(
+            raise DamagedIndex(
                 f"{name}: the index is damaged ({error}). Write it again with `wdsloader index`."
             ) from None
         return index

@@ -32,6 +32,11 @@ def is_sample_member(name: str) -> bool:
     return "." in base and not base.startswith(".") and "__MACOSX/" not in name
 
 
+def is_whole_file(suffix: str) -> bool:
+    """False for an array inside a file, which an index lists too, as in `tgt.safetensors:z`."""
+    return ":" not in suffix
+
+
 def group_members(names: Sequence[str]) -> list[KeyGroup]:
     """Group names into samples, in order of first appearance."""
     runs: dict[str, list[KeyGroup]] = defaultdict(list)

@@ -114,6 +114,11 @@ class Manifest:
         return sum(shard.live for shard in self.shards)
 
     @property
+    def tar_paths(self) -> set[str]:
+        """Of the tars that it needs."""
+        return {shard.path for shard in self.shards if not shard.retired}
+
+    @property
     def columns(self) -> list[str]:
         """Those that users see, without `key`."""
         names = {name: None for segment in self.segments for name in segment.columns}

@@ -5,7 +5,7 @@ from typing import BinaryIO, TypeAlias
 
 import pyarrow as pa
 
-from wdsloader.dataset.format.column_types import common_type, told_type
+from wdsloader.dataset.format.column_types import common_type, type_of_values
 from wdsloader.dataset.format.manifest import Manifest, Segment, StoredFile
 from wdsloader.dataset.format.parquet import DAMAGE, open_parquet, to_parquet
 from wdsloader.errors import DataError
@@ -131,7 +131,7 @@ def concatenate(name: str, parts: Sequence[Values]) -> pa.ChunkedArray:
     """One column from parts, whose types may differ as whole numbers and fractions do."""
     kind = parts[0].type if parts else pa.null()
     if any(part.type != kind for part in parts):
-        kind = common_type(name, map(told_type, parts))
+        kind = common_type(name, map(type_of_values, parts))
         parts = [_as_type(part, kind) for part in parts]
     chunks = [chunk for part in parts for chunk in getattr(part, "chunks", [part])]
     return pa.chunked_array(chunks, kind)

@@ -1,31 +1,37 @@
 """The hash of a sample's whole content, also where no checksums were recorded."""
 
-from collections.abc import Sequence
-
 import numpy as np
-import xxhash
 
 from wdsloader.dataset.format.columns import CONTENT
 from wdsloader.dataset.format.hashes import content_hash
+from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.snapshot import Tar
+from wdsloader.dataset.stored_members import members_in, read_files, read_samples, with_checksums
 from wdsloader.dataset.table import Table
-from wdsloader.media.members import Member
-from wdsloader.storage import ByteRange, Storage
+from wdsloader.storage import Storage
 
 
 def content_hashes_of(storage: Storage, table: Table, places: np.ndarray) -> np.ndarray:
     """Samples that have none are read. It is 0 for those whose bytes are gone too."""
     hashes = table.hashes(storage, places, CONTENT)
     lacking = np.flatnonzero(hashes == 0)
-    for positions, tar, index, rows in table.indexed(storage, places[lacking]):
-        for position, row in zip(lacking[positions].tolist(), rows.tolist(), strict=True):
-            hashes[position] = read_content_hash(storage, tar, index.members(row))
+    samples = read_samples(storage, table, places[lacking])
+    for position, (members, files) in zip(lacking, samples, strict=True):
+        if members:
+            hashes[position] = content_hash(with_checksums(members, files))
     return hashes
 
 
-def read_content_hash(storage: Storage, tar: Tar, members: Sequence[Member]) -> int:
-    files = [member for member in members if ":" not in member.suffix]
-    spans = [ByteRange(tar.file, one.offset, one.length, tar.size, tar.packed) for one in files]
-    checksums = [xxhash.xxh3_64_intdigest(one.result()) for one in storage.fetch(spans)]
-    pairs = zip(files, checksums, strict=True)
-    return content_hash(member._replace(checksum=checksum) for member, checksum in pairs)
+def content_hashes_in(
+    storage: Storage, url: str, index: ShardIndex, rows: np.ndarray
+) -> np.ndarray:
+    """The same for some rows of a tar that is in no set yet."""
+    hashes = index.content_hashes()[rows]
+    lacking = np.flatnonzero(hashes == 0)
+    tar = Tar(url, index.tar.size, index.tar.packed)
+    samples = [members_in(tar, index, row) for row in rows[lacking].tolist()]
+    for position, members, files in zip(
+        lacking, samples, read_files(storage, samples), strict=True
+    ):
+        hashes[position] = content_hash(with_checksums(members, files))
+    return hashes

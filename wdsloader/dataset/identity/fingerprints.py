@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from wdsloader.dataset.format.columns import CONTENT, KEY_HASH, PURGED
 from wdsloader.dataset.format.hashes import content_hash, name_hash
-from wdsloader.dataset.stored_members import Members, members_of, read_files
+from wdsloader.dataset.format.keys import is_whole_file
+from wdsloader.dataset.stored_members import Members, read_samples, with_checksums
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.legacy.purged import columns_before_purge
@@ -40,12 +40,11 @@ _COLUMNS = {
     "text": "wds:others",
 }
 _ROLES = {"src": "source", "tgt": "target"}
-_LISTED_TOGETHER = 2**15  # samples
 
 
 def field_of(suffix: str, kind: str) -> str | None:
     """The name before `_path` and `_hash`, for a picture or an array."""
-    if kind not in (*PICTURE_KINDS, "array") or ":" in suffix:
+    if kind not in (*PICTURE_KINDS, "array") or not is_whole_file(suffix):
         return None
     stem = suffix.removesuffix(".gz").rsplit(".", 1)[0]
     return _ROLES.get(stem, stem)
@@ -59,7 +58,7 @@ def fingerprint(
     for member in members:
         if field := field_of(member.suffix, member.kind):
             fields.append(field)
-        elif ":" not in member.suffix:
+        elif is_whole_file(member.suffix):
             others.append(f"{member.suffix} {member.checksum}")
     paths = _sum_of_hashes(columns, [f"{field}_path" for field in fields])
     media = _sum_of_hashes(columns, [f"{field}_hash" for field in fields])
@@ -135,21 +134,18 @@ def complete_fingerprints(
     found = found.copy()
     is_lacking = (found["text"] == 0) | (found["content"] == 0)
     lacking = np.flatnonzero(is_lacking & (table.status(storage, places) != PURGED))
-    for start in range(0, len(lacking), _LISTED_TOGETHER):
-        positions = lacking[start : start + _LISTED_TOGETHER]
-        samples = members_of(storage, table, places[positions])
-        for at, stored, files in zip(positions, samples, read_files(storage, samples), strict=True):
-            _from_files(found[at], stored, files)
+    samples = read_samples(storage, table, places[lacking])
+    for position, (stored, files) in zip(lacking, samples, strict=True):
+        _from_files(found[position], stored, files)
     return found
 
 
 def _from_files(known: np.void, stored: Members, files: Mapping[str, bytes]) -> None:
-    members, hashes = [], {}
-    for suffix, data in files.items():
-        members.append(stored[suffix].member._replace(checksum=xxhash.xxh3_64_intdigest(data)))
-        field = field_of(suffix, members[-1].kind)
+    members, hashes = with_checksums(stored, files), {}
+    for member in members:
+        field = field_of(member.suffix, member.kind)
         if field and not known["media"]:
-            hashes[f"{field}_hash"] = hashlib.sha256(data).hexdigest()
+            hashes[f"{field}_hash"] = hashlib.sha256(files[member.suffix]).hexdigest()
     read = fingerprint(None, hashes, members)
     known["text"], known["content"] = read.text, read.content
     known["media"] = known["media"] or read.media

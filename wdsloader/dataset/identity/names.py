@@ -6,20 +6,13 @@ forms must never change.
 
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
-import pyarrow as pa
 
 from wdsloader.dataset.format.hashes import name_hash
 
-TOMBSTONE = "wds:tombstone"
-# Each form's hash, and that of the picture that the value stands for, or 0.
-TOMBSTONE_ENTRY = np.dtype([("form", "<u8"), ("picture", "<u8")])
-
 # A spreadsheet drops a number's leading zeros, and pandas may add ".0".
-_NUMBER = re.compile(r"0*(\d+?)(?:\.0+)?", re.ASCII)
+SAVED_NUMBER = re.compile(r"0*(\d+?)(?:\.0+)?", re.ASCII)
 _ABSOLUTE = re.compile(r"/|\w:/|\w+://")
 _SHA256 = re.compile(r"[0-9a-fA-F]{64}\b")
 _PROSE = re.compile("prompt|caption|instruction|text|description", re.IGNORECASE)
@@ -45,7 +38,7 @@ def forms_of_value(column: str, value: Any) -> list[str]:
     forms = [f"={text}"]
     if column.endswith("_path"):
         forms += [f"/{text}", *(f"~{ending}" for ending in _endings(text))]
-    elif number := _NUMBER.fullmatch(text):
+    elif number := SAVED_NUMBER.fullmatch(text):
         forms.append(f"~{number[1]}")
     return forms
 
@@ -76,23 +69,6 @@ def picture_of(column: str, row: Mapping[str, Any]) -> int:
     if digest := row.get(hash_column(column)):
         return name_hash(_spelt("_hash", digest))
     return name_hash(_spelt(column, row[column]))
-
-
-def tombstones(columns: Mapping[str, pa.ChunkedArray]) -> pa.Array:
-    """For rows with these columns. Prose is no name, and leaves not even a hash."""
-    names = [name for name in columns if not is_prose(name)]
-    rows = pa.table({name: columns[name] for name in names}).to_pylist()
-    entries = (np.array(list(_entries(names, row)), TOMBSTONE_ENTRY) for row in rows)
-    return pa.array([own.tobytes() for own in entries], pa.binary())
-
-
-def _entries(names: Sequence[str], row: Mapping[str, Any]) -> Iterator[tuple[int, int]]:
-    for name in names:
-        if row[name] is not None:
-            picture = picture_of(name, row)
-            yield from (
-                (form_hash(name, form), picture) for form in forms_of_value(name, row[name])
-            )
 
 
 def _spelt(column: str, value: Any) -> str:

@@ -9,7 +9,7 @@ from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.find_index import find_indexes, shard_has_changed
 from wdsloader.dataset.format.index import digest_has_checksums, header_part
 from wdsloader.dataset.format.loose_tars import manifest_of_loose_tars
-from wdsloader.dataset.resolve.paths import unlisted_tar
+from wdsloader.dataset.resolve.paths import tar_is_unlisted
 from wdsloader.dataset.snapshot import Shard, Snapshot
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.claims import unclaimed
@@ -37,14 +37,14 @@ def sort_out(
     could repeat the samples of another tar, or bring removed ones back.
     """
     newest, own = snapshot.last_seen, _shards_by_url(storage, snapshot, urls)
-    listed = {record.path for record in newest.shards if not record.retired}
+    listed = newest.tar_paths
     unlisted = unclaimed(storage, snapshot.folder, [path for path in urls if path not in listed])
     changed = _changed_tars(storage, snapshot, own) if compare else []
     strangers = [*(urls[path] for path in unlisted), *changed]
     own = {url: shards for url, shards in own.items() if url not in strangers}
     if own or any(record.removed for record in newest.shards):
         if unlisted:
-            raise unlisted_tar(snapshot.folder, file_name(unlisted[0]))
+            raise tar_is_unlisted(snapshot.folder, file_name(unlisted[0]))
         if changed:
             raise shard_has_changed(changed[0])
     return own, strangers

@@ -57,6 +57,12 @@ class Located(NamedTuple):
     is_listing: bool = False  # The tars were found in a folder, and not named one by one.
 
 
+def folder_of(data: PathOrUrl) -> str:
+    """Of a set that was given by its folder, or by its `manifest.json`."""
+    url = absolute(data)
+    return parent(url) if file_name(url) == MANIFEST_NAME else url
+
+
 def locate(storage: Storage, data: PathOrUrl | Sequence[PathOrUrl]) -> Located:
     return together(locate_each(storage, data))
 
@@ -100,7 +106,7 @@ def _locate_one(storage: Storage, url: str) -> Located:
         raise DataError(f"{label}: it is no shard. {how_to_build(parent(url))}")
     if is_remote(url) and not name.endswith(TAR_ENDINGS):
         if manifest := read_newest(storage, url):
-            return _from_manifest(label, url, manifest)
+            return located_by(label, url, manifest)
         if storage.is_folder(url):
             return _from_folder(storage, url)
     return Located(label, folder_name(url), [url])
@@ -116,7 +122,7 @@ def _from_json(storage: Storage, url: str) -> Located:
         raise ForeignManifest(f"{error} {how_to_build(url)}") from None
     if manifest is None:
         raise DataError(f"{redact(url)}: the manifest does not exist")
-    return _from_manifest(redact(url), parent(url), manifest)
+    return located_by(redact(url), parent(url), manifest)
 
 
 def _from_tab_manifest(storage: Storage, url: str) -> Located:
@@ -131,20 +137,18 @@ def _from_tab_manifest(storage: Storage, url: str) -> Located:
     return Located(redact(url), file_name(url).rpartition(".")[0], shards, stated_samples=stated)
 
 
-def _from_manifest(label: str, folder: str, manifest: Manifest) -> Located:
+def located_by(label: str, folder: str, manifest: Manifest) -> Located:
     urls = zip(shard_urls(folder, manifest), manifest.shards, strict=True)
     shards = [url for url, record in urls if not record.retired]
-    return Located(label, file_name(folder.rstrip("/")) or "data", shards, manifest, folder)
+    return Located(label, file_name(folder) or "data", shards, manifest, folder)
 
 
 def _from_folder(storage: Storage, folder: str) -> Located:
     label, files = redact(folder), storage.list_folder(folder)
     if manifest := read_newest(storage, folder):
-        listed = _from_manifest(label, folder, manifest)
-        others = sorted(set(files).difference(listed.shards))
-        names = [file_name(url) for url in others if not url.endswith(INDEX_SUFFIX)]
-        if unlisted := unclaimed(storage, folder, list(filter(is_tar_name, names))):
-            raise unlisted_tar(folder, unlisted[0])
+        listed = located_by(label, folder, manifest)
+        if unlisted := unlisted_tars(storage, listed, files):
+            raise tar_is_unlisted(folder, unlisted[0])
         return listed
     tars = list(filter(is_tar_name, files))
     if not tars:
@@ -154,10 +158,17 @@ def _from_folder(storage: Storage, folder: str) -> Located:
             f"{label}: it is not finished. The command that began it, such as `wdsloader "
             "precompute`, goes on where it stopped."
         )
-    return Located(label, file_name(folder.rstrip("/")) or "data", tars, is_listing=True)
+    return Located(label, file_name(folder) or "data", tars, is_listing=True)
 
 
-def unlisted_tar(folder: str, name: str) -> DataError:
+def unlisted_tars(storage: Storage, listed: Located, files: Sequence[str]) -> list[str]:
+    """The names of the tars among a folder's `files` that neither its set nor a tool has."""
+    others = sorted(set(files).difference(listed.shards))
+    names = [file_name(url) for url in others if not url.endswith(INDEX_SUFFIX)]
+    return unclaimed(storage, listed.folder, list(filter(is_tar_name, names)))
+
+
+def tar_is_unlisted(folder: str, name: str) -> DataError:
     """Only `index` can tell new samples from copies of those that the set has, or has removed."""
     command = shlex.join(["wdsloader", "index", redact(folder)])
     return DataError(

@@ -10,12 +10,7 @@ from wdsloader.dataset.format.manifest import (
     Manifest,
 )
 from wdsloader.dataset.resolve.named_tars import NamedTar, loose_shards, sort_out
-from wdsloader.dataset.resolve.paths import (
-    FILE_ENDINGS,
-    Located,
-    locate_each,
-    together,
-)
+from wdsloader.dataset.resolve.paths import FILE_ENDINGS, Located, folder_of, locate_each, together
 from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.dataset.snapshot import Shard, Snapshot, shard_urls
 from wdsloader.dataset.table import Table
@@ -46,9 +41,7 @@ class Resolver:
         self._manifests: dict[str, Manifest | None] = {}  # the newest, by folder
         self._paths: dict[str, set[str]] = {}  # of the tars that those list
         self._in_named_order = in_named_order
-        self._index = None if index is None else absolute(index)
-        if self._index and file_name(self._index) == MANIFEST_NAME:
-            self._index = parent(self._index)
+        self._index = None if index is None else folder_of(index)
         parts = self._locate(storage, data)
         self.located = together(parts)
         self._items: list[Located | NamedTar] = []  # whole sets, and single tars
@@ -91,7 +84,7 @@ class Resolver:
         if manifest is None:
             return NamedTar(url, folder, None, is_listing)
         if folder not in self._paths:
-            self._paths[folder] = {one.path for one in manifest.shards if not one.retired}
+            self._paths[folder] = manifest.tar_paths
         path, at = file_name(url), parent(url)
         # Its path is from the folder, or with indexes that lie elsewhere the first that they list.
         while (path not in self._paths[folder]) if self._index else (at != folder):

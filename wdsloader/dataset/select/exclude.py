@@ -1,6 +1,5 @@
 """Finds the rows that `Shards(exclude=)` names."""
 
-import re
 import unicodedata
 from collections.abc import Collection
 
@@ -8,12 +7,12 @@ import numpy as np
 
 from wdsloader.dataset.format.columns import KEY_HASH, LIVE
 from wdsloader.dataset.format.hashes import name_hash
+from wdsloader.dataset.identity.names import SAVED_NUMBER
 from wdsloader.dataset.table import Table
 from wdsloader.errors import DataError
 from wdsloader.legacy.purged import count_nameless
 from wdsloader.storage import Storage
 
-_NUMBER = re.compile(r"0*(\d+?)(?:\.0+)?", re.ASCII)  # as a spreadsheet or pandas saves a key
 _LONGEST_NUMBER = 24
 
 
@@ -73,7 +72,7 @@ def _spellings(key: str) -> list[int]:
     """The hashes of what it may stand for, beginning with itself."""
     text = key.strip().lstrip("\ufeff")
     forms = [key, text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
-    if number := _NUMBER.fullmatch(text):
+    if number := SAVED_NUMBER.fullmatch(text):
         forms += [number[1].zfill(width) for width in range(_LONGEST_NUMBER)]
     return [name_hash(form) for form in dict.fromkeys(forms)]
 

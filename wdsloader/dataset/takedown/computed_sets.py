@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsloader.dataset.computed.provenance import Provenance, relative, resolved
-from wdsloader.dataset.format.columns import KEY_HASH, PURGED, is_taken_down
+from wdsloader.dataset.computed.stamps import STAMP_COLUMNS
+from wdsloader.dataset.format.columns import KEY_HASH, PURGED
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.format.own_folder import COMPUTED, OWN_FOLDER
 from wdsloader.dataset.table import Table
@@ -29,20 +30,19 @@ from wdsloader.storage import Storage, join, redact
 from wdsloader.storage.urls import origin as server_of
 from wdsloader.storage.urls import scheme
 
-_INPUT_REVISION = "wds:input_revision"  # of the sample that a result was computed from
 _BEGUN = f"{OWN_FOLDER}/begun"
 _STORES = ("file", "memory", "s3", "s3a", "gs", "gcs")
 
 
-class Registered(NamedTuple):
-    """`places` are where a computed set may lie: beside the origin as before, or where it was."""
+class RegisteredSet(NamedTuple):
+    """`folders` are where a computed set may lie: beside the origin as before, or where it was."""
 
     marker: str
-    places: list[str]
+    folders: list[str]
     source: str
 
 
-class Followed(NamedTuple):
+class ReachedSet(NamedTuple):
     """What became of one computed set. `fault` says why it could not be changed."""
 
     folder: str
@@ -71,32 +71,32 @@ def forget_computed(storage: Storage, origin: str, folder: str) -> None:
         raise DataError(f"--forget names {redact(folder)}, but a data set is still there")
     spellings = {folder.rstrip("/"), os.path.realpath(folder)}
     for registered in registered_sets(storage, origin):
-        if spellings.intersection(registered.places):
+        if spellings.intersection(registered.folders):
             storage.delete_file(registered.marker)
 
 
-def registered_sets(storage: Storage, origin: str) -> list[Registered]:
+def registered_sets(storage: Storage, origin: str) -> list[RegisteredSet]:
     found = []
     for url in storage.list_tree(join(origin, COMPUTED)):
         if url.endswith(".json") and (data := storage.read_file(url, 2**16)):
             try:
                 stored = json.loads(data)
                 places = [resolved(origin, place) for place in stored["places"]]
-                found.append(Registered(url, list(dict.fromkeys(places)), stored["source"]))
+                found.append(RegisteredSet(url, list(dict.fromkeys(places)), stored["source"]))
             except (ValueError, LookupError, TypeError):
                 raise DataError(f"{redact(url)}: it is damaged. Delete it.") from None
     return found
 
 
-def pass_on(storage: Storage, origin: str, *, erase: bool) -> list[Followed]:
+def reach_computed_sets(storage: Storage, origin: str, *, erase: bool) -> list[ReachedSet]:
     """Take the origin's removed samples out of all that was computed from it, directly or not.
 
     With `erase` those sets are purged too. One that fails does not stop the others.
     """
-    return list(_pass_on(storage, origin, erase, {origin}))
+    return list(_reach(storage, origin, erase, {origin}))
 
 
-def _pass_on(storage: Storage, origin: str, erase: bool, seen: set[str]) -> Iterator[Followed]:
+def _reach(storage: Storage, origin: str, erase: bool, seen: set[str]) -> Iterator[ReachedSet]:
     for unregistered, manifest in unregistered_results(storage, origin):
         _note_in_origin(storage, origin, unregistered, manifest.source)
     for registered in registered_sets(storage, origin):
@@ -111,16 +111,16 @@ def _pass_on(storage: Storage, origin: str, erase: bool, seen: set[str]) -> Iter
             if erase:
                 takedowns.purge_from(folder, registered.source)
         except DataError as error:
-            yield Followed(registered.places[0], str(error))
+            yield ReachedSet(registered.folders[0], str(error))
         else:
-            yield Followed(folder)
-            yield from _pass_on(storage, folder, erase, seen | {folder})
+            yield ReachedSet(folder)
+            yield from _reach(storage, folder, erase, seen | {folder})
 
 
-def _find(storage: Storage, origin: str, registered: Registered) -> str | None:
+def _find(storage: Storage, origin: str, registered: RegisteredSet) -> str | None:
     """None if another set has taken its place."""
     is_replaced = False
-    for place in registered.places:
+    for place in registered.folders:
         # A file in a data set is not trusted to name a command or a host.
         if scheme(place) not in _STORES and server_of(place) != server_of(redact(origin)):
             raise DataError("it lies on another server, so run `wdsloader remove` on it by itself")
@@ -150,9 +150,9 @@ def follow_origin(storage: Storage, folder: str, origin: str) -> None:
     if must_purge:
         takedowns.purge_from(folder, manifest.source)
     if must_purge or after.number != manifest.number:
-        for followed in pass_on(storage, folder, erase=must_purge):
-            if followed.fault:
-                raise DataError(f"{redact(followed.folder)}: {followed.fault}")
+        for reached in reach_computed_sets(storage, folder, erase=must_purge):
+            if reached.fault:
+                raise DataError(f"{redact(reached.folder)}: {reached.fault}")
 
 
 class _Takedowns:
@@ -161,9 +161,7 @@ class _Takedowns:
     def __init__(self, storage: Storage, origin: str) -> None:
         self._storage = storage
         self._table = table = Table.of(storage, origin, read_newest(storage, origin) or Manifest())
-        places = table.places([n for n, shard in enumerate(table.shards) if shard.record.removed])
-        status = table.status(storage, places)
-        self.places, self._purged = places[is_taken_down(status)], places[status == PURGED]
+        self.places, self._purged = table.places_taken_down(storage), table.places_purged(storage)
 
     def are_of_a_copy(self, folder: str) -> bool:
         """Whether the set in `folder` follows another copy of the origin, which lacks some of them.
@@ -209,9 +207,8 @@ def _results_of(storage: Storage, results: Table, origin: Table, samples: np.nda
     """By their keys. Where other samples have the same key, by what they were computed from."""
     if not len(samples):
         return samples
-    every = results.places()
-    keys = results.hashes(storage, every, KEY_HASH)
-    found = every[np.isin(keys, origin.hashes(storage, samples, KEY_HASH))]
-    inputs = results.hashes(storage, found, _INPUT_REVISION)
+    keys = results.hashes(storage, results.places(), KEY_HASH)
+    found = np.flatnonzero(np.isin(keys, origin.hashes(storage, samples, KEY_HASH)))
+    inputs = results.hashes(storage, found, STAMP_COLUMNS["revision"])
     is_certain = np.isin(inputs, origin.revisions(storage, samples))
     return found[is_certain | ~np.isin(keys[found], keys[found[is_certain]])]

@@ -9,16 +9,15 @@ the staged tar, the tar is replaced, and the next version points back.
 """
 
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from wdsloader.dataset.format.columns import CONTENT, KEY_HASH, PURGED, REMOVED, is_taken_down
+from wdsloader.dataset.format.columns import PURGED, REMOVED
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.identity.fingerprints import keep_fingerprints
-from wdsloader.dataset.identity.names import TOMBSTONE, tombstones
+from wdsloader.dataset.identity.tombstones import TOMBSTONE, Tombstones, name_tombstones
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.takedown.old_tables import blank_old_tables
 from wdsloader.dataset.takedown.tars import stage_tar
@@ -34,6 +33,7 @@ from wdsloader.errors import DataError
 from wdsloader.storage import Storage, join, redact
 
 _STAGED_BYTES = 64 * 2**30  # of tars that exist twice at one time
+_NO_KEYS = np.zeros(0, np.uint64)
 
 
 def check_purgeable(folder: str, manifest: Manifest) -> None:
@@ -43,72 +43,56 @@ def check_purgeable(folder: str, manifest: Manifest) -> None:
         )
 
 
-def purge(storage: Storage, folder: str, origin_keys: np.ndarray | None = None) -> Manifest:
+def purge(storage: Storage, folder: str, origin_keys: np.ndarray = _NO_KEYS) -> Manifest:
     """Erase every removed sample, and finish any purge that was killed. Gives the newest version.
 
     `origin_keys` are the hashes of the keys that the origin of a computed set has purged.
     """
-    strays = np.zeros(0, np.uint64) if origin_keys is None else origin_keys
     while True:
-        manifest = commit(storage, folder, "purge", partial(_stage, storage, folder, strays))
+        manifest = commit(storage, folder, "purge", partial(_stage, storage, folder, origin_keys))
         if not any(record.staged for record in manifest.shards):
             break
-        until_undisturbed(storage, folder, partial(_settle, storage, folder))
-    if not (manifest.purges or len(strays)):
+        until_undisturbed(storage, folder, partial(_put_in_place, storage, folder))
+    if not (manifest.purges or len(origin_keys)):
         return manifest
-    return until_undisturbed(storage, folder, partial(_clear_up, storage, folder, strays))
+    return until_undisturbed(
+        storage, folder, partial(_erase_the_rest, storage, folder, origin_keys)
+    )
 
 
-class _Marks(NamedTuple):
-    """The hashes by which the copies of purged samples are found."""
-
-    keys: np.ndarray
-    contents: np.ndarray
-
-    @classmethod
-    def of(cls, storage: Storage, table: Table, strays: np.ndarray) -> "_Marks":
-        places = _taken_down(storage, table)
-        contents = table.hashes(storage, places, CONTENT)
-        return cls(
-            np.union1d(table.hashes(storage, places, KEY_HASH), strays), contents[contents != 0]
-        )
-
-
-def _stage(storage: Storage, folder: str, strays: np.ndarray, draft: Draft) -> None:
+def _stage(storage: Storage, folder: str, origin_keys: np.ndarray, draft: Draft) -> None:
+    """Erase the rows, and stage as many of their tars as may exist twice."""
     check_purgeable(folder, draft.manifest)
-    marks = _Marks.of(storage, draft.base, strays)
-    if not len(marks.keys):
+    keys = np.union1d(draft.tombstones.keys, origin_keys)
+    if not len(keys):
         return
     is_begun = _erase_rows(storage, draft) or not draft.manifest.purges
-    if is_begun or files_of_purged_parts(storage, folder, draft.manifest, marks.keys):
+    if is_begun or files_of_purged_parts(storage, folder, draft.manifest, keys):
         draft.manifest.purges += 1
     staged_bytes = sum(record.size for record in draft.records if record.staged)
     for number in range(len(draft.records)):
         if staged_bytes > _STAGED_BYTES:
             break
-        if (kept := _rows_to_keep(storage, draft, number, marks)) is not None:
+        if (kept := _rows_to_keep(storage, draft, number, keys)) is not None:
             stage_tar(storage, folder, draft, number, kept)
             staged_bytes += draft.records[number].size
 
 
-def _taken_down(storage: Storage, table: Table) -> np.ndarray:
-    places = table.places([n for n, shard in enumerate(table.shards) if shard.record.removed])
-    return places[is_taken_down(table.status(storage, places))]
-
-
 def _erase_rows(storage: Storage, draft: Draft) -> bool:
     """Says whether there were any."""
-    taken = _taken_down(storage, draft.base)
+    taken = draft.tombstones.places
     places = taken[draft.status(taken) == REMOVED]
     if len(places):
         columns = draft.base.read_columns(storage, places)
-        draft.set_columns(places, {TOMBSTONE: tombstones(columns)})
+        draft.set_columns(places, {TOMBSTONE: name_tombstones(columns)})
         keep_fingerprints(storage, draft, places)
         draft.purge(places)
     return bool(len(places))
 
 
-def _rows_to_keep(storage: Storage, draft: Draft, number: int, marks: _Marks) -> np.ndarray | None:
+def _rows_to_keep(
+    storage: Storage, draft: Draft, number: int, keys: np.ndarray
+) -> np.ndarray | None:
     """Of a tar's index. None if the tar holds nothing of a purged sample."""
     record = draft.records[number]
     if record.retired:
@@ -121,12 +105,12 @@ def _rows_to_keep(storage: Storage, draft: Draft, number: int, marks: _Marks) ->
         return None
     # It has rows that no sample uses: copies, and members that have been replaced since.
     ((_, index),) = draft.base.snapshots[0].indexes(storage, [number])
-    is_copy = np.isin(name_hashes(index.keys), marks.keys)
-    is_copy |= np.isin(index.content_hashes(), marks.contents)
+    is_copy = np.isin(name_hashes(index.keys), keys)
+    is_copy |= draft.tombstones.have_contents(index.content_hashes())
     return kept if np.delete(is_copy, rows).any() else None
 
 
-def _settle(storage: Storage, folder: str, manifest: Manifest) -> None:
+def _put_in_place(storage: Storage, folder: str, manifest: Manifest) -> None:
     """Give the staged tars their own names."""
     delete_staged_files(storage, folder, manifest)
     staged = {record.staged: record.path for record in manifest.shards if record.staged}
@@ -142,9 +126,12 @@ def _settle(storage: Storage, folder: str, manifest: Manifest) -> None:
     delete_staged_files(storage, folder, commit(storage, folder, "purge", point_back))
 
 
-def _clear_up(storage: Storage, folder: str, strays: np.ndarray, manifest: Manifest) -> Manifest:
-    marks = _Marks.of(storage, Table.of(storage, folder, manifest), strays)
-    for url in files_of_purged_parts(storage, folder, manifest, marks.keys):
+def _erase_the_rest(
+    storage: Storage, folder: str, origin_keys: np.ndarray, manifest: Manifest
+) -> Manifest:
+    """What is not part of the newest version: unlisted parts, old tables and work files."""
+    own_keys = Tombstones.of(storage, Table.of(storage, folder, manifest)).keys
+    for url in files_of_purged_parts(storage, folder, manifest, np.union1d(own_keys, origin_keys)):
         storage.delete_file(url)
     delete_staged_files(storage, folder, manifest)
     blank_old_tables(storage, folder, manifest)

@@ -11,6 +11,7 @@ import numpy as np
 
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.format.keys import is_whole_file
 from wdsloader.dataset.format.own_folder import STAGED
 from wdsloader.dataset.format.scan import scan_shard
 from wdsloader.dataset.snapshot import Snapshot
@@ -51,7 +52,7 @@ def _copy_samples(
     with storage.unpacked(snapshot.file(number)) as (source, _), tarfile.open(path, mode) as tar:
         for row in rows.tolist():
             for member in sorted(index.members(row), key=lambda member: member.offset):
-                if ":" not in member.suffix:  # else an array inside another member
+                if is_whole_file(member.suffix):
                     info = tarfile.TarInfo(f"{index.key(row)}.{member.suffix}")
                     info.size = member.length
                     source.seek(member.offset)

@@ -7,18 +7,19 @@ at the origin as it commits, and never lists those.
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
-from wdsloader.dataset.format.find_index import index_url
+from wdsloader.dataset.format.find_index import index_url, read_index
 from wdsloader.dataset.format.hashes import name_hashes
-from wdsloader.dataset.format.index import ShardIndex
+from wdsloader.dataset.format.index import DamagedIndex
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.format.own_folder import RECEIPTS
 from wdsloader.dataset.format.scan import scan_shard
 from wdsloader.dataset.versions.claims import PART_OWNER, read_claims
 from wdsloader.limits import MAX_INDEX_BYTES
-from wdsloader.storage import Storage, file_name, join, redact
+from wdsloader.storage import Storage, file_name, join
 
 _JSON_TEXT = re.compile(rb'"(?:[^"\\]|\\.)*"')
 
@@ -29,7 +30,7 @@ def files_of_purged_parts(
     """In the order in which to delete them: a part's receipt goes first, and its tar last."""
     if not (manifest.source and len(purged_keys)):
         return []
-    doomed = [
+    files = [
         url
         for url in storage.list_tree(join(folder, RECEIPTS))
         if np.isin(name_hashes(_texts_in(storage, url)), purged_keys).any()
@@ -41,8 +42,8 @@ def files_of_purged_parts(
         url = join(folder, name)
         if owner == PART_OWNER and np.isin(_key_hashes(storage, url), purged_keys).any():
             receipt = join(folder, f"{RECEIPTS}/{name.removesuffix('.tar')}.json")
-            doomed += [receipt, index_url(url), url]
-    return doomed
+            files += [receipt, index_url(url), url]
+    return files
 
 
 def _texts_in(storage: Storage, url: str) -> Iterator[str]:
@@ -51,6 +52,12 @@ def _texts_in(storage: Storage, url: str) -> Iterator[str]:
 
 
 def _key_hashes(storage: Storage, tar: str) -> np.ndarray:
-    if data := storage.read_file(index_url(tar), MAX_INDEX_BYTES):
-        return name_hashes(ShardIndex.from_bytes(data, redact(index_url(tar))).keys)
-    return name_hashes(scan_shard(storage, tar).keys if storage.stat(tar) else [])
+    """A run may have been killed between writing a part's index and its tar."""
+    index = None
+    with suppress(DamagedIndex):
+        index = read_index(storage, index_url(tar))
+    if index is None and storage.stat(tar):
+        index = scan_shard(storage, tar)
+    if index is None:
+        return np.zeros(0, np.uint64)
+    return name_hashes(index.keys)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.claims import RETIRED, claim_url, release_claims
@@ -43,7 +42,8 @@ def _retire_tars(storage: Storage, folder: str, oldest_kept: OldestKept, draft: 
     unused = {n for n, one in enumerate(newest.shards) if one.sha256 and one.samples_in_tar}
     unused -= {n for n, one in enumerate(newest.shards) if one.staged or newest.detached}
     unused -= tars_in_use(storage, draft.base)
-    first = oldest_kept(versions := list_versions(storage, folder))
+    versions = list_versions(storage, folder)
+    first = oldest_kept(versions)
     for version in versions:
         if unused and first <= version.number < newest.number:
             table = Table.of(storage, folder, read_version(storage, folder, version.number, newest))
@@ -62,9 +62,8 @@ def _retire_tars(storage: Storage, folder: str, oldest_kept: OldestKept, draft: 
 
 def tars_in_use(storage: Storage, table: Table) -> set[int]:
     found: set[int] = set()
-    for group in table.groups():
-        places = table.places(group)
-        tars, _ = table.locations(storage, places[table.status(storage, places) == LIVE])
+    for places in table.live_places(storage):
+        tars, _ = table.locations(storage, places)
         found.update(np.unique(tars).tolist())
     return found
 

@@ -4,11 +4,12 @@ import copy
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from wdsloader.dataset.format.column_types import common_type, told_type
+from wdsloader.dataset.format.column_types import common_type, type_of_values
 from wdsloader.dataset.format.columns import (
     CONTENT,
     DROPPED,
@@ -32,20 +33,25 @@ from wdsloader.dataset.format.manifest import Manifest, check_relative, digest_o
 from wdsloader.dataset.format.shapes import extents_of
 from wdsloader.dataset.format.table_files import Values, read_column
 from wdsloader.dataset.identity.contents import content_hashes_of
+from wdsloader.dataset.identity.matcher import NEW
+from wdsloader.dataset.identity.tombstones import Tombstones
 from wdsloader.dataset.table import Table, revisions_in
 from wdsloader.errors import DataError
 from wdsloader.media.members import PICTURE_KINDS, Member
-from wdsloader.ragged import grouped
 from wdsloader.storage import Storage, redact
 
-NEW, UNUSED = -1, -2  # in place of the place whose members a tar's sample replaces
+UNUSED = -2  # like `NEW`, for a sample of a tar that gets no row and replaces none
 
 
 class Draft:
-    """Samples are named by their places in `base`, and tars by their shards' numbers.
+    """What `commit` hands to a tool: the version `base`, and the means to change it.
+
+    Samples are named by their places, and tars by their shards' numbers. Nothing shows to readers
+    until the commit, and a draft that loses a race is thrown away. Rows are never deleted or moved,
+    and nothing that was taken down can be brought back.
 
     A tool may also set the `source`, `lineage`, `detached`, `variants`, `split`, `purges` and
-    `info` of `manifest`. Nothing that was taken down can be brought back.
+    `info` of `manifest`.
     """
 
     def __init__(self, storage: Storage, folder: str, base: Manifest) -> None:
@@ -56,8 +62,6 @@ class Draft:
         self.manifest, self.records = self._tables.manifest, self._tables.manifest.shards
         self.follows_split_rule = True  # unless the user sets the column `split` by hand
         self.wants_version = False  # even if nothing changes
-        self._tombstones: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
-        self._guests: dict[int, list[np.ndarray]] | None = None  # by tar, rows of other shards
 
     @property
     def added(self) -> np.ndarray:
@@ -96,36 +100,19 @@ class Draft:
         if len(new) < len(index):
             self._locate(places[new], number, new)
             self._set_hashes(places[new], REVISION, revisions_in(index.digest, new))
-        banned = new[self._are_tombstones(key_hashes, contents[new])]
-        if namesakes is not None:
-            banned = np.setdiff1d(banned, namesakes)
-        if len(banned):
+        if not self.manifest.source:  # Computed results are often alike, and follow their origin.
+            banned = new[self.tombstones.match(key_hashes, contents[new])]
+            if namesakes is not None:
+                banned = np.setdiff1d(banned, namesakes)
             self._set_status(places[banned], REMOVED)
         if len(replacing):
             self._replace(places[replacing], number, index, replacing)
         return places
 
-    def _are_tombstones(self, key_hashes: np.ndarray, contents: np.ndarray) -> np.ndarray:
-        """By their contents, or by their keys where those are not known."""
-        if self.manifest.source:  # Computed results are often alike, and follow their origin.
-            return np.zeros(len(contents), bool)
-        if self._tombstones is None:
-            base, storage, found = self.base, self._storage, [np.zeros((2, 0), np.uint64)]
-            for group in base.groups(
-                [n for n, one in enumerate(base.shards) if one.record.removed]
-            ):
-                places = base.places(group)
-                places = places[is_taken_down(base.status(storage, places))]
-                found.append(
-                    np.stack([base.hashes(storage, places, n) for n in (KEY_HASH, CONTENT)])
-                )
-            keys, known = np.concatenate(found, axis=1)
-            self._tombstones = keys, keys[known == 0], known[known != 0]
-        keys, keys_alone, known = self._tombstones
-        if not len(keys):
-            return np.zeros(len(contents), bool)
-        by_content = np.isin(contents, known) | np.isin(key_hashes, keys_alone)
-        return np.where(contents == 0, np.isin(key_hashes, keys), by_content)
+    @cached_property
+    def tombstones(self) -> Tombstones:
+        """Those of `base`."""
+        return Tombstones.of(self._storage, self.base)
 
     def _replace(
         self, places: np.ndarray, number: int, index: ShardIndex, rows: np.ndarray
@@ -215,23 +202,18 @@ class Draft:
     def places_in_tar(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows whose members lie in this tar, and their rows in its index."""
         own = self._tables.places(number)
-        places = np.unique(np.concatenate([own, *self._guests_by_tar()[number]]))
+        places = np.unique(np.concatenate([own, *self._moved_into[number]]))
         locations = self._tables.numbers(places, LOCATION)
         is_own = (locations == IN_OWN_TAR) & np.isin(places, own)
         locations[is_own] = (number << 32) + places[is_own] - own[:1]
         is_here = locations >> 32 == number
         return places[is_here], locations[is_here] & 0xFFFFFFFF
 
-    def _guests_by_tar(self) -> dict[int, list[np.ndarray]]:
-        if self._guests is None:
-            self._guests, base = defaultdict(list), self.base
-            for group in base.groups() if base.has_column(LOCATION) else ():
-                places = base.places(group)
-                tars = base.locations(self._storage, places)[0]
-                are_away = (tars != base.locate(places)[0]) & (tars >= 0)
-                for tar, positions in grouped(tars[are_away]):
-                    self._guests[tar].append(places[are_away][positions])
-        return self._guests
+    @cached_property
+    def _moved_into(self) -> dict[int, list[np.ndarray]]:
+        """By tar, the rows of other shards that lie in it, or have done so in this draft."""
+        away = self.base.places_in_other_tars(self._storage)
+        return defaultdict(list, {tar: [places] for tar, places in away.items()})
 
     def replace_tar(
         self,
@@ -273,11 +255,11 @@ class Draft:
 
     def _locate(self, places: np.ndarray, number: int, rows: np.ndarray) -> None:
         own = self._tables.places(number)
-        is_own = (rows < len(own)) & (places == own[:1].sum() + rows)
-        self._tables.set_numbers(
-            places, LOCATION, np.where(is_own, IN_OWN_TAR, (number << 32) + rows)
-        )
-        self._guests_by_tar()[number].append(places)
+        locations = (number << 32) + rows
+        if len(own):
+            locations[(rows < len(own)) & (places == own[0] + rows)] = IN_OWN_TAR
+        self._tables.set_numbers(places, LOCATION, locations)
+        self._moved_into[number].append(places)
 
     def _set_hashes(self, places: np.ndarray, name: str, hashes: np.ndarray) -> None:
         self._tables.set_column(places, name, pa.array(hashes, mask=hashes == 0))
@@ -322,7 +304,7 @@ class Draft:
                     read_column(self._storage, self._folder, manifest, segment, name)
                     for segment in by_type.values()
                 )
-                common_type(name, map(told_type, columns))
+                common_type(name, map(type_of_values, columns))
 
 
 def _have_same_pictures(before: list[Member], after: list[Member]) -> bool:

@@ -53,15 +53,15 @@ def delete_unused_files(storage: Storage, folder: str, newest: Manifest) -> Dele
     paths, kept = list_paths(storage, folder), list(kept_versions(storage, folder, newest))
     tables = {file.path for one in kept for segment in one.segments for file in segment.files()}
     has_first = kept[0].number == 1  # whose jobs may still read the files that it was made from
-    doomed = [
+    unused = [
         path
         for path in paths
         if path not in tables
         and (_is_past_table(path, newest) or (is_old_shapes_file(path) and not has_first))
     ]
     tars = _dead_tars(storage, folder, paths, newest, kept)
-    doomed += [path for path in paths if path.removesuffix(_INDEX_ENDING) in tars]
-    urls = [join(folder, path) for path in doomed]
+    unused += [path for path in paths if path.removesuffix(_INDEX_ENDING) in tars]
+    urls = [join(folder, path) for path in unused]
     sizes = [info.size for url in urls if (info := storage.stat(url))]
     for url in urls:
         storage.delete_file(url)
@@ -87,7 +87,7 @@ def _dead_tars(
     """Those that tools wrote, and those of which only the index is left. Others are the user's."""
     retired = {one.path for one in newest.shards if one.retired}
     listed = {one.path for version in kept for one in version.shards} - retired
-    listed |= {one.path for one in newest.shards if not one.retired}
+    listed |= newest.tar_paths
     own = (path for path in paths if path in retired or "/" not in path)
     names = {path.removesuffix(_INDEX_ENDING) for path in own} | retired
     names = {name for name in names - listed if name.endswith(".tar") or name in retired}
@@ -126,17 +126,17 @@ def delete_work_files(storage: Storage, folder: str, newest: Manifest) -> None:
     """Delete tools' work files and lists of rejected rows, which hold parts of their input."""
     own_folders = {"", OWN_FOLDER, *_LASTING}
     own_folders |= {posixpath.dirname(one.path) for one in newest.shards}
-    doomed = set()
+    unused = set()
     for path in list_paths(storage, folder):
         parts = path.split("/")
         is_ours = posixpath.dirname(path) in own_folders  # and not a set inside this one
         if parts[0].startswith(".build") and len(parts) > 1:
-            doomed.add(parts[0])
+            unused.add(parts[0])
         elif parts[0] == OWN_FOLDER and len(parts) > 2 and "/".join(parts[:2]) not in _LASTING:
-            doomed.add("/".join(parts[:2]))
+            unused.add("/".join(parts[:2]))
         elif _REJECTS.fullmatch(path) or (is_ours and _PARTIAL.fullmatch(parts[-1])):
-            doomed.add(path)
-    for path in sorted(doomed):
+            unused.add(path)
+    for path in sorted(unused):
         delete_tree(storage, join(folder, path))
 
 

@@ -18,7 +18,7 @@ from wdsloader.dataset.versions.draft import Draft
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field
 from wdsloader.fields.member_matching import find_members
-from wdsloader.storage import ByteRange, Storage
+from wdsloader.storage import Storage
 
 TRAIN, VAL = "train", "val"
 SOURCE = "src"
@@ -193,9 +193,7 @@ def _source_digests(
         wanted = []
         for position, row in zip(positions.tolist(), rows.tolist(), strict=True):
             for slot in find_members(source, index.layouts[index.layout_ids[row]])[:1]:
-                member = index.members(row)[slot]
-                span = ByteRange(tar.file, member.offset, member.length, tar.size, tar.packed)
-                wanted.append((position, span))
+                wanted.append((position, tar.range_of(index.members(row)[slot])))
         for start in range(0, len(wanted), _READ_TOGETHER):
             some, spans = zip(*wanted[start : start + _READ_TOGETHER], strict=True)
             for position, read in zip(some, storage.fetch(spans), strict=True):
