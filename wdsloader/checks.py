@@ -46,6 +46,11 @@ class Problems:
         return ValueError
 
 
+def as_list(value: Any) -> list[Any]:
+    """For an option that takes one value, or a list of them."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def check_int(name: str, value: Any, minimum: int = 1, maximum: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")

@@ -242,7 +242,9 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         """With a `reporter` of its own, it runs beside the loader's pass and leaves that alone."""
         catalog = self._catalog.with_own_storage()
         # The planner reads shapes through the catalog's own storage.
-        storages = [catalog.storage] if reporter else [catalog.storage, self._catalog.storage]
+        storages = [catalog.storage]
+        if not reporter:
+            storages.append(self._catalog.storage)
 
         def interrupt() -> None:
             for storage in storages:

@@ -51,17 +51,21 @@ class Tokens:
         for row, is_valid in enumerate(batch["valid"].tolist()):
             for field, name in enumerate(self._fields):
                 entry = batch[name][row]
-                for slot, one in enumerate(entry if isinstance(entry, list) else [entry]):
+                entries = entry if isinstance(entry, list) else [entry]
+                for slot, one in enumerate(entries):
                     if one is None:
                         continue
                     tokens, grid = self._cut(name, one)
-                    parts.append(tokens if is_valid else tokens[:0])
-                    if is_valid:
-                        self._entries.append(_Entry(row, field, slot, one.shape, grid))
-                        lengths[row + 1] += len(tokens)
+                    if not is_valid:
+                        parts.append(tokens[:0])
+                        continue
+                    parts.append(tokens)
+                    self._entries.append(_Entry(row, field, slot, one.shape, grid))
+                    lengths[row + 1] += len(tokens)
         if not parts:  # No row has these fields, so their channels are taken to be another's.
             parts = [self._cut("", _any_latent(batch))[0][:0]]
-        if len(channels := {part.shape[1] for part in parts}) != 1:
+        channels = {part.shape[1] for part in parts}
+        if len(channels) != 1:
             raise ValueError(
                 f"the tokens of {', '.join(self._fields)} must have one number of channels, not "
                 f"{sorted(channels)}. Project them first, or make a wl.Tokens for each"
@@ -99,7 +103,8 @@ class Tokens:
             for name in self._fields
         }
         counts = [torch.Size(entry.grid).numel() for entry in self._entries]
-        for entry, one in zip(self._entries, values.split(counts) if counts else (), strict=True):
+        pieces = values.split(counts) if counts else ()
+        for entry, one in zip(self._entries, pieces, strict=True):
             if len(entry.shape) == 4:
                 cells = one.reshape(*entry.grid, -1, *self._size).permute(3, 0, 4, 1, 5, 2, 6)
                 whole = cells.flatten(5).flatten(3, 4).flatten(1, 2)[:, self._size[0] - 1 :]

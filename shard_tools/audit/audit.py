@@ -113,7 +113,9 @@ def _read_others(
     crew: Workers, own: Table, against: PathOrUrl | Sequence[PathOrUrl] | None, pair: PairFields
 ) -> _Others:
     others = _Others({}, [])
-    for place in [against] if isinstance(against, str | os.PathLike) else against or ():
+    if isinstance(against, str | os.PathLike):
+        against = [against]
+    for place in against or ():
         table, label = open_set(crew.storage, place), redact(absolute(place))
         if table.urls == own.urls:
             raise ValueError(f"--against names the set itself: {label}")

@@ -55,9 +55,11 @@ def _candidates(bits: np.ndarray) -> Iterator[np.ndarray]:
     Each round sorts by the bits in another order. Copies differ in few of them, so in most rounds
     they share a long prefix, and in some they are neighbours.
     """
+    if not len(bits):
+        return
     coarse, rng = np.ascontiguousarray(bits[:, 0]), np.random.default_rng(0)
     keys, starts = np.empty_like(coarse), range(0, len(bits), _AT_ONCE)
-    for number in range(_ROUNDS if len(bits) else 0):
+    for number in range(_ROUNDS):
         leading = _shuffling(rng) >> np.uint64(_FINE_BITS_SORTED) << np.uint64(_FINE_BITS_SORTED)
         trailing = _shuffling(rng) >> np.uint64(64 - _FINE_BITS_SORTED)
         for start in starts:

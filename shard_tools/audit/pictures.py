@@ -51,7 +51,8 @@ def decode(
     stored: StoredPicture, size: Size, instants: Sequence[float] = (0.5,), box: Box = WHOLE
 ) -> list[np.ndarray]:
     """Uint8 (3, H, W) for each instant, which is a share of a clip's length. An image gives one."""
-    pixels = np.empty((3, len(instants) if stored.is_clip else 1, *size), np.uint8)
+    frames = len(instants) if stored.is_clip else 1
+    pixels = np.empty((3, frames, *size), np.uint8)
     output = Output(pixels, Geometry(size, (0, 0), size, "bicubic"), stored.size, box=box)
     try:
         count = _draw(stored, output, instants)

@@ -98,7 +98,8 @@ def run(task: MeasuringTask) -> pa.Table:
         rows = [_result(storage, pair, whole=task.folder is not None) for pair in task.pairs]
         results = pa.Table.from_pylist(rows, RESULTS)
         if task.folder:
-            pq.write_table(results, file := io.BytesIO())
+            file = io.BytesIO()
+            pq.write_table(results, file)
             name = xxhash.xxh3_128_hexdigest(file.getvalue())
             storage.write_file(join(task.folder, f"{name}.parquet"), file.getvalue())
     return results

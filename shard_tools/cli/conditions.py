@@ -31,7 +31,13 @@ def parse_conditions(where: WhereOption) -> list[Any] | None:
     items = [where] if isinstance(where, str) else list(where)
     if len(items) == 3 and isinstance(items[0], str) and re.fullmatch(_WORD, items[0]):
         return [tuple(items)]  # one condition with no list round it
-    return [c for item in items for c in (_parse(item) if isinstance(item, str) else [item])]
+    conditions = []
+    for item in items:
+        if isinstance(item, str):
+            conditions += _parse(item)
+        else:
+            conditions.append(item)
+    return conditions
 
 
 def _parse(text: str) -> list[Any]:
@@ -51,7 +57,8 @@ def _parse(text: str) -> list[Any]:
             conditions.append((column, found["op"], _value(found["value"])))
         elif found["values"]:
             values = [_value(v) for v in re.findall(_VALUE, found["values"])]
-            conditions.append((column, "not in" if found["not_in"] else "in", values))
+            operator = "not in" if found["not_in"] else "in"
+            conditions.append((column, operator, values))
         else:
             conditions.append((column, "is null", not found["not_null"]))
     return conditions
@@ -64,7 +71,9 @@ def _value(text: str) -> Any:
     if text.lower() in ("null", "none"):
         raise ValueError(f"--where tests for {text} with 'COLUMN is null' or 'COLUMN is not null'")
     if _NUMBER.fullmatch(text):
-        return int(text) if text.lstrip("+-").isdigit() else float(text)
+        if text.lstrip("+-").isdigit():
+            return int(text)
+        return float(text)
     return {"true": True, "false": False}.get(text.lower(), text)
 
 

@@ -88,7 +88,9 @@ def track(items: Iterable[T], label: str, total: int | None = None) -> Iterator[
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
 def in_bytes(size: float) -> str:

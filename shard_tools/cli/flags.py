@@ -85,7 +85,10 @@ def parse_storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
     options: dict[str, Any] = {}
     for name, value in parse_pairs(pairs, "--storage-option").items():
         try:
-            options[name] = json.loads(value.lower() if value in ("True", "False") else value)
+            if value in ("True", "False"):
+                options[name] = value == "True"
+            else:
+                options[name] = json.loads(value)
         except ValueError:
             options[name] = value
     return options or None

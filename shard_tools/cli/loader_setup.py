@@ -6,6 +6,7 @@ from typing import Any
 from shard_tools.cli.flags import parse_field_options, parse_pairs
 from shard_tools.inspect.usual_fields import present_fields, shape_fields
 from wdsloader import Area, Field, Frames
+from wdsloader.checks import as_list
 from wdsloader.config import parse_option, read_config
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.select.fields import settle_fields
@@ -33,7 +34,8 @@ def loader_options(
         if config:
             raise ValueError(f"DATA is a recipe ({data}), and so is --config: give only one")
         data, config = None, data
-    options = (read_config(config) if config else {}) | parse_settings(settings)
+    recipe = read_config(config) if config else {}
+    options = recipe | parse_settings(settings)
     flags = flags | {"data": data, "fields": parse_field_options(fields)}
     options |= {name: value for name, value in flags.items() if value is not None}
     if options.get("data") is None:
@@ -50,7 +52,9 @@ def loader_options(
         return options
     chosen = parse_fields(options.get("fields") or _fields_found(layouts, defaults))
     has_pictures = any(f.kind == "picture" for f in present_fields(chosen, layouts).values())
-    return (_BOUNDS if has_pictures else {}) | options | {"fields": chosen}
+    if has_pictures:
+        options = _BOUNDS | options
+    return options | {"fields": chosen}
 
 
 def parse_settings(settings: list[str] | None) -> dict[str, Any]:
@@ -90,15 +94,13 @@ def _fields_found(layouts: list[Layout], defaults: dict[str, Field]) -> dict[str
 
 def describe(options: dict[str, Any]) -> dict[str, str]:
     """The options that a reader of a result needs most, in words and without secrets."""
-    places = [
-        place
-        for shards in split_data(options["data"])
-        for place in (shards.data if isinstance(shards.data, list | tuple) else [shards.data])
-    ]
+    places = [place for shards in split_data(options["data"]) for place in as_list(shards.data)]
     more = f" and {len(places) - 3:,} more" if len(places) > 3 else ""
     words = {"data": ", ".join(redact(str(place)) for place in places[:3]) + more}
     if options.get("fields"):
         fields = parse_fields(options["fields"]).items()
         words["fields"] = ", ".join(f"{name}={field.member}" for name, field in fields)
     given = {name: options[name] for name in _DESCRIBED if options.get(name) is not None}
-    return words | {n: v if isinstance(v, str) else describe_option(v) for n, v in given.items()}
+    for name, value in given.items():
+        words[name] = value if isinstance(value, str) else describe_option(value)
+    return words

@@ -18,7 +18,10 @@ class _FirstFew(logging.Handler):
         message = record.getMessage()
         if len(self._seen) <= _MOST_SHOWN and message not in self._seen:
             self._seen.add(message)
-            warn(message if len(self._seen) <= _MOST_SHOWN else "further warnings are not shown")
+            if len(self._seen) <= _MOST_SHOWN:
+                warn(message)
+            else:
+                warn("further warnings are not shown")
 
 
 def show_few_warnings() -> logging.Handler:

@@ -81,7 +81,8 @@ def _rank_main(pipe: Connection, rank: int, meeting: str, folder: Path, steps: i
         from shard_tools.demo.training import run_rank
 
         pipe.recv()
-        run_rank(rank, RANKS, meeting, folder, steps, pipe.send if rank == 0 else lambda _: None)
+        report = pipe.send if rank == 0 else lambda _: None
+        run_rank(rank, RANKS, meeting, folder, steps, report)
         pipe.send(None)
     except Exception as error:
         with contextlib.suppress(ConnectionError):

@@ -38,7 +38,9 @@ def edits(
     """Samples for `shard_tools.build`."""
     random, prompts = np.random.default_rng(seed), list(EDITS)
     for number in range(count):
-        length = int(random.choice(clip_lengths)) if number % clip_every == 0 else 1
+        length = 1
+        if number % clip_every == 0:
+            length = int(random.choice(clip_lengths))
         frames = _scene(random, length, *sizes[int(random.integers(len(sizes)))])
         prompt = prompts[number % len(prompts)]
         yield {

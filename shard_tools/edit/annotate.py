@@ -85,9 +85,8 @@ def annotate(
         shards = [shard for shard in whole.shards if shard.snapshot is snapshot]
         if snapshot.folder:
             is_all = len(shards) == len(snapshot.manifest.shards)
-            edit = partial(
-                _edit_draft, storage, job, None if is_all else [one.number for one in shards]
-            )
+            numbers = None if is_all else [one.number for one in shards]
+            edit = partial(_edit_draft, storage, job, numbers)
             result, version = change(storage, snapshot.folder, "annotate", edit)
             result.version = version
         else:
@@ -115,7 +114,9 @@ def _edit_draft(
     storage: Storage, job: "_Annotation", numbers: list[int] | None, draft: Draft
 ) -> AnnotateResult:
     """Only these shards, or all."""
-    table = draft.base if numbers is None else Table([draft.base.shards[n] for n in numbers])
+    table = draft.base
+    if numbers is not None:
+        table = Table([table.shards[number] for number in numbers])
     result, edits = job.plan(table)
     places = draft.base.places(numbers)
     for edit in edits:
@@ -278,7 +279,8 @@ class _Annotation:
         cells = self.listing.columns[name]
         texts = (cells[row] for row in matches.name.tolist())
         filled = sum(one not in (ABSENT, None) and bool(str(one).strip()) for one in texts)
-        blank = (len(matches.name) if name in table.columns else table.live) - filled
+        candidates = len(matches.name) if name in table.columns else table.live
+        blank = candidates - filled
         if not blank:
             return []
         return [

@@ -99,12 +99,17 @@ def _search(
     for number, name in enumerate(listing.names):
         for form in forms_of_name(column, name.text):
             names[form].append(number)
-    wanted = [column, hash_column(column)] if names_a_picture(column) else [column]
-    for group in track(groups := list(table.groups()), "Matching", len(groups)):
+    wanted = [column]
+    if names_a_picture(column):
+        wanted.append(hash_column(column))
+    groups = list(table.groups())
+    for group in track(groups, "Matching", len(groups)):
         places = table.places(group)
         values = {n: c.to_pylist() for n, c in table.read_columns(storage, places, wanted).items()}
         for row, value in enumerate(values[column]):
-            for form in () if value is None else forms_of_value(column, value):
+            if value is None:
+                continue
+            for form in forms_of_value(column, value):
                 if form in names:
                     picture = picture_of(column, {name: own[row] for name, own in values.items()})
                     for number in names[form]:
@@ -129,10 +134,9 @@ def _are_in_named_shard(
     for position, name in enumerate(names.tolist()):
         if named := listing.names[name].shard:
             shard = table.shards[numbers[position]]
-            urls = {
-                shard.url,
-                shard.snapshot.urls[tars[position]] if tars[position] >= 0 else shard.url,
-            }
+            urls = {shard.url}
+            if tars[position] >= 0:
+                urls.add(shard.snapshot.urls[tars[position]])
             closeness[position] = max(_closeness(url, named) for url in urls)
     is_certain = closeness == 2
     return is_certain | ((closeness == 1) & ~np.isin(names, names[is_certain]))

@@ -162,7 +162,8 @@ class TarFollower:
         # The index's columns may be older than the set's.
         places = draft.add(path, index.without_columns(), places=places, namesakes=namesakes)
         for name in index.columns:
-            rows = np.flatnonzero(is_new if draft.base.has_column(name) else places >= 0)
+            is_changed = is_new if draft.base.has_column(name) else places >= 0
+            rows = np.flatnonzero(is_changed)
             draft.set_columns(places[rows], {name: index.table[name].take(rows)})
 
     def _places(self, path: str, index: ShardIndex) -> np.ndarray:

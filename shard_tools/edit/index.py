@@ -56,6 +56,12 @@ class IndexResult:
     notes: list[str] = field(default_factory=list)
 
 
+class _IndexTask(NamedTuple):
+    url: str
+    index_file: str
+    wants_checksums: bool
+
+
 class _IndexedTar(NamedTuple):
     scanned: bool
     samples: int
@@ -93,7 +99,7 @@ def index(
     share = Part.parse(part, merge)
     parse_fields(fields)
     storage, root = Storage(storage_options), folder_of(folder)
-    home = root if out is None else absolute(out)
+    set_folder = root if out is None else absolute(out)
     is_folder = not (is_tar_name(root) or root.startswith("pipe:")) and storage.is_folder(root)
     if not is_folder and (out is None or root.startswith("pipe:")):
         raise DataError(
@@ -101,63 +107,47 @@ def index(
             "tars and --out."
         )
     # Before any index changes, so that an old set is upgraded as its jobs and states know it.
-    before = version_to_change(storage, home, mend=True)
-    detached = home.rstrip("/") != root.rstrip("/")
+    before = version_to_change(storage, set_folder, mend=True)
+    detached = set_folder.rstrip("/") != root.rstrip("/")
     if before.number and before.detached != detached:
         cause = "the indexes of tars that lie elsewhere" if before.detached else "a set of its own"
-        raise DataError(f"{redact(home)}: it holds {cause}. Give `index URL --out` a new folder.")
+        raise DataError(
+            f"{redact(set_folder)}: it holds {cause}. Give `index URL --out` a new folder."
+        )
     listed = before.tar_paths
-    tars = _in_folder(storage, root, home, listed) if is_folder else _matching(storage, root)
+    tars = _in_folder(storage, root, set_folder, listed) if is_folder else _matching(storage, root)
     if detached:
         _refuse_set_with_removals(storage, {root} if is_folder else set(map(parent, tars.values())))
     paths = list(tars)
     # A sample that was taken down is known by its content, in whichever tar it turns up.
     has_takedowns = any(record.removed for record in before.shards)
-    own = [
-        (
-            tars[path],
-            index_url(join(home, path)),
-            checksums or (has_takedowns and path not in listed),
-        )
-        for path in (paths[number] for number in share.share(len(paths)))
-    ]
+    tasks = []
+    for number in share.share(len(paths)):
+        path = paths[number]
+        wants_checksums = checksums or (has_takedowns and path not in listed)
+        tasks.append(_IndexTask(tars[path], index_url(join(set_folder, path)), wants_checksums))
     has_old_digests = any(is_old_digest(record.digest) for record in before.shards)
-
-    result, errors, indexed = IndexResult(shards=len(own)), [], []
+    settings = _IndexSettings(storage, force, merge, has_old_digests)
     with Engine(engine, workers) as pool:
-        outcomes = pool.map(
-            partial(_index_shard, _IndexSettings(storage, force, merge, has_old_digests)), own
-        )
-        for outcome in track(outcomes, "Indexing", len(own)):
-            if isinstance(outcome, str):
-                errors.append(outcome)
-                continue
-            indexed.append(outcome.tar)
-            result.scanned += outcome.scanned
-            result.samples += outcome.samples
-            result.unusable += len(outcome.faults)
-            result.faults += outcome.faults[: _FAULTS_KEPT - len(result.faults)]
-    if errors:
-        more = f" ({len(errors) - 1} more shards fail: `wdsloader verify` lists them)"
-        raise DataError(f"no manifest was written: {errors[0]}{more if errors[1:] else ''}")
+        result, indexed = _index_shards(pool, settings, tasks)
     if part is None:
         found = dict(zip(paths, indexed, strict=True))
 
         def change(draft: Draft) -> None:
             upgrade(draft)
             draft.manifest.detached = detached
-            follower = TarFollower(storage, home, draft, found, listed - set(paths), force)
+            follower = TarFollower(storage, set_folder, draft, found, listed - set(paths), force)
             follower.follow()
             result.notes = follower.notes
             _check_fields(draft.manifest.layouts, fields)
 
-        manifest = commit(storage, home, "index", change)
-        result.manifest, result.version = redact(join(home, MANIFEST_NAME)), manifest.number
+        manifest = commit(storage, set_folder, "index", change)
+        result.manifest, result.version = redact(join(set_folder, MANIFEST_NAME)), manifest.number
         result.samples = manifest.samples
     return result
 
 
-def _in_folder(storage: Storage, root: str, home: str, listed: set[str]) -> dict[str, str]:
+def _in_folder(storage: Storage, root: str, set_folder: str, listed: set[str]) -> dict[str, str]:
     """URLs by path: the folder's tars, and its subfolders' if it has none or they were listed."""
     paths = {file_name(url) for url in storage.list_folder(root) if is_tar_name(url)}
     if not paths or any("/" in path for path in listed):
@@ -170,7 +160,7 @@ def _in_folder(storage: Storage, root: str, home: str, listed: set[str]) -> dict
         paths |= {path for path in nested if not _is_private(path)}
     if not paths:
         raise DataError(f"{redact(root)}: the folder holds no .tar shard")
-    paths = (paths & listed).union(unclaimed(storage, home, sorted(paths - listed)))
+    paths = (paths & listed).union(unclaimed(storage, set_folder, sorted(paths - listed)))
     return {path: join(root, path) for path in sorted(paths)}
 
 
@@ -190,7 +180,30 @@ def _matching(storage: Storage, pattern: str) -> dict[str, str]:
     return dict(sorted(zip(paths, urls, strict=True)))
 
 
-def _index_shard(settings: _IndexSettings, task: tuple[str, str, bool]) -> _IndexedTar | str:
+def _index_shards(
+    pool: Engine, settings: _IndexSettings, tasks: list[_IndexTask]
+) -> tuple[IndexResult, list[FoundTar]]:
+    """Goes through all of them before it raises for one that can't be read."""
+    result, errors, indexed = IndexResult(shards=len(tasks)), [], []
+    outcomes = pool.map(partial(_index_shard, settings), tasks)
+    for outcome in track(outcomes, "Indexing", len(tasks)):
+        if isinstance(outcome, str):
+            errors.append(outcome)
+            continue
+        indexed.append(outcome.tar)
+        result.scanned += outcome.scanned
+        result.samples += outcome.samples
+        result.unusable += len(outcome.faults)
+        result.faults += outcome.faults[: _FAULTS_KEPT - len(result.faults)]
+    if errors:
+        message = f"no manifest was written: {errors[0]}"
+        if len(errors) > 1:
+            message += f" ({len(errors) - 1} more shards fail: `wdsloader verify` lists them)"
+        raise DataError(message)
+    return result, indexed
+
+
+def _index_shard(settings: _IndexSettings, task: _IndexTask) -> _IndexedTar | str:
     storage, (url, file, wants_checksums) = settings.storage, task
     try:
         found = _earlier_index(storage, file)

@@ -73,7 +73,8 @@ def remove(
         forget = [forget]
     if keys is None and not (purge or forget):
         raise ValueError("give the list of samples to remove, or --purge to erase earlier ones")
-    storage, columns = Storage(storage_options), [on] if isinstance(on, str) else list(on)
+    storage = Storage(storage_options)
+    columns = [on] if isinstance(on, str) else list(on)
     folder, result = set_folder(storage, data), RemoveResult()
     before = read_newest(storage, folder) or Manifest()
     if purge:
@@ -84,9 +85,8 @@ def remove(
         listing = SampleList(storage, keys, key, columns, bare=True)
         removal = _Removal(storage, listing, columns, all_matches, allow_unmatched)
         result, _ = change(storage, folder, "remove", removal.apply)
-    reached = reach_computed_sets(
-        storage, folder, erase=False
-    )  # at once, since a purge may take hours
+    # At once, since a purge may take hours.
+    reached = reach_computed_sets(storage, folder, erase=False)
     if purge:
         write_tab_manifest(storage, folder, purging.purge(storage, folder))
         reached = reach_computed_sets(storage, folder, erase=True)

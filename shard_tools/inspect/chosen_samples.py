@@ -20,7 +20,9 @@ from wdsloader.storage import Storage, parent, redact
 
 
 def label_of(data: Table) -> str:
-    return redact(parent(data.urls[0]) if data.urls[1:] else "".join(data.urls))
+    if len(data.urls) > 1:
+        return redact(parent(data.urls[0]))
+    return redact("".join(data.urls))
 
 
 def measured_fields(data: Table, fields: FieldsOption | None) -> list[Field]:
@@ -50,7 +52,9 @@ def chosen_samples(
         for positions, tar, index, rows in data.indexed(storage, places[kept]):
             own = {name: columns[name].take(kept[positions]) for name in data.columns}
             chosen = index.without_columns().take(rows).with_columns(own)
-            yield shard.number, tar, _as_first_variant(chosen) if data.variants > 1 else chosen
+            if data.variants > 1:
+                chosen = _as_first_variant(chosen)
+            yield shard.number, tar, chosen
 
 
 def _as_first_variant(index: ShardIndex) -> ShardIndex:

@@ -27,7 +27,8 @@ class ColumnSummary:
         self._samples += len(column)
         if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
             numbers = np.asarray(column)
-            if len(numbers := numbers[np.isfinite(numbers)]):
+            numbers = numbers[np.isfinite(numbers)]
+            if len(numbers):
                 self._add_numbers(numbers)
         elif pa.types.is_temporal(column.type) and len(column):
             self._extremes += map(str, pc.min_max(column).as_py().values())
@@ -46,7 +47,9 @@ class ColumnSummary:
     def describe(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"type": self._type, "samples": self._samples}
         if self._extremes:
-            mean = {"mean": self._sum / self._numbers} if self._numbers else {}
+            mean = {}
+            if self._numbers:
+                mean = {"mean": self._sum / self._numbers}
             facts |= {"min": min(self._extremes), **mean, "max": max(self._extremes)}
         elif 0 < len(self._values) <= _MAX_CATEGORIES:
             facts["values"] = dict(self._values.most_common())

@@ -87,7 +87,8 @@ def export(
             yield pa.table({name: columns[name] for name in schema.names}).cast(schema)
 
     with tempfile.TemporaryDirectory() as scratch:
-        _write(path := os.path.join(scratch, "table.parquet"), schema, parts())
+        path = os.path.join(scratch, "table.parquet")
+        _write(path, schema, parts())
         storage.put_file(path, url)
     if prompts.unreadable:
         result.notes.append(f"{counted(prompts.unreadable, 'prompt')} could not be read")

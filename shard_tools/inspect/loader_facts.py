@@ -10,12 +10,11 @@ from wdsloader.media.output import PixelFormat
 def field_formats(loader: Loader) -> dict[str, PixelFormat | None]:
     """Each field of the batches, with the form of its pixels if it has any."""
     _, catalog, _ = inspect_plan(loader)
-    return {
-        name: field.kind.pixel_format(field.spec, catalog.recipe.format)
-        if isinstance(field.kind, Pixels)
-        else None
-        for name, field in catalog.fields.items()
-    }
+    formats: dict[str, PixelFormat | None] = dict.fromkeys(catalog.fields)
+    for name, field in catalog.fields.items():
+        if isinstance(field.kind, Pixels):
+            formats[name] = field.kind.pixel_format(field.spec, catalog.recipe.format)
+    return formats
 
 
 def run_facts(loader: Loader) -> dict[str, Any]:

@@ -92,7 +92,7 @@ def stats(
     counts = {name: np.zeros(len(edges), np.int64) for name, edges in _EDGES.items()}
     shapes: Counter[tuple[int, ...]] = Counter()
     columns: dict[str, ColumnSummary] = defaultdict(ColumnSummary)
-    digests_by_shard: dict[int, np.ndarray] = {}  # by shard
+    digests_by_shard: dict[int, np.ndarray] = {}
     for number, _, part in chosen_samples(storage, source, where, leading):
         result.samples += len(part)
         _count_members(result, part)
@@ -104,21 +104,7 @@ def stats(
             digests_by_shard[number] = np.append(digests_by_shard.get(number, own[:0]), own)
         measures = {"prompt_bytes": _prompt_lengths(part, fields)}
         if leading:
-            found = stored_shapes(part, leading)
-            found = found[found["frames"] > 0]
-            frames, height, width = (
-                found[n].astype(np.int64) for n in ("frames", "height", "width")
-            )
-            shapes.update(zip(frames.tolist(), height.tolist(), width.tolist(), strict=True))
-            result.images += int((frames == 1).sum())
-            result.clips += int((frames > 1).sum())
-            result.seconds += float(found["seconds"].sum(dtype=np.float64))
-            measures |= {
-                "megapixels": height * width / 1e6,
-                "width_over_height": width / height,
-                "frames": frames,
-                "seconds": found["seconds"][found["seconds"] > 0],
-            }
+            measures |= _measure_pictures(result, shapes, stored_shapes(part, leading))
         for name, values in measures.items():
             bins = np.searchsorted(_EDGES[name], values, "right") - 1
             counts[name] += np.bincount(bins, minlength=len(counts[name]))
@@ -133,11 +119,32 @@ def stats(
     return result
 
 
+def _measure_pictures(
+    result: Stats, shapes: Counter[tuple[int, ...]], found: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Counts the stored shapes, and gives the values for their histograms."""
+    found = found[found["frames"] > 0]
+    frames, height, width = (found[n].astype(np.int64) for n in ("frames", "height", "width"))
+    shapes.update(zip(frames.tolist(), height.tolist(), width.tolist(), strict=True))
+    result.images += int((frames == 1).sum())
+    result.clips += int((frames > 1).sum())
+    result.seconds += float(found["seconds"].sum(dtype=np.float64))
+    return {
+        "megapixels": height * width / 1e6,
+        "width_over_height": width / height,
+        "frames": frames,
+        "seconds": found["seconds"][found["seconds"] > 0],
+    }
+
+
 def _count_members(result: Stats, index: ShardIndex) -> None:
     for number, layout in enumerate(index.layouts):
         starts = index.starts[:-1][index.layout_ids == number]
-        result.unusable += 0 if all(slot.usable for slot in layout) else len(starts)
-        for place, slot in enumerate(layout if len(starts) else ()):
+        if not len(starts):
+            continue
+        if not all(slot.usable for slot in layout):
+            result.unusable += len(starts)
+        for place, slot in enumerate(layout):
             entry = result.members.setdefault(
                 slot.suffix, {"kind": slot.kind, "samples": 0, "bytes": 0}
             )
@@ -182,11 +189,9 @@ def _count_duplicates(
     repeated = every[1:][(every[1:] == every[:-1]) & (every[1:] > 0)]
     result.duplicates = len(repeated)
     if len(repeated):  # The examples are the copies of one sample.
-        holders = [number for number, own in digests_by_shard.items() if repeated[0] in own][
-            :_EXAMPLES
-        ]
+        holders = [number for number, own in digests_by_shard.items() if repeated[0] in own]
         keys = []
-        for shard in data.contents(storage, None, holders):
+        for shard in data.contents(storage, None, holders[:_EXAMPLES]):
             is_copy = _picture_digests(shard.table, _hash_columns(shard.table)) == repeated[0]
             keys += shard.table["key"].filter(is_copy & ~shard.removed).to_pylist()
         result.examples["duplicates"] = keys[:_EXAMPLES]
@@ -210,9 +215,11 @@ def _prompt_lengths(index: ShardIndex, fields: FieldsOption | None) -> np.ndarra
 def _histogram(edges: Sequence[float], counts: np.ndarray) -> list[dict[str, Any]]:
     used = np.flatnonzero(counts).tolist()
     tops = (*edges[1:], None)
+    if not used:
+        return []
     return [
         {"from": edges[number], "to": tops[number], "samples": int(counts[number])}
-        for number in (range(used[0], used[-1] + 1) if used else ())
+        for number in range(used[0], used[-1] + 1)
     ]
 
 
@@ -221,5 +228,8 @@ def _picture_digests(table: pa.Table, columns: list[str]) -> np.ndarray:
     digests = []
     for values in zip(*(table[name].to_pylist() for name in columns), strict=True):
         text = "".join(f"{n}={value};" for n, value in zip(columns, values, strict=True) if value)
-        digests.append(hashlib.blake2b(text.encode(), digest_size=8).digest() if text else bytes(8))
+        if text:
+            digests.append(hashlib.blake2b(text.encode(), digest_size=8).digest())
+        else:
+            digests.append(bytes(8))
     return np.frombuffer(b"".join(digests), np.uint64)

@@ -269,7 +269,8 @@ def _check(settings: _VerifySettings, task: _TarToCheck) -> _TarReport:
             live = scanned.take(task.expected.rows)
         outcome = outcome._replace(held=len(scanned), live=len(live))
         found = [*field_faults(live, settings.fields, settings.layouts, settings.variants)]
-        found += decoding_faults(storage, task.url, live) if settings.decode else ()
+        if settings.decode:
+            found += decoding_faults(storage, task.url, live)
         faults += (f"{label}: {fault}" for fault in found)
     except DataError as error:
         faults.append(str(error))

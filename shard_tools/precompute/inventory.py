@@ -88,7 +88,9 @@ class Inventory:
 
     def _check_ours(self) -> None:
         output = self.output
-        tars = [] if self.provenance else [name for name in output.names() if is_tar_name(name)]
+        tars = [name for name in output.names() if is_tar_name(name)]
+        if self.provenance:
+            tars = []
         is_other_set = self.manifest.shards and not self.provenance
         if is_other_set or unclaimed(output.storage, output.folder, tars):
             raise DataError(

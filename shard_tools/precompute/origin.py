@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import itertools
-import os
 import re
 from dataclasses import astuple, replace
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from wdsloader import DataError, Field, Shards
 from wdsloader.catalog.chosen import ChosenBatches
+from wdsloader.checks import as_list
 from wdsloader.dataset.computed.freshness import loose_tars
 from wdsloader.dataset.computed.provenance import (
     Provenance,
@@ -96,7 +96,8 @@ class Origin:
         # What was drawn goes before whatever it may have been drawn from.
         parts = field.member.split(";")
         plain = itertools.takewhile(lambda part: part.startswith("column:"), parts)
-        parts.insert(0 if has_lists else len(list(plain)), drawn_member(name))
+        position = 0 if has_lists else len(list(plain))
+        parts.insert(position, drawn_member(name))
         weights = field.weights and list(field.weights)
         return {"member": field.member, "weights": weights, "stored": ";".join(parts)}
 
@@ -147,7 +148,7 @@ class Origin:
 
     def provenance(self, out: str, encoder: str) -> Provenance:
         shards, storage = self.shards, self.storage
-        places = [shards.data] if isinstance(shards.data, str | os.PathLike) else shards.data
+        places = as_list(shards.data)
         is_listable = not self.folder and not any(str(one).startswith("pipe:") for one in places)
         return Provenance(
             recipe=self._describe_recipe() | {"encoder": encoder},
@@ -206,9 +207,13 @@ def _what_it_reads(field: Field) -> dict[str, Any]:
 
 def _describe_field(field: Field) -> str:
     if field.kind in TEXT_KINDS:
-        return f"{field.kind} by {field.weights}" if field.weights else str(field.kind)
+        if field.weights:
+            return f"{field.kind} by {field.weights}"
+        return str(field.kind)
     plain = describe(replace(field, null=None, resize=None))
-    return f"{plain} with {_describe_policy(as_policy(field.resize))}" if field.resize else plain
+    if field.resize:
+        return f"{plain} with {_describe_policy(as_policy(field.resize))}"
+    return plain
 
 
 def _describe_policy(policy: Any) -> str:

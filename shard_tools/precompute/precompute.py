@@ -135,7 +135,8 @@ class _RankCall:
             # A purge takes whole parts with it, and so the results of other samples.
             inventory = self._inventory_now()
             own = inventory.origin.places_of(origin.work_ids[share])
-            if len(vanished := np.intersect1d(inventory.missing, own)):
+            vanished = np.intersect1d(inventory.missing, own)
+            if len(vanished):
                 self._work(inventory, vanished, fn)
                 inventory = self._inventory_now()
             missing = len(inventory.missing)

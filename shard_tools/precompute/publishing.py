@@ -114,9 +114,10 @@ def _copy_columns(draft: Draft, inventory: Inventory, places: np.ndarray, rows: 
         some = places[start : start + _COPIED_TOGETHER]
         columns = origin.table.read_columns(origin.storage, some, names)
         draft.set_columns(rows[some], dict.fromkeys(gone, pa.nulls(len(some))) | columns)
-        if "prompt" in names and (own := input_prompts(origin.storage, origin.table, some)).any():
-            # Or the copies would pass for mended prompts.
-            draft.set_columns(rows[some], {LAST_INPUT + "prompt": pa.array(own)})
+        if "prompt" in names:
+            own = input_prompts(origin.storage, origin.table, some)
+            if own.any():  # Or the copies would pass for mended prompts.
+                draft.set_columns(rows[some], {LAST_INPUT + "prompt": pa.array(own)})
 
 
 def _delete_leftovers(inventory: Inventory, manifest: Manifest) -> None:

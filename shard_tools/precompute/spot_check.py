@@ -123,7 +123,9 @@ def _first_difference(
     compare = partial(difference, old, has_same_pixels=alone[0].pixels == int(stored.pixels[at]))
     if not compare([alone[0].tensors]):
         return None
-    mates = np.sort(stored.places[stored.batches == batch]) if batch else np.array([place])
+    mates = np.array([place])
+    if batch:
+        mates = np.sort(stored.places[stored.batches == batch])
     is_whole = len(mates) == int(batch) % 2**BATCH_SIZE_BITS
     if not is_whole and len(mates) == 1:
         mates = np.repeat(mates, min(2, origin.options.batch_size or 1))

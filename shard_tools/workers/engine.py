@@ -73,7 +73,9 @@ class Engine:
             return
         submit = self._submit = self._submit or self._start()
         # Ray starts whatever it is given, so there `workers` is the number handed over.
-        limit = (self._workers or 1) * (_QUEUED_PER_WORKER if self._name == "local" else 1)
+        limit = self._workers or 1
+        if self._name == "local":
+            limit *= _QUEUED_PER_WORKER
         pending: deque[Future[R]] = deque()
         try:
             for task in tasks:

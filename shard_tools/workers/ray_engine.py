@@ -79,7 +79,10 @@ class RayPool:
                 future.set_exception(ChildProcessError(f"a Ray task failed: {lost}"))
                 return
             result, error = done.result()
-            future.set_exception(error) if error else future.set_result(result)
+            if error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
 
         reference.future().add_done_callback(settle)
         return future

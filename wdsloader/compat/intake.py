@@ -154,7 +154,9 @@ class Intake:
     def _sized(self, arrival: Arrival) -> Arrival | tuple[str, Skip]:
         """The shape is worked out once for all samples whose members have the same extents."""
         policy = self._recipe.policy
-        choice = int(policy.choose(Draws(arrival.draws))) if isinstance(policy, OneOf) else 0
+        choice = 0
+        if isinstance(policy, OneOf):
+            choice = int(policy.choose(Draws(arrival.draws)))
         extents = [
             (name, member.height, member.width, member.frames, member.seconds, member.shape)
             for name, members in arrival.members.items()
@@ -179,7 +181,9 @@ def table_of(arrivals: Sequence[Arrival]) -> BatchTable:
     for reading in readings:
         rows = [row for row, arrival in enumerate(arrivals) if arrival.reading is reading]
         parts.append((np.array(rows), _own_table([arrivals[row] for row in rows], rows)))
-    return parts[0][1] if len(parts) == 1 else interleaved(parts, readings, readings[0].fields)
+    if len(parts) == 1:
+        return parts[0][1]
+    return interleaved(parts, readings, readings[0].fields)
 
 
 def _own_table(arrivals: Sequence[Arrival], numbers: Sequence[int]) -> BatchTable:
@@ -212,7 +216,8 @@ def _describe(sample: Mapping[str, Any]) -> tuple[list[Member], list[bytes]]:
     for name, value in sample.items():
         if name.startswith("__"):
             continue
-        suffix, data = name.lower(), value.encode() if isinstance(value, str) else value
+        suffix = name.lower()
+        data = value.encode() if isinstance(value, str) else value
         if isinstance(data, bytes | bytearray | memoryview):
             data = bytes(data)
             place = (suffix, len(contents), len(data), 0)

@@ -72,7 +72,8 @@ class DecodeBatches:
 
     def _batches(self, samples: Iterable[Any], crosses: bool) -> Iterator[dict[str, Any]]:
         number, worker = self._passes.begin(), get_worker_info()
-        key = mix(self._options.seed, number, worker.id if worker else 0)
+        worker_id = worker.id if worker else 0
+        key = mix(self._options.seed, number, worker_id)
         intake, closed = Intake(self._fields, self._recipe, key), threading.Event()
         resources, failures = self._settled_resources(), _FailureWatch()
         most_bytes = resources.of_this_process().prefetch_bytes // 2
@@ -132,7 +133,9 @@ def _only_row(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _first(rows: Any) -> Any:
-    return {name: own[0] for name, own in rows.items()} if isinstance(rows, dict) else rows[0]
+    if isinstance(rows, dict):
+        return {name: own[0] for name, own in rows.items()}
+    return rows[0]
 
 
 class _FailureWatch:

@@ -152,4 +152,6 @@ def _shard_url(place: str, file: str) -> str:
             f"the shard name {file!r} can't go into a pipe: command. Rename it to letters, digits "
             "and . / + = @ - _"
         )
-    return place.replace(_FILE, quote(file) if is_http(place) else file)
+    if is_http(place):
+        file = quote(file)
+    return place.replace(_FILE, file)

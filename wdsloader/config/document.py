@@ -20,7 +20,9 @@ class Misfit(Exception):
         self.mark = node.start_mark if node else mark
 
     def in_file(self, path: str | os.PathLike[str]) -> str:
-        return f"{path}, line {self.mark.line + 1}: {self}" if self.mark else f"{path}: {self}"
+        if self.mark:
+            return f"{path}, line {self.mark.line + 1}: {self}"
+        return f"{path}: {self}"
 
 
 class KeyValue(NamedTuple):
@@ -76,7 +78,10 @@ def entries(node: Node, key: str) -> dict[str, KeyValue]:
         own = _own_entries(mapping, key)
         if merge := own.pop("<<", None):
             bases = merge.value
-            waiting += reversed(bases.value) if isinstance(bases, SequenceNode) else [bases]
+            if isinstance(bases, SequenceNode):
+                waiting += reversed(bases.value)
+            else:
+                waiting.append(bases)
         found = own | found
     return found
 

@@ -78,7 +78,8 @@ def _match(storage: Storage, base: Table, label: str, other: Table, name: str) -
     finder, status = other.key_finder(storage)
     if (repeated := finder.repeated()) is not None:
         raise _repeated_key(storage, other, name, repeated)
-    joined = np.empty(base.rows, np.int32 if other.rows < 2**31 else np.int64)
+    dtype = np.int32 if other.rows < 2**31 else np.int64
+    joined = np.empty(base.rows, dtype)
     is_matched, matches = np.zeros(other.rows, bool), 0
     other_has_gaps = other.live < other.rows
     for group in base.groups():

@@ -195,7 +195,9 @@ class Dataset:
 
     def _unusable_places(self, shard: int) -> np.ndarray:
         rows = np.flatnonzero(self.chosen(shard) & ~self.selected(shard))
-        return np.setdiff1d(self.starts[shard] + rows, self.excluded) if len(rows) else rows
+        if not len(rows):
+            return rows
+        return np.setdiff1d(self.starts[shard] + rows, self.excluded)
 
     def taken_down(self, storage: Storage, places: np.ndarray) -> np.ndarray | None:
         """Which of them were taken down since this version, as of a minute ago at most.

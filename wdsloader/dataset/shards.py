@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
-from wdsloader.checks import check_int
+from wdsloader.checks import as_list, check_int
 from wdsloader.dataset.select.where import parse_where
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.geometry.frames import Frames, check_frames
@@ -93,7 +93,7 @@ class Shards:
     def joined(self) -> Sequence[Any]:
         if self.join is None:
             return []
-        return self.join if isinstance(self.join, list | tuple) else [self.join]
+        return as_list(self.join)
 
 
 def _redacted(paths: Any) -> str | list[str]:
@@ -117,7 +117,7 @@ DataOption = PathOrUrl | Shards | Sequence[PathOrUrl | Shards]
 
 def split_data(data: DataOption) -> list[Shards]:
     """One `Shards` for each data set. Single tars that follow each other make one."""
-    items: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
+    items = as_list(data)
     if not items:
         raise ValueError("data is an empty list")
     sets: list[Shards] = []
@@ -142,7 +142,7 @@ def is_tar_name(url: str) -> bool:
 
 
 def paths_of(data: Any) -> list[str]:
-    items = data if isinstance(data, list | tuple) else [data]
+    items = as_list(data)
     if not all(isinstance(item, str | os.PathLike) for item in items):
         raise TypeError(f"data must be a path, a URL, a wl.Shards or a list of them, not {data!r}")
     if not items or not all(map(os.fspath, items)):
@@ -159,8 +159,12 @@ def absolute(path: PathOrUrl) -> str:
 
 
 def folder_name(url: str) -> str:
-    return "pipe" if url.startswith("pipe:") else file_name(parent(url).rstrip("/")) or "data"
+    if url.startswith("pipe:"):
+        return "pipe"
+    return file_name(parent(url).rstrip("/")) or "data"
 
 
 def with_default_fields(shards: Shards, fields: FieldsOption | None) -> Shards:
-    return shards if shards.fields is not None else replace(shards, fields=fields)
+    if shards.fields is not None:
+        return shards
+    return replace(shards, fields=fields)

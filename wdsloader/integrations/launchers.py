@@ -131,7 +131,9 @@ def _nodes() -> int:
     if not local or _slurm_tasks() == world_size:
         return _slurm_nodes()
     # Nodes may differ in size. All that their ranks agree on is whether there are several.
-    return 1 if local >= world_size else max(2, math.ceil(world_size / _USUAL_RANKS_PER_NODE))
+    if local >= world_size:
+        return 1
+    return max(2, math.ceil(world_size / _USUAL_RANKS_PER_NODE))
 
 
 def _neighbours() -> int:
@@ -179,7 +181,9 @@ def _started_by_srun() -> bool:
 
 
 def _slurm_tasks() -> int:
-    return _variable("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") if _is_slurm_task() else 0
+    if _is_slurm_task():
+        return _variable("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    return 0
 
 
 def _slurm_nodes() -> int:

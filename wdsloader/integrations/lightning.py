@@ -193,7 +193,9 @@ def _is_endless(cursor: Cursor) -> bool:
 
 
 def _loaders_of(loop: Any) -> list[LightningSupport]:
-    given = loop._combined_loader.flattened if loop._combined_loader is not None else []
+    given = []
+    if loop._combined_loader is not None:
+        given = loop._combined_loader.flattened
     unwrapped = (one.dataset if isinstance(one, DataLoader) else one for one in given)
     return [one for one in unwrapped if isinstance(one, LightningSupport)]
 

@@ -100,7 +100,8 @@ class Peers:
         """Called with each batch of a pass, counted from 0. Raises if a peer differs."""
         if self._plan is None or self._board is None or (self._plans_match and self._starts_match):
             return
-        self._passes += number == 0
+        if number == 0:
+            self._passes += 1
         is_due = ends_epoch or number & (number - 1) == 0  # ever more rarely
         if not is_due or self._passes > _PASSES_COMPARED or not has_store():
             return
@@ -166,7 +167,8 @@ class Peers:
         for rank in {(cluster.rank + side) % cluster.world_size for side in (-1, 1)}:
             notes = self._notes(planner, topic, rank)
             writers = {note[0] for note in notes} - {self._plan.process}
-            yield rank, notes if len(writers) >= self._copies(planner) >= 1 else []
+            is_complete = len(writers) >= self._copies(planner) >= 1
+            yield rank, notes if is_complete else []
 
     def _own_notes(self, planner: Planner, topic: str) -> list[Any]:
         assert self._plan is not None

@@ -48,7 +48,8 @@ def holds_lists(storage: Storage, table: Table, field: Field) -> bool:
     values = [value for column in columns for value in column.to_pylist()]
     inputs, samples = Inputs(storage, table, {"text": field}, ()), []
     for members in members_of(storage, table, places):
-        values.append(suffixes := inputs.suffixes(members, ["text"]))
+        suffixes = inputs.suffixes(members, ["text"])
+        values.append(suffixes)
         samples.append({s: members[s] for s in suffixes if members[s].member.kind == "json"})
     for files in read_files(storage, samples):
         values += [follow_path(decode_json(data, s), field.path) for s, data in files.items()]

@@ -28,7 +28,8 @@ def convert_index(
     digest = header.get("first_digest") or old_digest(table, header["layouts"], is_first_format)
     members = pa.chunked_array([_with_fields(chunk, member_fields) for chunk in stored])
     table = table.set_column(table.column_names.index("members"), "members", members)
-    return table, header | {"digest": digest, "version": 1 if is_first_format else 2}
+    version = 1 if is_first_format else 2
+    return table, header | {"digest": digest, "version": version}
 
 
 def _with_fields(lists: pa.ListArray, fields: Sequence[pa.Field]) -> pa.ListArray:

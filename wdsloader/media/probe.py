@@ -42,7 +42,8 @@ def probe_picture(
         from wdsloader.media.video.container_track import ContainerTrack
         from wdsloader.media.video.packet_table import packet_table
 
-        track = ContainerTrack(format, data := whole())
+        data = whole()
+        track = ContainerTrack(format, data)
         return _clip(track.size, track.timeline, packet_table(track, format, data))
     if format in PARSERS:
         header = None

@@ -124,8 +124,9 @@ def _words(given: Options, recipe: Recipe) -> dict[str, str]:
     words = {name: _shown(getattr(given, name)) for name in _NAMED_IN_STATES}
     words["attention_tokens"] = str(float(given.attention_tokens))
     words["tokens"] = _shown(tuple(recipe.tokens))
-    words["resize"] = describe(None if isinstance(recipe.policy, StoredSize) else recipe.policy)
-    words["frames"] = describe(None if recipe.frames is ALL_FRAMES else recipe.frames)
+    policy = None if isinstance(recipe.policy, StoredSize) else recipe.policy
+    frames = None if recipe.frames is ALL_FRAMES else recipe.frames
+    words["resize"], words["frames"] = describe(policy), describe(frames)
     if details := behaviour(recipe.policy):
         words["resize details"] = details
     return words

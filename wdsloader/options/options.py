@@ -88,7 +88,9 @@ class Options:
     def is_set(self, name: str) -> bool:
         """Whether an option differs from its default."""
         value, default = getattr(self, name), DEFAULTS[name]
-        return value is not None if default is None else value != default
+        if default is None:
+            return value is not None
+        return value != default
 
 
 DEFAULTS = {option.name: option.default for option in fields(Options)}

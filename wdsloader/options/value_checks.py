@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, get_args
 
 from wdsloader.checks import (
+    as_list,
     check_bool,
     check_choice,
     check_int,
@@ -81,7 +82,7 @@ def _mean_and_std(name: str, value: Any) -> Normalize:
 def _per_channel(name: str, value: Any, check: Check) -> tuple[float, ...]:
     if hasattr(value, "tolist"):  # arrays and tensors
         value = value.tolist()
-    numbers = list(value) if isinstance(value, list | tuple) else [value]
+    numbers = as_list(value)
     if len(numbers) == 1:
         numbers *= 3
     if len(numbers) != 3:

@@ -24,7 +24,8 @@ def pack(lengths: np.ndarray, options: PlanOptions, key: int) -> Cut:
     batch[order] = _best_fit(lengths[order].tolist(), options)
     members, rows = stable_order(batch), np.bincount(batch)
     first = run_starts(rows)
-    turn = stable_order(noise(len(rows), key, 2) if options.shuffle else members[first])
+    ranking = noise(len(rows), key, 2) if options.shuffle else members[first]
+    turn = stable_order(ranking)
     return members[ranges(first[turn], rows[turn])], rows[turn]
 
 
@@ -59,7 +60,8 @@ def _best_fit(descending: list[int], options: PlanOptions) -> list[int]:
         else:
             room = (budget << 32 | len(rows)) - length
             rows.append(0)
-        found.append(batch := room & _LOW)
+        batch = room & _LOW
+        found.append(batch)
         rows[batch] += 1
         if room >= shortest and rows[batch] < most:
             insort(rooms, room)

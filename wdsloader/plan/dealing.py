@@ -55,7 +55,8 @@ def _cost_classes(cost: np.ndarray, slots: int, packed: bool) -> np.ndarray:
             for steps in (_CLASS_STEPS, _LONGEST_CLASS)
         )
         usual = max(ascending[at] * _CLASS_WIDTH, enough)
-        usual = ascending[at] * _PACKED_CLASS_WIDTH if packed else usual
+        if packed:
+            usual = ascending[at] * _PACKED_CLASS_WIDTH
         ceilings.append(min(usual, ascending[at] * _WIDEST_CLASS, plenty))
         at = int(ascending.searchsorted(ceilings[-1], "right"))
     return len(ceilings) - 1 - np.searchsorted(ceilings, cost)

@@ -82,6 +82,12 @@ class PlanOptions:
             return self
         return replace(self, **self.stages[number - 1].options)
 
+    def weights_in_stage(self, number: int) -> Mapping[str, float]:
+        """Those that the stages have changed, by the names of the data sets."""
+        if number == 0:
+            return {}
+        return self.stages[number - 1].weights
+
 
 @dataclass(frozen=True)
 class Cluster:

@@ -62,7 +62,9 @@ class Pieces:
         """Parts of a list of pieces that are small enough to work on together."""
         group = np.cumsum(self.length[pieces]) // _ROWS_AT_ONCE
         start = 0
-        for count in run_lengths(group).tolist() if len(pieces) else ():
+        if not len(pieces):
+            return
+        for count in run_lengths(group).tolist():
             yield slice(start, start + count)
             start += count
 

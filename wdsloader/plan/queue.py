@@ -196,7 +196,9 @@ class Queue:
         new = measured(self._dataset, index, place, table, self._options)
         del table
         check_fit(new, self._data, self._options)
-        self._hold(concatenated([self._ready, new]) if self._ready else new)
+        if self._ready:
+            new = concatenated([self._ready, new])
+        self._hold(new)
         return len(index)
 
     def _leave_pass(self) -> None:

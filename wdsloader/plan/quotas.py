@@ -56,7 +56,7 @@ class Mixture:
     def __init__(self, sets: Sequence[PlanSet], options: PlanOptions, stage: int) -> None:
         self.sets, self.options, self.stage = sets, options.in_stage(stage), stage
         self.pieces = [data.pieces for data in sets]
-        changed = options.stages[stage - 1].weights if stage else {}
+        changed = options.weights_in_stage(stage)
         self._weights = [changed.get(data.name, data.weight) for data in sets]
         self._numbers = range(len(sets))
         constant = [constant_rows(self.options_of(number)) for number in self._numbers]

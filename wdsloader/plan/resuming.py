@@ -26,7 +26,7 @@ class RunSetup:
 
     def stages_begun(self, step: int, micro: int) -> int:
         """A stage begins with the first batch of its step, so until then it may still change."""
-        return bisect_left(self.stage_steps, step + bool(micro))
+        return bisect_left(self.stage_steps, _first_unbegun(step, micro))
 
     def stages_checksum(self, count: int) -> int:
         # Data sets may be renamed, so weights are compared by their places.
@@ -56,7 +56,7 @@ class RunSetup:
         return saved
 
     def _weights(self, stages: int) -> list[str]:
-        changed = self._options.stages[stages - 1].weights if stages else {}
+        changed = self._options.weights_in_stage(stages)
         return shown_shares([changed.get(data.name, data.weight) for data in self._sets])
 
     def match(self, saved: Sequence[SavedSet]) -> list[int | None]:
@@ -106,7 +106,7 @@ class RunSetup:
         stages = self.stages_begun(step, micro)
         found = list(_differences(head.words, self._options.words))
         if self.stages_checksum(stages) != head.stages:
-            found.append(f"the stages before step {step + bool(micro):,} have changed")
+            found.append(f"the stages before step {_first_unbegun(step, micro):,} have changed")
         weights = self._weights(stages)
         listed = [at if at is not None and at < len(head.sets) else None for at in matches]
         for data, at in zip(self._sets, listed, strict=True):
@@ -177,3 +177,8 @@ def _listed(weights: Sequence[str]) -> str:
         return "by size"
     more = ", ..." if len(weights) > _MOST_CHANGES_NAMED else ""
     return ", ".join(weights[:_MOST_CHANGES_NAMED]) + more
+
+
+def _first_unbegun(step: int, micro: int) -> int:
+    """The first step of which no batch has been delivered."""
+    return step + 1 if micro else step

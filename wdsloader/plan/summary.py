@@ -37,8 +37,11 @@ def summarise(
 ) -> Summary:
     """Sum up some runs, or else the first epoch; at most `steps` of them."""
     totals = _Totals(planner)
-    for run in planner.rest_of_epoch(planner.start(0)) if runs is None else runs:
-        totals.add(run, run.steps if steps is None else min(run.steps, steps - totals.steps))
+    if runs is None:
+        runs = planner.rest_of_epoch(planner.start(0))
+    for run in runs:
+        count = run.steps if steps is None else min(run.steps, steps - totals.steps)
+        totals.add(run, count)
         if totals.steps == steps:
             break
     return totals.summary()

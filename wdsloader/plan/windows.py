@@ -71,7 +71,9 @@ class Windows(NamedTuple):
         count, dataset = len(window), self.samples.dataset[window]
         datasets = run_lengths(dataset)
         if not self.options.shuffle:
-            return window[stable_order(spread(datasets))] if self.options.resampled else window
+            if self.options.resampled:
+                return window[stable_order(spread(datasets))]
+            return window
         piece = np.empty(count, np.int64)
         for start, length in zip(run_starts(datasets).tolist(), datasets.tolist(), strict=True):
             own = slice(start, start + length)

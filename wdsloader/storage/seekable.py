@@ -39,7 +39,9 @@ class RangedFile(io.RawIOBase):
         skip = self._position - self._start
         if not 0 <= skip < len(self._block):
             in_order = 0 <= skip <= len(self._block) + LEAST_BYTES
-            ahead = min(2 * len(self._block), MOST_BYTES) if in_order else 0
+            ahead = 0
+            if in_order:
+                ahead = min(2 * len(self._block), MOST_BYTES)
             length = min(max(len(target), LEAST_BYTES, ahead), self._size - self._position)
             self._block = memoryview(self._read(self._position, length))
             self._start, skip = self._position, 0

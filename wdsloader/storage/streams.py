@@ -23,7 +23,8 @@ _MODULES: dict[str, Any] = {"gzip": gzip, "xz": lzma, "bzip2": bz2}
 
 
 def compression_of(head: bytes) -> str | None:
-    return found.lastgroup if (found := _MAGIC.match(head)) else None
+    found = _MAGIC.match(head)
+    return found.lastgroup if found else None
 
 
 def decompress(url: str, source: BinaryIO) -> Generator[bytes, None, None]:

@@ -66,7 +66,9 @@ def join(folder: str, relative_name: str) -> str:
         return os.path.join(local_path(folder) or ".", relative_name)
     address, query = _split_query(folder)
     name = posixpath.normpath(relative_name)
-    return f"{address.removesuffix('/')}/{quote(name) if is_http(folder) else name}{query}"
+    if is_http(folder):
+        name = quote(name)
+    return f"{address.removesuffix('/')}/{name}{query}"
 
 
 def with_suffix_added(url: str, suffix: str) -> str:
@@ -106,7 +108,9 @@ def redact(url: str) -> str:
 
 def _split_query(url: str) -> tuple[str, str]:
     found = re.search(r"[?#]", url) if is_http(url) else None
-    return (url[: found.start()], url[found.start() :]) if found else (url, "")
+    if not found:
+        return url, ""
+    return url[: found.start()], url[found.start() :]
 
 
 def _shard_in_command(url: str) -> str:

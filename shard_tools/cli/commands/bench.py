@@ -53,7 +53,8 @@ def command(
     if not 0 < seconds < math.inf:
         raise ValueError(f"--seconds must be above 0, not {seconds}")
     check_int("--workers", workers, 0)
-    check_int("--batches", 1 if batches is None else batches)
+    if batches is not None:
+        check_int("--batches", batches)
     from shard_tools.cli.loader_setup import loader_options
     from shard_tools.inspect.bench.timing import bench
 
@@ -75,11 +76,12 @@ def _print_table(result: dict[str, Any]) -> None:
     if len(rows) > 1:
         rows.append(("total", result))
     workers = counted(result["workers"], "DataLoader worker")
+    iterated = f"through {workers}" if result["workers"] else "directly"
     say(
         *(f"{name:<12}{value}" for name, value in result["options"].items()),
         f"{'resampler':<12}{result['resampler']}",
         f"{'decoders':<12}" + ", ".join(f"{f} by {by}" for f, by in result["decoders"].items()),
-        f"{'iterated':<12}{f'through {workers}' if result['workers'] else 'directly'}",
+        f"{'iterated':<12}{iterated}",
         "",
         "rank " + "".join(f"{title:>{max(9, len(title)) + 2}}" for title in _COLUMNS),
     )

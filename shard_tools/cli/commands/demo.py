@@ -35,7 +35,9 @@ def command(
     from shard_tools.demo.scenes import edits
 
     def tell(*lines: str) -> None:
-        for line in () if as_json else lines:
+        if as_json:
+            return
+        for line in lines:
             print(printable(line), flush=True)
 
     result: dict[str, Any] = {"ranks": RANKS, "steps": steps, "losses": []}

@@ -66,8 +66,9 @@ def command(
         warn(f"{result.unusable:,} members are unusable in all. `wdsloader verify` lists them.")
     say(
         f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}, "
-        f"of which {result.scanned:,} had to be scanned.",
-        f"Wrote {result.manifest}, version {result.version}"
-        if result.manifest
-        else "After the last part, run with --merge.",
+        f"of which {result.scanned:,} had to be scanned."
     )
+    if result.manifest:
+        say(f"Wrote {result.manifest}, version {result.version}")
+    else:
+        say("After the last part, run with --merge.")

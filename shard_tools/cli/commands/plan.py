@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -53,7 +54,8 @@ def command(
     if step is not None and steps is not None:
         raise ValueError("give --step to list one step, or --steps to sum up several, not both")
     check_int("--step", step or 0, 0)
-    check_int("--steps", 1 if steps is None else steps)
+    if steps is not None:
+        check_int("--steps", steps)
     cluster = loader_flags.cluster(ranks, ranks_per_node, rank or 0, state)
     from shard_tools.cli.loader_setup import describe, loader_options
     from shard_tools.inspect import plan as dry_run
@@ -78,55 +80,63 @@ def command(
 
 
 def _print_summary(result: dict[str, Any], limit: int | None, epoch: str) -> None:
-    span = "One pass of the endless stream" if result["endless"] else epoch
-    nodes = -(-result["ranks"] // result["ranks_per_node"])
-    is_staged = any(result["stages"].keys())
-    sides = "tokens" if len(result["shapes"][0]["shape"]) == 2 else "frames x height x width"
+    if limit == result["steps"]:
+        span = "The start"
+    elif result["endless"]:
+        span = "One pass of the endless stream"
+    else:
+        span = epoch
+    nodes = math.ceil(result["ranks"] / result["ranks_per_node"])
+    say(f"{span} on {counted(result['ranks'], 'rank')} ({counted(nodes, 'node')}):")
+    _print_totals(result)
+    _print_shares("Mix", result["mix"])
+    _print_shares("Share of the loss, at equal errors (see loss_unit)", result["loss"])
+    _print_shapes(result["shapes"])
+
+
+def _print_totals(result: dict[str, Any]) -> None:
     say(
-        f"{'The start' if limit == result['steps'] else span} on "
-        f"{counted(result['ranks'], 'rank')} ({counted(nodes, 'node')}):",
         f"  steps    {result['steps']:>11,}",
         f"  samples  {result['samples']:>11,}",
         f"  fillers  {result['fillers']:>11,}  rows that only complete a batch",
         f"  left out {result['left_out']:>11,}  samples that the indexes show to be unusable",
         *(f"  {name:<9}{result[name]:>11.1%}  {note}" for name, note in _SHARES.items()),
         f"  tokens   {result['tokens']:>11,}",
-        *(
-            [f"  budget   {result['budget']:>11.1%}  of max_tokens is used"]
-            if result["budget"]
-            else []
-        ),
-        *(
-            f"  stage {n:<3}{count:>11,}  steps"
-            for n, count in result["stages"].items()
-            if is_staged
-        ),
-        "",
-        "Mix",
-        *(f"  {share:>6.1%}  {name}" for name, share in result["mix"].items()),
-        "",
-        "Share of the loss, at equal errors (see loss_unit)",
-        *(f"  {share:>6.1%}  {name}" for name, share in result["loss"].items()),
-        "",
-        f"Batches by shape (rows x {sides}); shapes: {len(result['shapes']):,}",
-        *(
-            f"  {_times(s['shape']):<24}{s['batches']:>11,}"
-            for s in result["shapes"][:_SHAPES_SHOWN]
-        ),
     )
-    if (more := len(result["shapes"]) - _SHAPES_SHOWN) > 0:
-        say(f"  and {more:,} rarer ones, which --json lists")
+    if result["budget"]:
+        say(f"  budget   {result['budget']:>11.1%}  of max_tokens is used")
+    if any(result["stages"].keys()):
+        for number, count in result["stages"].items():
+            say(f"  stage {number:<3}{count:>11,}  steps")
+
+
+def _print_shares(title: str, shares: dict[str, float]) -> None:
+    say("", title)
+    for name, share in shares.items():
+        say(f"  {share:>6.1%}  {name}")
+
+
+def _print_shapes(shapes: list[dict[str, Any]]) -> None:
+    sides = "tokens" if len(shapes[0]["shape"]) == 2 else "frames x height x width"
+    say("", f"Batches by shape (rows x {sides}); shapes: {len(shapes):,}")
+    for one in shapes[:_SHAPES_SHOWN]:
+        say(f"  {_times(one['shape']):<24}{one['batches']:>11,}")
+    if len(shapes) > _SHAPES_SHOWN:
+        say(f"  and {len(shapes) - _SHAPES_SHOWN:,} rarer ones, which --json lists")
 
 
 def _print_contents(result: dict[str, Any], origin: str) -> None:
-    stage = f" and stage {number}" if (number := result["batches"][0].get("stage")) else ""
+    stage = ""
+    if number := result["batches"][0].get("stage"):
+        stage = f" and stage {number}"
     say(f"Step {result['step']:,}{origin}, in epoch {result['epoch']:,}{stage}")
     for batch in result["batches"]:
         say("", f"Rank {batch['rank']}: {_times(batch['shape'])}")
         width = max(len(sample["key"]) for sample in batch["samples"])
         for sample in batch["samples"]:
             note = "" if sample["valid"] else "  (filler)"
-            note += f"  {sample['tokens']:,} tokens" if sample.get("tokens") else ""
+            if sample.get("tokens"):
+                note += f"  {sample['tokens']:,} tokens"
             say(
                 f"  {sample['key']:<{width}}  {_times(sample['size']):<16}  {sample['shard']}{note}"
             )

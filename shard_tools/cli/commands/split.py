@@ -44,7 +44,9 @@ def command(
         return print_json(result)
     for note in result.notes:
         warn(note)
-    others = f", and {result.test:,} are held out under another name" if result.test else ""
+    others = ""
+    if result.test:
+        others = f", and {result.test:,} are held out under another name"
     say(
         f"Of {counted(result.samples, 'sample')}, {result.train:,} are train and {result.val:,} "
         f"are val{others}. The newest version is {result.version}."

@@ -54,11 +54,13 @@ def command(
         say(f"This is version {result.version}, with {counted(result.removed, 'sample')} removed.")
     if result.unusable:
         say(f"{result.unusable:,} have an unusable member. `wdsloader verify` lists them.")
-    findings = [
-        (title, count, f"such as {', '.join(result.examples[name])}" if count else "")
-        for name, title in _FINDINGS.items()
-        if (count := getattr(result, name)) is not None
-    ]
+    findings = []
+    for name, title in _FINDINGS.items():
+        count = getattr(result, name)
+        if count:
+            findings.append((title, count, f"such as {', '.join(result.examples[name])}"))
+        elif count is not None:
+            findings.append((title, count, ""))
     _section("Samples to look at", findings)
     if result.samples and result.duplicates is None:
         say("  Duplicates are unknown without the hash columns that `wdsloader build` writes.")
@@ -90,7 +92,9 @@ def _bars(title: str, counts: dict[str, int]) -> None:
 
 
 def _range(bin: dict[str, Any]) -> str:
-    return f"{bin['from']} and over" if bin["to"] is None else f"{bin['from']} to < {bin['to']}"
+    if bin["to"] is None:
+        return f"{bin['from']} and over"
+    return f"{bin['from']} to < {bin['to']}"
 
 
 def _describe(name: str, column: dict[str, Any]) -> str:
@@ -102,4 +106,6 @@ def _describe(name: str, column: dict[str, Any]) -> str:
     shown = ", ".join(values[:_VALUES_SHOWN])
     if len(values) > _VALUES_SHOWN:
         shown += ", ..."
-    return f"{column['type']}: {shown}" if values and not name.endswith("_hash") else column["type"]
+    if values and not name.endswith("_hash"):
+        return f"{column['type']}: {shown}"
+    return column["type"]

@@ -42,11 +42,12 @@ def command(
     if as_json:
         print_json(result)
     else:
-        say(
-            *result.faults,
+        summary = (
             f"{counted(len(result.faults), 'fault')} in {counted(result.samples, 'sample')} of "
             f"{counted(result.shards, 'shard')} ({result.checksums:,} with a checksum)."
-            + ("" if decode else " --decode would also decode them."),
         )
+        if not decode:
+            summary += " --decode would also decode them."
+        say(*result.faults, summary)
     if result.faults:
         raise SystemExit(1)

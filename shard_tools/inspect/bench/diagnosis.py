@@ -18,8 +18,10 @@ def cpu_shares(booked: Counter[str], total: float) -> dict[str, float]:
     # Pictures are resized within their laps, and a clip's own threads take no laps.
     drawing = float(booked["image"] + booked["video"])
     rest = max(0.0, total - drawing - sum(parts.values()))
-    drawing += rest if booked["video"] else 0
-    parts["python"] += 0 if booked["video"] else rest
+    if booked["video"]:
+        drawing += rest
+    else:
+        parts["python"] += rest
     parts |= {"decoding": max(0.0, drawing - booked["resizing"]), "resizing": booked["resizing"]}
     order = ("reading", "decoding", "resizing", "transform", "stacking", "python")
     return {name: parts[name] / (sum(parts.values()) or 1) for name in order}
@@ -52,19 +54,21 @@ def advice(result: Mapping[str, Any], options: Mapping[str, Any], has_clips: boo
 def _in_force(name: str, options: Mapping[str, Any]) -> list[Any]:
     """At the start, where a data set's own value replaces a stage's, and that the loader's."""
     staged = next((getattr(s, name) for s in options.get("stages") or () if s.step == 0), None)
-    own = [getattr(one, name) for one in split_data(options["data"])] if "data" in options else []
-    return [value for one in own or [None] if (value := one or staged or options.get(name))]
+    usual = staged or options.get(name)
+    values = [usual]
+    if "data" in options:
+        values = [getattr(one, name) or usual for one in split_data(options["data"])]
+    return [value for value in values if value]
 
 
 def _ways_to_shorten(
     part: str, options: Mapping[str, Any], has_clips: bool, workers: int
 ) -> Iterator[str]:
     if part in ("decoding", "resizing") and (missing := fallbacks_in_use()):
-        yield f"The compiled code for {', '.join(missing)} is not in use. " + (
-            "WDSLOADER_KERNEL=torch turns it off, so unset that."
-            if os.environ.get("WDSLOADER_KERNEL") == "torch"
-            else "Install again with a C compiler and the headers of libjpeg-turbo and libwebp."
-        )
+        advice = "Install again with a C compiler and the headers of libjpeg-turbo and libwebp."
+        if os.environ.get("WDSLOADER_KERNEL") == "torch":
+            advice = "WDSLOADER_KERNEL=torch turns it off, so unset that."
+        yield f"The compiled code for {', '.join(missing)} is not in use. {advice}"
     if part == "decoding":
         if has_clips and any(
             f.pick != "first" and not f.snap for f in _in_force("frames", options)

@@ -51,7 +51,8 @@ def bench(
         finally:
             stream.close()
     facts, threads = run_facts(loader), loader.stats()["threads"]
-    threads = max(1, threads // workers) * workers if workers else threads
+    if workers:
+        threads = max(1, threads // workers) * workers
     own = timed | {
         "rank": facts["rank"],
         "threads": threads,
@@ -132,7 +133,10 @@ def _steady_state(
         lambda n, t: n >= _WARM_UP_BATCHES * turn and t >= warm_up and peers.all_reached("warm"),
     )
     before, cpu, booked = loader.stats(), usage.cpu_seconds(), booked_seconds(loader).copy()
-    elapsed = drain("Timing", lambda n, t: n >= batches if batches else t >= seconds)
+    if batches:
+        elapsed = drain("Timing", lambda taken, _: taken >= batches)
+    else:
+        elapsed = drain("Timing", lambda _, spent: spent >= seconds)
     cpu, booked = usage.cpu_seconds() - cpu, booked_seconds(loader) - booked
     figures = _figures(before, loader.stats(), elapsed, cpu, booked)
     usage.sample_memory(force=True)

@@ -80,9 +80,10 @@ class Viewer:
             masked = [not mask[row].all() for row in range(count)]
         else:
             content = int(mask.count_nonzero()) / max(1, mask[0].numel() * int(valid.sum()))
+            padding = f"{1 - content:.1%} padding" if valid.any() else "only fillers"
             facts = [
                 f"{len(mask)} x {_times(mask.shape[2:])} (rows x frames x height x width)",
-                f"{1 - content:.1%} padding" if valid.any() else "only fillers",
+                padding,
             ]
             masked = [not mask.all()] * count
         if count < len(mask):
@@ -94,7 +95,8 @@ class Viewer:
         tiles, values, remarks = [], [], []
         for name, format in self.formats.items():
             if format:
-                tiles += (found := self._tiles(name, format, batch, row))
+                found = self._tiles(name, format, batch, row)
+                tiles += found
                 if not found:
                     remarks.append(f"no {name}")
             elif name != "prompt" or not isinstance(batch[name][row], str):
@@ -105,7 +107,9 @@ class Viewer:
             remarks.append("the target equals the source")
         if masked:
             tiles.append(self._tile("mask", batch["mask"][row], None, PixelFormat("float32")))
-        columns = self.columns_of(batch["shard"][row], batch["key"][row]) if self.columns_of else {}
+        columns: Mapping[str, Any] = {}
+        if self.columns_of:
+            columns = self.columns_of(batch["shard"][row], batch["key"][row])
         values += [f"{n}: {_in_words(v)}" for n, v in columns.items() if n not in self.formats]
         has_text = isinstance(batch.get("prompt"), list)
         return Card(
@@ -126,12 +130,14 @@ class Viewer:
         if pixels is None:
             return []
         many = isinstance(pixels, list) or pixels.ndim == 5
-        labels = [f"{name}[{n}]" for n in range(len(mask))] if many else [name]
-        places = zip(pixels, mask, strict=True) if many else [(pixels, mask)]
+        labelled = [(name, pixels, mask)]
+        if many:
+            entries = enumerate(zip(pixels, mask, strict=True))
+            labelled = [(f"{name}[{n}]", picture, content) for n, (picture, content) in entries]
         return [
-            self._tile(label, place, content, format)
-            for label, (place, content) in zip(labels, places, strict=True)
-            if f"{name}_mask" not in batch or content.any() or place.any()  # Else it is absent.
+            self._tile(label, picture, content, format)
+            for label, picture, content in labelled
+            if f"{name}_mask" not in batch or content.any() or picture.any()  # Else it is absent.
         ]
 
     def _difference(
@@ -148,7 +154,9 @@ class Viewer:
             return None
         mask = _mask_of("source", batch)[row] & _mask_of("target", batch)[row]
         scale = torch.tensor(format.std)[:, None, None, None] * 255
-        gaps = (source.float() - target.float()).abs() * (1 if format.dtype == "uint8" else scale)
+        gaps = (source.float() - target.float()).abs()
+        if format.dtype != "uint8":
+            gaps = gaps * scale
         levels = gaps.amax(0, keepdim=True) * mask * _DIFFERENCE_GAIN
         return levels.clamp(0, 255).round().byte(), mask
 

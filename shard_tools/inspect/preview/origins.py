@@ -8,6 +8,7 @@ from shard_tools.cli.console import warn
 from shard_tools.inspect.preview.cards import Section, Tile, Viewer
 from shard_tools.inspect.preview.choosing import on_any_side
 from wdsloader import Area, DataError, Frames, Loader, Shards
+from wdsloader.checks import as_list
 from wdsloader.dataset.computed.provenance import Provenance
 from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.shards import split_data
@@ -28,9 +29,13 @@ class OriginFinder:
 
     def illustrated(self, section: Section, viewer: Viewer) -> Section:
         cards = list(section.cards)
-        for urls, origin in self._origins if not any(viewer.formats.values()) else ():
+        if any(viewer.formats.values()):
+            return section
+        for urls, origin in self._origins:
             rows = [n for n, card in enumerate(cards) if card.shard in urls and card.valid]
-            tiles = _tiles(origin, [cards[n].key for n in rows], viewer) if rows else {}
+            if not rows:
+                continue
+            tiles = _tiles(origin, [cards[n].key for n in rows], viewer)
             for n in rows:
                 cards[n] = replace(cards[n], tiles=tiles.get(cards[n].key, []) + cards[n].tiles)
         return replace(section, cards=cards)
@@ -45,7 +50,7 @@ def _origin_of(storage: Storage, shard: Shard) -> Shards | None:
         return None
     kinds = ("picture", "mask", "reference")
     fields = {name: one for name, one in provenance.input_fields().items() if one.kind in kinds}
-    places = [str(one) for one in (origin.data if isinstance(origin.data, list) else [origin.data])]
+    places = [str(one) for one in as_list(origin.data)]
     if not fields or not all(os.path.exists(one) or set("*{") & set(one) for one in places):
         return None
     table = open_set(storage, origin.data, index=origin.index)

@@ -83,9 +83,10 @@ def _figure(tiles: Sequence[Tile], fps: float) -> str:
         method=2,
     )
     labels = [escaped(tile.label) for tile in tiles]
+    margins = [_GAP] * (len(tiles) - 1) + [0]
     caption = "".join(
-        f'<span style="width:{width - _GAP}px;margin-right:{_GAP if more else 0}px">{label}</span>'
-        for more, width, label in zip(reversed(range(len(tiles))), widths, labels, strict=True)
+        f'<span style="width:{width - _GAP}px;margin-right:{margin}px">{label}</span>'
+        for width, margin, label in zip(widths, margins, labels, strict=True)
     )
     return (
         f'<figure><figcaption>{caption}</figcaption><img alt="{", ".join(labels)}" '

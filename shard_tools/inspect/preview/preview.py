@@ -24,7 +24,8 @@ def preview(
 ) -> list[dict[str, Any]]:
     """Write a PNG or HTML file of `samples` rows from the Loader's position, which is `step`."""
     is_sheet = out.suffix.lower() == ".png"
-    viewer = Viewer.of(loader, side, sheet.FRAMES if is_sheet else page.FRAMES, columns_of)
+    frames = sheet.FRAMES if is_sheet else page.FRAMES
+    viewer = Viewer.of(loader, side, frames, columns_of)
     accumulate = run_facts(loader)["accumulate"]
     shown: list[dict[str, Any]] = []
 
@@ -32,7 +33,8 @@ def preview(
         for count, batch in enumerate(track(loader, "Drawing batches")):
             number = step + count // accumulate
             section = viewer.section(f"Step {number:,}", batch, samples - len(shown))
-            section = origins.illustrated(section, viewer) if origins else section
+            if origins:
+                section = origins.illustrated(section, viewer)
             shown.extend(
                 {"step": number, "key": card.key, "shard": card.shard, "valid": card.valid}
                 for card in section.cards

@@ -44,7 +44,9 @@ def _card(card: Card) -> Image.Image:
 def _tile(tile: Tile, paper: str) -> Image.Image:
     cells = []
     for number, frame in tile.frames.items():
-        label = tile.label if tile.length == 1 else f"{tile.label}, frame {number}"
+        label = f"{tile.label}, frame {number}"
+        if tile.length == 1:
+            label = tile.label
         caption = _text(label, 11, max(frame.width, 110), _FAINT, paper)
         cells.append(_stack([caption, _framed(frame, (1, 1), _EDGE)], 0, paper))
     return _flow(cells, sum(cell.width + 3 for cell in cells), 3, paper)

@@ -68,7 +68,9 @@ def check_same_draws(table: Table, fields: Mapping[str, Field]) -> None:
     sets = _computed_sets(table)
     for (label, _, one), (other_label, _, other) in itertools.combinations(sets, 2):
         shared = _shared_draws(one, other)
-        for option in ("variants", "seed", *shared.values()) if shared else ():
+        if not shared:
+            continue
+        for option in ("variants", "seed", *shared.values()):
             ours, theirs = _setting(one, option), _setting(other, option)
             if ours != theirs:
                 raise DataError(
@@ -76,7 +78,9 @@ def check_same_draws(table: Table, fields: Mapping[str, Field]) -> None:
                     f"{' and '.join(shared)}, but {option} was {ours} for one and {theirs} for the "
                     "other. Compute them with the same, and give each only the fields it encodes."
                 )
-    for label, own, provenance in sets if aligned_fields(fields) else ():
+    if not aligned_fields(fields):
+        return
+    for label, own, provenance in sets:
         is_read = any(
             field.kind != "text" and own.has_members_of(field) for field in fields.values()
         )

@@ -62,7 +62,9 @@ def check_fresh(
     with_prompt = [one for one in table.sets if _has_prompt(one)]
     origins: dict[str, Table] = {}  # by lineage. Joined sets must fit one copy of their origin.
     for own in table.sets:
-        used = set(columns) if own is table else set(columns).difference(_own_columns(table))
+        used = set(columns)
+        if own is not table:
+            used.difference_update(_own_columns(table))
         shows_prompt = reads_prompt and any(own is one for one in with_prompt[-1:])
         for snapshot in own.snapshots:
             if provenance := Provenance.of(snapshot.manifest, redact(snapshot.folder)):
@@ -152,7 +154,8 @@ def _check_set(
     for name in sorted(set(copies.columns).intersection(origin.columns)):
         differs = counts[f"got another {name!r}"] = np.zeros(len(status), bool)
         differs[kept] = differing(results, kept, inputs, found.places[kept], name)
-    changes = [f"{n:,} {what}" for what, own in counts.items() if (n := int((own & is_live).sum()))]
+    totals = {what: int((own & is_live).sum()) for what, own in counts.items()}
+    changes = [f"{total:,} {what}" for what, total in totals.items() if total]
     if changes:
         raise DataError(
             f"{redact(snapshot.folder)}: of the samples that it was computed from, "
@@ -170,7 +173,8 @@ def _outlives(storage: Storage, results: Table, origin: Table) -> bool:
     gone = [np.zeros(0, np.uint64)]
     for group in origin.groups():
         places = origin.places(group)
-        if len(places := places[origin.status(storage, places) != LIVE]):
+        places = places[origin.status(storage, places) != LIVE]
+        if len(places):
             gone.append(origin.hashes(storage, places, KEY_HASH))
     keys = np.concatenate(gone)
     return any(

@@ -59,7 +59,9 @@ class Provenance:
         try:
             if stored["format"] > _FORMAT:
                 raise DataError(f"{label}: a later release precomputed it. Upgrade wdsloader.")
-            return cls(**stored if stored["format"] == _FORMAT else convert_provenance(stored))
+            if stored["format"] != _FORMAT:
+                stored = convert_provenance(stored)
+            return cls(**stored)
         except (TypeError, LookupError) as error:
             raise DataError(f"{label}: its record of `precompute` is malformed: {error}") from None
 
@@ -83,7 +85,7 @@ class Provenance:
             return None
         data = [resolved(folder, one) for one in self.data]
         return Shards(
-            data if data[1:] else data[0],
+            data if len(data) > 1 else data[0],
             index=self.index and resolved(folder, self.index),
             join=[resolved(folder, one) for one in self.join] or None,
             version=self.version if self.pinned else None,

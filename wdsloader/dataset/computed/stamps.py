@@ -91,7 +91,10 @@ class Inputs:
             given = (row[name] for name in field.columns)
             value = next((one for one in given if one is not None and str(one).strip()), None)
             hides_member = value is not None and field.member.startswith("column:")
-            seen.append(value if hides_member else (value, field.suffixes, field.path))
+            if hides_member:
+                seen.append(value)
+            else:
+                seen.append((value, field.suffixes, field.path))
         return name_hash(ascii(seen))
 
     def stamps(self, places: np.ndarray, members: Sequence[Members] = ()) -> np.ndarray:
@@ -107,7 +110,9 @@ class Inputs:
 
     def _hash_members(self, members: Members, names: Iterable[str | None]) -> int:
         checksums = [(s, members[s].member.checksum) for s in self.suffixes(members, names)]
-        return name_hash(ascii(checksums)) if all(number for _, number in checksums) else 0
+        if all(number for _, number in checksums):
+            return name_hash(ascii(checksums))
+        return 0
 
     def suffixes(self, members: Members, names: Iterable[str | None]) -> list[str]:
         """Of the members that these fields read, in all variants. None stands for `txt`."""
@@ -149,12 +154,14 @@ def find_samples(
 ) -> np.ndarray:
     """The origin's place for each result. Keys are hashes, and may repeat among loose tars."""
     matcher = Matcher(len(stamps), len(inputs.places))
-    matcher.pair(stamps["revision"] * is_live, inputs.revisions)
+    matcher.pair(np.where(is_live, stamps["revision"], 0), inputs.revisions)
     if (matcher.partners == NEW).any():
         theirs = inputs.table.hashes(inputs.storage, inputs.places, KEY_HASH)
-        for results in (is_live, ~is_live):
-            matcher.pair(keys * results, theirs * (inputs.status == LIVE))
-            matcher.pair(keys * results, theirs)
+        theirs_live = np.where(inputs.status == LIVE, theirs, 0)
+        for is_chosen in (is_live, ~is_live):
+            ours = np.where(is_chosen, keys, 0)
+            matcher.pair(ours, theirs_live)
+            matcher.pair(ours, theirs)
     return matcher.partners
 
 

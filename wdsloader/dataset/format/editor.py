@@ -67,9 +67,10 @@ class NewShard(NamedTuple):
 class _SegmentEdits:
     """What is not yet written of one segment."""
 
+    # Rows and their values, of which the later win.
     columns: dict[str, list[tuple[np.ndarray, Values]]] = field(
         default_factory=lambda: defaultdict(list)
-    )  # rows and their values, of which the later win
+    )
     numbers: dict[str, np.ndarray] = field(default_factory=dict)  # whole columns of `DEFAULTS`
     blocks: dict[int, bytes] = field(default_factory=dict)  # by shard
     stored_blocks: bytes | None = None
@@ -282,7 +283,8 @@ class TableEditor:
     def _write_column(self, segment: int, name: str, values: Values) -> StoredFile:
         self.written_columns.add(name)
         file = self._write_file(f"{segment} {name}", "parquet", column_bytes(values))
-        return file._replace(type="null" if values.null_count == len(values) else str(values.type))
+        type_name = "null" if values.null_count == len(values) else str(values.type)
+        return file._replace(type=type_name)
 
     def _write_file(self, label: str, extension: str, data: bytes) -> StoredFile:
         """Named by its content too, so that tools that race for one version never collide."""

@@ -50,7 +50,9 @@ def find_indexes(
         for position, url in enumerate(group, start):
             try:
                 index = _stored(storage, url, files[position], stored.get(files[position]))
-                yield position, _cached(storage, url, wait=False) if index is None else index
+                if index is None:
+                    index = _cached(storage, url, wait=False)
+                yield position, index
             except Timeout:  # Another rank is on this one, so the node shares the work.
                 busy.append(position)
     for position in busy:

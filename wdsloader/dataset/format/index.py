@@ -322,7 +322,9 @@ class ShardIndex:
 def member_faults(index: ShardIndex) -> Iterator[tuple[str, str, str]]:
     """The key, suffix and cause of each member that could not be indexed."""
     faulty = [not all(slot.usable for slot in layout) for layout in index.layouts]
-    for row, layout in enumerate(index.layout_ids.tolist() if any(faulty) else ()):
-        for member in index.members(row) if faulty[layout] else ():
+    if not any(faulty):
+        return
+    for row in np.flatnonzero(np.array(faulty)[index.layout_ids]).tolist():
+        for member in index.members(row):
             if member.fault:
                 yield index.key(row), member.suffix, member.fault

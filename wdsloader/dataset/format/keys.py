@@ -56,7 +56,9 @@ def group_members(names: Sequence[str]) -> list[KeyGroup]:
 def _role(suffix: str) -> str:
     """`src.jpg` and `src.png` play one role, so the second of them starts another sample."""
     stem, _, extension = suffix.rpartition(".")
-    return f"{stem}.*" if stem and extension in PICTURE_EXTENSIONS else suffix
+    if stem and extension in PICTURE_EXTENSIONS:
+        return f"{stem}.*"
+    return suffix
 
 
 def _settle(runs: list[KeyGroup]) -> list[KeyGroup]:

@@ -165,7 +165,8 @@ def read_manifest(storage: Storage, url: str) -> Manifest | None:
 
 
 def parse_manifest(data: bytes, name: str) -> Manifest:
-    fault = ForeignManifest if data.strip() and b"wdsloader" not in data else DamagedManifest
+    is_foreign = data.strip() and b"wdsloader" not in data
+    fault = ForeignManifest if is_foreign else DamagedManifest
     try:
         stored = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -175,7 +176,9 @@ def parse_manifest(data: bytes, name: str) -> Manifest:
     if stored.get("version") not in range(1, FORMAT + 1):
         raise NewerFormat.of(name, "manifest", stored.get("version"))
     try:
-        return _decode(stored if stored["version"] == FORMAT else convert_manifest(stored))
+        if stored["version"] != FORMAT:
+            stored = convert_manifest(stored)
+        return _decode(stored)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise DamagedManifest(

@@ -68,7 +68,9 @@ def _described_entries(fd: int, shard: str, checksums: bool) -> Iterator[tuple[s
         files[entry.name] = entry[1:4], entry.fault
         if is_sample_member(entry.name):
             members = _describe(entry, fd)
-            yield entry.name, _with_checksum(members, entry, fd) if checksums else members
+            if checksums:
+                members = _with_checksum(members, entry, fd)
+            yield entry.name, members
         else:
             yield entry.name, []
 
@@ -88,7 +90,9 @@ def _samples_of(entries: list[tuple[str, list[Member]]]) -> list[tuple[str, list
             for suffix, place in places
             for member in entries[place][1]
         ]
-        samples.append((key, [m._replace(fault=fault) for m in members] if fault else members))
+        if fault:
+            members = [member._replace(fault=fault) for member in members]
+        samples.append((key, members))
     return samples
 
 

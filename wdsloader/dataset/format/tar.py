@@ -116,7 +116,8 @@ def _until_nul(field: bytes) -> bytes:
 def _parse_record(kind: bytes, record: bytes, place: str) -> dict[bytes, bytes]:
     """What a GNU long-name or PAX record says of the next member, under PAX's keywords."""
     if kind != b"x":
-        return {b"path" if kind == b"L" else b"linkpath": _until_nul(record)}
+        field = b"path" if kind == b"L" else b"linkpath"
+        return {field: _until_nul(record)}
     values, start = {}, 0
     while start < len(record) and record[start]:
         digits = record[start : start + 12].partition(b" ")[0]

@@ -63,7 +63,8 @@ def fingerprint(
     paths = _sum_of_hashes(columns, [f"{field}_path" for field in fields])
     media = _sum_of_hashes(columns, [f"{field}_hash" for field in fields])
     text = name_hash("/".join(sorted(others)))
-    return Fingerprint(name_hash(key) if key else 0, paths, media, text, content_hash(members))
+    key_hash = name_hash(key) if key else 0
+    return Fingerprint(key_hash, paths, media, text, content_hash(members))
 
 
 def _sum_of_hashes(columns: Mapping[str, Any], names: Iterable[str]) -> int:
@@ -116,12 +117,12 @@ def _sums(columns: Mapping[str, pa.Array | pa.ChunkedArray], count: int) -> np.n
     """`_sum_of_hashes` for each row."""
     total = np.zeros(count, np.uint64)
     for name, values in columns.items():
-        hashes = [0 if v is None else name_hash(f"{name}={v}") for v in _as_list(values)]
+        hashes = [0 if v is None else name_hash(f"{name}={v}") for v in _python_values(values)]
         total += np.array(hashes, np.uint64)
     return total
 
 
-def _as_list(values: pa.Array | pa.ChunkedArray) -> list[Any]:
+def _python_values(values: pa.Array | pa.ChunkedArray) -> list[Any]:
     if pa.types.is_string(values.type):  # ten times as fast
         return values.to_numpy(zero_copy_only=False).tolist()
     return values.to_pylist()

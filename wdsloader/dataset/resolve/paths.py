@@ -76,7 +76,8 @@ def together(found: Sequence[Located]) -> Located:
         return found[0]
     shards = [shard for part in found for shard in part.shards]
     label = f"{found[0].label} and {len(found) - 1} more"
-    return Located(label, folder_name(shards[0]) if shards else "data", shards)
+    name = folder_name(shards[0]) if shards else "data"
+    return Located(label, name, shards)
 
 
 def _expand(storage: Storage, path: str) -> list[Located]:
@@ -86,7 +87,9 @@ def _expand(storage: Storage, path: str) -> list[Located]:
     for name in expand_braces(path):
         for url in expand_glob(storage, name):
             located = _locate_one(storage, url)
-            found.append(located if url == name else located._replace(is_listing=True))
+            if url != name:
+                located = located._replace(is_listing=True)
+            found.append(located)
     return found
 
 

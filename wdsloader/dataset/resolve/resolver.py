@@ -86,8 +86,7 @@ class Resolver:
         if folder not in self._paths:
             self._paths[folder] = manifest.tar_paths
         path, at = file_name(url), parent(url)
-        # Its path is from the folder, or with indexes that lie elsewhere the first that they list.
-        while (path not in self._paths[folder]) if self._index else (at != folder):
+        while not self._is_whole_path(folder, path, at):
             if parent(at) == at:
                 raise DataError(
                     f"{redact(url)}: {redact(folder)} has no index of it. Run "
@@ -96,11 +95,18 @@ class Resolver:
             path, at = f"{file_name(at)}/{path}", parent(at)
         return NamedTar(url, folder, path, is_listing)
 
+    def _is_whole_path(self, folder: str, path: str, start: str) -> bool:
+        """A path starts at the folder. With indexes elsewhere, it is the first that they list."""
+        if self._index:
+            return path in self._paths[folder]
+        return start == folder
+
     def _folder_of(self, storage: Storage, url: str) -> str:
         if url.startswith("pipe:"):
             return ""
         folder = url
-        for _ in range(1 if is_remote(url) else _FOLDERS_UP):
+        most = 1 if is_remote(url) else _FOLDERS_UP
+        for _ in range(most):
             if (folder := parent(folder)) not in self._manifests:
                 try:
                     found = read_newest(storage, folder)

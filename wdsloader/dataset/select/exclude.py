@@ -36,7 +36,9 @@ def excluded_places(
             known.update(_rows_with(storage, Table(snapshot.newest.shards()), wanted)[1].tolist())
     meant, unknown = [], []
     for key, own in spellings.items():
-        found = [own[0]] if own[0] in known else [one for one in own if one in known]
+        found = [one for one in own if one in known]
+        if own[0] in known:  # as it is written
+            found = own[:1]
         if len(found) > 1:
             raise DataError(f"{label}: {key!r} in exclude fits several keys: write it whole")
         meant += found

@@ -16,7 +16,9 @@ _REFERENCE = re.compile(r"ref(erence)?s?([_-]?(image|img|video))?[_-]?\d*\..+")
 
 
 def settle_fields(storage: Storage, table: Table, given: FieldsOption | None) -> dict[str, Field]:
-    fields = parse_fields(_default_fields(table) if given is None else given)
+    if given is None:
+        given = _default_fields(table)
+    fields = parse_fields(given)
     fields = with_mended_prompts(storage, table, fields)
     return {name: _settled(name, field, table) for name, field in fields.items()}
 

@@ -89,7 +89,9 @@ def _texts(condition: Condition) -> list[str]:
 
 def _stored_among(storage: Storage, table: Table, name: str, texts: list[str]) -> set[str]:
     found: set[str] = set()
-    for group in table.groups() if texts else ():
+    if not texts:
+        return found
+    for group in table.groups():
         column = table.read_columns(storage, table.places(group), [name])[name]
         found |= set(texts).intersection(column.unique().to_pylist())
         if len(found) == len(texts):

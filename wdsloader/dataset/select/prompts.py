@@ -72,4 +72,5 @@ def input_prompts(storage: Storage, table: Table, places: np.ndarray) -> np.ndar
     for positions, _, index, rows in table.indexed(storage, places[unchanged]):
         if "prompt" in index.columns:
             last[unchanged[positions]] = value_hashes(index.table["prompt"].take(rows))
-    return last * ((value_hashes(values) == last) & np.asarray(values.is_valid()))
+    is_same = (value_hashes(values) == last) & np.asarray(values.is_valid())
+    return np.where(is_same, last, 0)

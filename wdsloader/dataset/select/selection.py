@@ -107,7 +107,9 @@ class RowSelection:
                 usable &= ~pairing.unfit[which]
         if may_be_null:
             values = table.read_columns(storage, places, self.nulls.columns)
-            fallbacks = table.shapes(storage, places) if self.nulls.needs_members else None
+            fallbacks = None
+            if self.nulls.needs_members:
+                fallbacks = table.shapes(storage, places)
             for is_null in self.nulls.find(len(places), values, fallbacks).values():
                 usable &= ~is_null
         columns = table.read_columns(storage, places, self._where.wanted)

@@ -32,7 +32,9 @@ def parse_where(where: Sequence[Sequence[Any]] | None) -> list[Condition]:
     if not isinstance(where, list | tuple):
         raise TypeError(f"where is a list of (column, op, value), like {example}, not {where!r}")
     conditions = []
-    for item in [where] if where and isinstance(where[0], str) else where:
+    if where and isinstance(where[0], str):  # one condition with no list round it
+        where = [where]
+    for item in where:
         if not isinstance(item, list | tuple) or len(item) != 3 or not isinstance(item[0], str):
             raise ValueError(
                 f"where is a list of (column, op, value), like {example}, not {item!r}"
@@ -48,7 +50,9 @@ def parse_where(where: Sequence[Sequence[Any]] | None) -> list[Condition]:
             raise ValueError(f"{column} is null takes True or False, not {value!r}")
         if value is None:
             raise ValueError(f"nothing compares with None: write ({column!r}, 'is null', True)")
-        conditions.append(Condition(column, op, list(value) if takes_list else value))
+        if takes_list:
+            value = list(value)
+        conditions.append(Condition(column, op, value))
     return conditions
 
 
@@ -72,7 +76,9 @@ class Filter:
     ) -> np.ndarray:
         """Those of `among` that meet every condition."""
         keep = among.copy()
-        for name, op, value in self._conditions if len(among) else ():
+        if not len(among):
+            return keep
+        for name, op, value in self._conditions:
             if not (side := _shape_of(name)):
                 keep &= self._test(name, columns[name.removeprefix(_STORED)], op, value)
                 continue
@@ -168,18 +174,24 @@ def _comparable(column: pa.ChunkedArray, values: list[Any]) -> tuple[pa.ChunkedA
         return column.cast(pa.bool_()), pa.array(values)  # flags that were saved as 0 and 1
     # In the column's own precision, so that a stored float32 0.7 is >= 0.7.
     are_floats = pa.types.is_floating(column.type) and all(isinstance(v, float) for v in values)
-    return column, pa.array(values, column.type if are_floats or not values else None)
+    if are_floats or not values:
+        return column, pa.array(values, column.type)
+    return column, pa.array(values)
 
 
 def _moment(value: Any) -> date:
     if isinstance(value, date):
         return value
     text = str.strip(value)
-    return (date if len(text) <= len("2024-03-01") else datetime).fromisoformat(text)
+    if len(text) <= len("2024-03-01"):
+        return date.fromisoformat(text)
+    return datetime.fromisoformat(text)
 
 
 def _instant(moment: date) -> datetime:
     """In UTC, which a time with no zone is taken to be."""
     if not isinstance(moment, datetime):
         return datetime(moment.year, moment.month, moment.day)
-    return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+    if moment.tzinfo:
+        return moment.astimezone(UTC).replace(tzinfo=None)
+    return moment

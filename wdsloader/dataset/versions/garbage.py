@@ -62,7 +62,8 @@ def delete_unused_files(storage: Storage, folder: str, newest: Manifest) -> Dele
     tars = _dead_tars(storage, folder, paths, newest, kept)
     unused += [path for path in paths if path.removesuffix(_INDEX_ENDING) in tars]
     urls = [join(folder, path) for path in unused]
-    sizes = [info.size for url in urls if (info := storage.stat(url))]
+    infos = [storage.stat(url) for url in urls]
+    sizes = [info.size for info in infos if info]
     for url in urls:
         storage.delete_file(url)
     return Deleted(len(sizes), sum(sizes))

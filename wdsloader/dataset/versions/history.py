@@ -121,9 +121,8 @@ def list_versions(storage: Storage, folder: str) -> list[ListedVersion]:
         info = storage.stat(version_url(folder, one.number))
         info = info or storage.stat(join(folder, MANIFEST_NAME))
         tars = sum(not record.retired for record in one.shards)
-        found.append(
-            ListedVersion(one.number, info.modified if info else None, one.note, one.samples, tars)
-        )
+        modified = info.modified if info else None
+        found.append(ListedVersion(one.number, modified, one.note, one.samples, tars))
     return found
 
 

@@ -116,9 +116,8 @@ def apply_rule(
     stays_out = is_fixed
     if earlier and rule.fraction >= earlier.fraction:
         stays_out = is_fixed | (was_drawn & is_seen)
-    if (
-        earlier and rule.fraction == earlier.fraction
-    ):  # What was trained on is no use for validation.
+    # What was trained on is no use for validation.
+    if earlier and rule.fraction == earlier.fraction:
         is_out &= ~np.isin(groups, groups[is_seen & ~was_out & ~was_drawn])
     is_out = is_there & (is_out | np.isin(groups, groups[stays_out]))
 

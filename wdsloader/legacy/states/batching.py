@@ -48,7 +48,9 @@ def window_order(window: Samples, options: PlanOptions, key: int) -> np.ndarray:
     """Shuffle each pass, keep the passes in turn, and interleave the data sets evenly."""
     count, datasets = len(window.place), run_lengths(window.dataset)
     if not options.shuffle:
-        return stable_order(spread(datasets)) if options.resampled else np.arange(count)
+        if options.resampled:
+            return stable_order(spread(datasets))
+        return np.arange(count)
     changes = (np.diff(window.dataset, prepend=0) != 0) | (np.diff(window.index, prepend=0) != 0)
     order = stable_order(np.cumsum(changes) << 32 | noise(count, key, 0))
     if len(datasets) == 1:

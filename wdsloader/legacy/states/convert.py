@@ -189,7 +189,7 @@ class _StateConverter:
         return now
 
     def weights_in(self, stage: int, given: Sequence[float | None]) -> list[float | None]:
-        changed = self._options.stages[stage - 1].weights if stage else {}
+        changed = self._options.weights_in_stage(stage)
         return [
             changed.get(data.name, w) for data, w in zip(self._planner.sets, given, strict=True)
         ]
@@ -259,9 +259,8 @@ class _StateConverter:
             shards = int(pieces.shard_starts.searchsorted(places[old].max(), "right"))
             if not orders or orders[-1].shards != shards:
                 orders.append(Order(pass_number, seed, shards))
-            is_delivered = np.zeros(
-                table.rows + 1, bool
-            )  # The last stands for those that are gone.
+            # The last stands for those that are gone.
+            is_delivered = np.zeros(table.rows + 1, bool)
             for samples in delivered.get(pass_number, ()):
                 is_delivered[places[old][old.places[samples]]] = True
             indexes = _indexes(pieces, orders[-1], pass_number, is_delivered)

@@ -78,7 +78,9 @@ class DrawnRound:
         return {n: samples.take(samples.dataset == n) for n in np.unique(samples.dataset).tolist()}
 
     def _usable(self, samples: Samples) -> Samples:
-        return samples.take(samples.pixels > 0) if self._sifts else samples
+        if self._sifts:
+            return samples.take(samples.pixels > 0)
+        return samples
 
     def plan(self) -> OldRound:
         counts, steps = self._counts()
@@ -140,7 +142,9 @@ class DrawnRound:
         else:
             parts = Shares(shares).one_after_another(count)
         counts = [parts[n] * lots[n] for n in self._sets]
-        return counts, parts if by_step and options.resampled else unfixed
+        if by_step and options.resampled:
+            return counts, parts
+        return counts, unfixed
 
     def _steps_of_stream(self, rates: Sequence[Fraction]) -> int:
         """`rates` are each data set's samples a step."""
@@ -152,7 +156,8 @@ class DrawnRound:
         if waits:
             return min(longest, ceil(self._due / pace) or max(waits.values()))
         largest = max(self._sets, key=lambda n: (rates[n] > 0, mixture.sets[n].size, -rates[n]))
-        size, usable = mixture.sets[largest].size, mixture.usable[largest] if self._sifts else 1
+        size = mixture.sets[largest].size
+        usable = mixture.usable[largest] if self._sifts else 1
         if size * usable / rates[largest] < 2:
             return 8
         steps = ceil((size - self._from[largest] % size) * usable / rates[largest])

@@ -35,9 +35,9 @@ class OldMixture:
         origin: StreamStart,
     ) -> None:
         self.sets, self.weights, self.options, self._measure = sets, weights, options, measure
-        self.options_of = [
-            replace(options, **own) if options.apart else options for own in own_options
-        ]
+        self.options_of = [options] * len(own_options)
+        if options.apart:
+            self.options_of = [replace(options, **own) for own in own_options]
         self.shares = integer_shares(sets, weights)
         self.stream = OldStream(sets, self.shares, options, origin)
         self.first_stream = OldStream(sets, self.shares, options, StreamStart(0, 0, {}, {}))

@@ -109,7 +109,9 @@ class OldStream:
 
     def first_pass(self, dataset: int) -> int:
         """The number of the epoch's or the stream's first pass."""
-        return self._first_pass * (1 if self._options.resampled else self._sets[dataset].repeats)
+        if self._options.resampled:
+            return self._first_pass
+        return self._first_pass * self._sets[dataset].repeats
 
     def pass_at(self, dataset: int, taken: int) -> tuple[int, int]:
         """The pass that a data set's next sample is of, and the samples taken of that."""

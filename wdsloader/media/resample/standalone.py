@@ -57,7 +57,8 @@ def _resize_array(
     resized = resized.reshape(resized.shape[: len(layout)])
     if array.dtype != np.uint8:
         resized = resized / 255 * (high - low) + low
-        resized = resized if array.dtype.kind == "f" else np.rint(resized)
+        if array.dtype.kind != "f":
+            resized = np.rint(resized)
     return np.ascontiguousarray(resized, array.dtype)
 
 

@@ -70,7 +70,8 @@ def _mov(data: Data, track: int) -> tuple[Size, Margins]:
 
 def _track_id(track: Data) -> int:
     header = _find(mov_boxes, track, b"tkhd")
-    return struct.unpack_from(">I", header, 20 if header[0] else 12)[0]
+    offset = 20 if header[0] else 12
+    return struct.unpack_from(">I", header, offset)[0]
 
 
 def _avif(data: Data, _: int) -> tuple[Size, Margins]:

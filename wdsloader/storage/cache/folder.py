@@ -71,7 +71,9 @@ class Cache:
     def load(self, key: str, length: int) -> memoryview | None:
         """What `store` kept, if it is still there and intact."""
         descriptor = self.open(key)
-        record = memoryview(read_at(descriptor.number, 0, length + 4) if descriptor else b"")
+        if not descriptor:
+            return None
+        record = memoryview(read_at(descriptor.number, 0, length + 4))
         intact = len(record) == length + 4 and record[length:] == _checksum(record[:length])
         return record[:length] if intact else None
 
@@ -80,11 +82,11 @@ class Cache:
 
         A checksum stands in for `fsync`, which would cost more than the download.
         """
-        with suppress(TimeoutError), self.claim(key, patience=1.0) as draft:
-            draft.grow(len(data) + 4)
-            write_at(draft.number, 0, data)
-            write_at(draft.number, len(data), _checksum(data))
-            draft.publish(key)
+        with suppress(TimeoutError), self.claim(key, patience=1.0) as entry:
+            entry.grow(len(data) + 4)
+            write_at(entry.number, 0, data)
+            write_at(entry.number, len(data), _checksum(data))
+            entry.publish(key)
 
     @contextmanager
     def claim(self, key: str, patience: float | None = None) -> Iterator["NewEntry"]:
@@ -92,40 +94,40 @@ class Cache:
         path = self.path(key) + ".part"
         patience = patience or self._patience
         with self._locked(path, patience) as number:
-            draft = NewEntry(self, path, number, patience)
+            entry = NewEntry(self, path, number, patience)
             try:
                 os.ftruncate(number, 0)  # what a killed writer left
-                yield draft
+                yield entry
             finally:
-                draft.withdraw()
+                entry.withdraw()
 
-    def reserve(self, draft: str, number: int, size: int, more: int, patience: float) -> bool:
-        """Grow an open draft by `more` bytes on disk. False if other drafts fill the cache."""
-        with self._ledger(patience) as ledger:
-            fits = self._make_room(ledger, more)
-            ledger.add(draft, more * fits)
+    def reserve(self, part: str, number: int, size: int, more: int, patience: float) -> bool:
+        """Grow a new entry by `more` bytes on disk. False if other new entries fill the cache."""
+        with self._locked_usage(patience) as usage:
+            fits = self._make_room(usage, more)
+            usage.add(part, more if fits else 0)
             if fits:
                 os.ftruncate(number, size)
             elif more > self._free_bytes():
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return fits
 
-    def rename(self, draft: str, key: str, patience: float) -> None:
-        # Under the ledger's lock, or a count in progress could miss it under both names.
-        with self._ledger(patience) as ledger, suppress(FileNotFoundError):
-            if os.path.dirname(draft) != os.path.dirname(self.path(key)):
+    def rename(self, part: str, key: str, patience: float) -> None:
+        # Under the lock, or a count in progress could miss it under both names.
+        with self._locked_usage(patience) as usage, suppress(FileNotFoundError):
+            if os.path.dirname(part) != os.path.dirname(self.path(key)):
                 os.makedirs(os.path.dirname(self.path(key)), exist_ok=True)
-                ledger.add(self.path(key), _on_disk(os.stat(draft).st_size))
-            os.replace(draft, self.path(key))
+                usage.add(self.path(key), _on_disk(os.stat(part).st_size))
+            os.replace(part, self.path(key))
 
     @contextmanager
-    def _ledger(self, patience: float) -> Iterator["_Usage"]:
+    def _locked_usage(self, patience: float) -> Iterator["_Usage"]:
         with self._locked(f"{self.folder}/ledger", patience) as number:
-            ledger = _Usage(number)
-            if ledger.is_new:
+            usage = _Usage(number)
+            if usage.is_new:
                 for subfolder in range(_SUBFOLDERS):
-                    self._recount(ledger, subfolder)
-            yield ledger
+                    self._recount(usage, subfolder)
+            yield usage
 
     def _free_bytes(self) -> int:
         return shutil.disk_usage(self.folder).free - SPARE_DISK_BYTES
@@ -133,31 +135,31 @@ class Cache:
     def _room(self, used: int) -> int:
         return min(self.bound - BLOCK, used + self._free_bytes())
 
-    def _make_room(self, ledger: "_Usage", more: int) -> bool:
+    def _make_room(self, usage: "_Usage", more: int) -> bool:
         """Counting millions of entries would hold up every rank, so count a few subfolders."""
-        while ledger.total + more > self._room(ledger.total):
+        while usage.total + more > self._room(usage.total):
             entries: list[_CachedFile] = []
             for _ in range(_SUBFOLDERS):
-                entries += self._recount(ledger, ledger.next_subfolder())
+                entries += self._recount(usage, usage.next_subfolder())
                 if len(entries) >= _COMPARED_ENTRIES:
                     break
             else:
-                self._evict(ledger, sorted(entries), more)
-                return ledger.total + more <= self._room(ledger.total)
-            self._evict(ledger, sorted(entries)[: len(entries) // 10], more)
+                self._evict(usage, sorted(entries), more)
+                return usage.total + more <= self._room(usage.total)
+            self._evict(usage, sorted(entries)[: len(entries) // 10], more)
         return True
 
-    def _evict(self, ledger: "_Usage", oldest: list[_CachedFile], more: int) -> None:
-        target = int(self._room(ledger.total) * 0.9) - more
+    def _evict(self, usage: "_Usage", oldest: list[_CachedFile], more: int) -> None:
+        target = int(self._room(usage.total) * 0.9) - more
         for _, size, key in oldest:
-            if ledger.total <= target:
+            if usage.total <= target:
                 break
             with suppress(FileNotFoundError):
                 os.unlink(self.path(key))
-            ledger.used[int(key[:2], 16)] -= size
+            usage.used[int(key[:2], 16)] -= size
 
-    def _recount(self, ledger: "_Usage", subfolder: int) -> list[_CachedFile]:
-        """Remove a subfolder's abandoned drafts, and list its entries."""
+    def _recount(self, usage: "_Usage", subfolder: int) -> list[_CachedFile]:
+        """Remove a subfolder's abandoned `.part` files, and list its entries."""
         used, entries = 0, []
         for path in self.folder.glob(f"{subfolder:02x}/{subfolder:02x}*"):
             with suppress(FileNotFoundError):
@@ -167,7 +169,7 @@ class Cache:
                 elif _remove_if_abandoned(path):
                     continue
                 used += _on_disk(status.st_size)
-        ledger.used[subfolder] = used
+        usage.used[subfolder] = used
         return entries
 
     @contextmanager
@@ -243,7 +245,7 @@ class NewEntry:
         if self._path and not self._cache.reserve(
             self._path, self.number, size, more, self._patience
         ):
-            # Drafts that waited for each other's room would wait for ever. Go on unshared.
+            # Writers that waited for each other's room would wait for ever. Go on unshared.
             self.withdraw()
         self.size = size
 

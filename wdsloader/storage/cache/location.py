@@ -9,7 +9,9 @@ import platformdirs
 def cache_folder() -> Path:
     """The folder named by `WDSLOADER_CACHE`, else the platform's. Its subfolders are private."""
     chosen = os.environ.get("WDSLOADER_CACHE")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("wdsloader")
+    if chosen:
+        return Path(chosen).expanduser()
+    return platformdirs.user_cache_path("wdsloader")
 
 
 def make_private(folder: str | os.PathLike[str]) -> None:

@@ -115,7 +115,8 @@ class WholeFiles:
     def _key(self, url: str, info: FileInfo, packed: bool) -> str:
         name = os.path.abspath(local_path(url)) if scheme(url) == "file" else url
         place = self._remote().identity(url) if is_remote(url) else ""
-        return key_of("unpacked" if packed else "stored", place, name, info.version)
+        form = "unpacked" if packed else "stored"
+        return key_of(form, place, name, info.version)
 
     def _copy(self, wanted: ByteRange, info: FileInfo | None = None) -> Descriptor:
         info = info or self._current(wanted.url, wanted.file_size)

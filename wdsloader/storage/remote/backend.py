@@ -122,7 +122,8 @@ class FileSystem:
         else:
             folder, name = posixpath.split(path)
             await self.call("makedirs", folder, exist_ok=True)
-            await self._upload(source, partial := f"{folder}/.{name}.{uuid.uuid4().hex}.part")
+            partial = f"{folder}/.{name}.{uuid.uuid4().hex}.part"
+            await self._upload(source, partial)
             await self.call("mv", partial, path)
         return True
 
@@ -179,7 +180,8 @@ class FileSystem:
 
         tag = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
         modified = info.get("mtime") or info.get("last_modified")
-        modified = modified.timestamp() if isinstance(modified, datetime) else modified
+        if isinstance(modified, datetime):
+            modified = modified.timestamp()
         modified = modified if isinstance(modified, int | float) else None
         yield Reply(info["size"], tag, modified, part, body())
 

@@ -187,7 +187,9 @@ class Remote:
         content = None
         if not wanted.packed and wanted.url not in self._seen.unranged:
             try:
-                return await (self._cached if self._transfer.cache_bytes else self._ranged)(group)
+                if self._transfer.cache_bytes:
+                    return await self._cached(group)
+                return await self._ranged(group)
             except RangeIgnored as ignored:
                 content = ignored.content
             finally:

@@ -112,7 +112,9 @@ def http_answer(error: BaseException) -> tuple[int, Mapping[str, str]]:
         return error.status, error.headers or {}
     response = getattr(error, "response", None)
     status = getattr(error, "code", None) or getattr(response, "status_code", None)
-    return status if isinstance(status, int) else 0, getattr(response, "headers", {})
+    if not isinstance(status, int):
+        status = 0
+    return status, getattr(response, "headers", {})
 
 
 def _s3_answer(error: BaseException) -> dict[str, dict]:

@@ -154,7 +154,8 @@ async def _locate_s3(system: FileSystem, _: WebReader, url: str, misdirected: bo
         raise FileNotFoundError
     target = {"Bucket": bucket, "Key": key, **s3.req_kw}
     target |= {k: v for k, v in s3.s3_additional_kwargs.items() if k.startswith("SSECustomer")}
-    target |= {"VersionId": version} if version else {}
+    if version:
+        target["VersionId"] = version
     if misdirected:  # botocore learns the bucket's region from a request of its own
         with suppress(client.exceptions.ClientError):
             await client.head_object(**target)

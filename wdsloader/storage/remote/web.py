@@ -174,7 +174,8 @@ class WebReader:
                 "raise_for_status": False,
                 "read_bufsize": 2**20,
             }
-            session = aiohttp.ClientSession(**(given if is_trusted else _anonymous(given)) | ours)
+            settings = given if is_trusted else _anonymous(given)
+            session = aiohttp.ClientSession(**settings | ours)
             session.headers.setdefault("User-Agent", "wdsloader")
             self._sessions[is_trusted] = session
         return self._sessions[is_trusted]
