@@ -60,11 +60,11 @@ def audit(
     if part is not None and (against or page):
         raise ValueError("--against and --page belong to the call with --merge, not to a --part")
     with storage, Engine(engine, workers) as pool:
-        folder, crew = set_folder(storage, data), Workers(storage, storage_options, pool)
+        folder, runner = set_folder(storage, data), Workers(storage, storage_options, pool)
         storage.check_changeable(folder)
         table = open_set(storage, folder)
         pair = _fields_of(table, redact(folder), fields)
-        others = _read_others(crew, table, against, pair)
+        others = _read_others(runner, table, against, pair)
         work = measuring.work_folder(folder, table, pair)
 
         files = tasks.result_files(storage, work)
@@ -76,7 +76,7 @@ def audit(
                 "the parts that have not finished, or audit without --merge."
             )
         places = places[places // measuring.RUN_LENGTH % share.of == share.number]
-        results = pa.concat_tables([earlier, crew.measure(table, places, pair, work)])
+        results = pa.concat_tables([earlier, runner.measure(table, places, pair, work)])
         if part is not None:
             return AuditResult(samples=table.live, measured=len(places))
 
@@ -110,20 +110,20 @@ def _members(pair: PairFields) -> dict[str, str]:
 
 
 def _read_others(
-    crew: Workers, own: Table, against: PathOrUrl | Sequence[PathOrUrl] | None, pair: PairFields
+    runner: Workers, own: Table, against: PathOrUrl | Sequence[PathOrUrl] | None, pair: PairFields
 ) -> _Others:
     others = _Others({}, [])
     if isinstance(against, str | os.PathLike):
         against = [against]
     for place in against or ():
-        table, label = open_set(crew.storage, place), redact(absolute(place))
+        table, label = open_set(runner.storage, place), redact(absolute(place))
         if table.urls == own.urls:
             raise ValueError(f"--against names the set itself: {label}")
         fields = pair
         if not present_fields(pair._asdict(), table.layouts):
             fields = _fields_of(table, label, None)
         others.names[table.lineage] = file_name(label)
-        others.hashes.append(crew.hashes(table, label, fields))
+        others.hashes.append(runner.hashes(table, label, fields))
     return others
 
 

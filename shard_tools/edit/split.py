@@ -98,8 +98,8 @@ def _check_grouping(table: Table, rule: SplitRule) -> None:
         return any(find_members(Field(suffix, kind="bytes"), layout) for layout in table.layouts)
 
     has_pairs = any(sum(slot.kind in PICTURE_KINDS for slot in one) > 1 for one in table.layouts)
-    is_in_doubt = rule.source != SOURCE or (has_pairs and not rule.group and not has("tgt"))
-    if is_in_doubt and not has(rule.source):
+    needs_source = rule.source != SOURCE or (has_pairs and not rule.group and not has("tgt"))
+    if needs_source and not has(rule.source):
         raise DataError(
             f"no sample has the source picture {rule.source!r} to group by. The members found are "
             f"{describe_suffixes(table.layouts)}. Name one with --source, or a column with --group."

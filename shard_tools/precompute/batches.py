@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
-from shard_tools.precompute.chunks import Chunk
+from shard_tools.precompute.chunks import SampleChunk
 from shard_tools.precompute.origin import Origin
 from shard_tools.precompute.results import Encoded, split_rows
 from shard_tools.precompute.unpadding import on_device, unpadded
@@ -31,7 +31,7 @@ _BATCHES_HELD = 4  # of each variant, until their samples have all of theirs
 class ChunkRows(NamedTuple):
     """Those of a chunk that are in one batch."""
 
-    chunk: Chunk
+    chunk: SampleChunk
     variant: int
     positions: np.ndarray
 
@@ -82,7 +82,7 @@ def encode_chunks(
     origin: Origin,
     fn: EncoderFunction,
     chunks: Iterable[np.ndarray],
-    keep: Callable[[Chunk, int], None],
+    keep: Callable[[SampleChunk, int], None],
 ) -> Generator[int, None, None]:
     """Calls `keep` for each sample that has all its variants. Yields the size of each batch.
 
@@ -94,7 +94,7 @@ def encode_chunks(
             if rows.chunk.add(position, rows.variant, outcomes[row]):
                 keep(rows.chunk, position)
 
-    tables = (one for places in chunks for one in _batches_of(origin, Chunk(origin, places)))
+    tables = (one for places in chunks for one in _batches_of(origin, SampleChunk(origin, places)))
     with (
         BackgroundCalls("wdsloader-write", 1, _BATCHES_UNWRITTEN) as writing,
         closing(encode_batches(origin, fn, tables)) as batches,
@@ -104,7 +104,7 @@ def encode_chunks(
             yield len(outcomes)
 
 
-def _batches_of(origin: Origin, chunk: Chunk) -> Iterator[tuple[BatchTable, ChunkRows]]:
+def _batches_of(origin: Origin, chunk: SampleChunk) -> Iterator[tuple[BatchTable, ChunkRows]]:
     """Each batch has one variant of samples of one shape, in the order of their places."""
     tables = [origin.rows(chunk.places, variant) for variant in range(origin.variants)]
     shapes = [_shapes(origin, table) for table in tables]

@@ -37,7 +37,7 @@ def drawn_at(origin: Origin, places: np.ndarray) -> np.ndarray:
     return (shards << 32 | rows).astype(np.uint64)
 
 
-class Chunk:
+class SampleChunk:
     """Samples are named by their positions in `places`."""
 
     def __init__(self, origin: Origin, places: np.ndarray) -> None:

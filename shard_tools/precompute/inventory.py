@@ -133,7 +133,7 @@ class Inventory:
         label = self.output.label
         earlier = [Provenance.from_json(part.provenance, label) for part in self.unlisted]
         for one in filter(None, [self.provenance, *earlier]):
-            if one.lineage != now.lineage and (one.versioned or not self._is_kin(one, now)):
+            if one.lineage != now.lineage and (one.versioned or not self._is_same_data(one, now)):
                 raise DataError(
                     f"{label}: it was computed from other data, or from another build. {_ADVICE}"
                 )
@@ -148,7 +148,7 @@ class Inventory:
                 f"{label}: it was computed with variants={self.manifest.variants}. {_ADVICE}"
             )
 
-    def _is_kin(self, earlier: Provenance, now: Provenance) -> bool:
+    def _is_same_data(self, earlier: Provenance, now: Provenance) -> bool:
         """Loose tars get another lineage whenever one is added or deleted.
 
         Naming fewer of them is no reason to lose the others' results.

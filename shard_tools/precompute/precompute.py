@@ -11,7 +11,7 @@ import numpy as np
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.cli.console import track
 from shard_tools.precompute.batches import EncoderFunction, encode_chunks
-from shard_tools.precompute.chunks import Chunk, chunks_of
+from shard_tools.precompute.chunks import SampleChunk, chunks_of
 from shard_tools.precompute.inventory import Inventory
 from shard_tools.precompute.origin import Origin
 from shard_tools.precompute.parts import PartWriter, Receipt
@@ -187,7 +187,7 @@ class _RankCall:
         blank = Receipt(origin.provenance(output.folder, self._encoder).to_json(), self._world_size)
         writer = PartWriter(output, inventory.prefix, blank)
 
-        def keep(chunk: Chunk, position: int) -> None:
+        def keep(chunk: SampleChunk, position: int) -> None:
             result = chunk.result(position)
             if result.skip:
                 self._report(result.skip)
@@ -199,7 +199,7 @@ class _RankCall:
         to_encode, copied = np.setdiff1d(share, to_copy), len(to_copy)
         try:
             for places in chunks_of(origin, to_copy):
-                chunk = Chunk(origin, places)
+                chunk = SampleChunk(origin, places)
                 for result in chunk.copies(inventory.results, inventory.rows_of(places)):
                     writer.add(result, chunk.work)
             with closing(encode_chunks(origin, fn, chunks_of(origin, to_encode), keep)) as sizes:

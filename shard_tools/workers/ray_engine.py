@@ -15,6 +15,8 @@ _OBJECT_STORE_BYTES = 256 * 2**20  # tasks exchange only metadata
 
 
 class RayPool:
+    """Gives futures as a process pool does, so that `Engine` treats both alike."""
+
     def __init__(self, local_cores: int) -> None:
         try:
             import ray

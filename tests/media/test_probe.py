@@ -11,7 +11,8 @@ from PIL import Image
 from tests.media.cases import probe, read
 from tests.media.made import clip, exif, four_colours, numbered_frames, save, texture
 from wdsloader.errors import SampleFault
-from wdsloader.media.probe import Probe, looks_like_picture, probe_picture
+from wdsloader.media.formats import looks_like_picture
+from wdsloader.media.probe import Probe, probe_picture
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])

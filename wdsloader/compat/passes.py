@@ -13,8 +13,8 @@ class PassCounter:
     """In shared memory, since workers are new for each pass and the parent doesn't see one begin.
 
     The workers of a pass divide the slots among them and each writes its own, so they need no lock
-    and may differ in number between passes. A slot holds the number of its next pass, the crew
-    (the seed that a DataLoader iterator's workers share) and the pass which that crew began with.
+    and may differ in number between passes. A slot holds the number of its next pass, the base
+    seed that a DataLoader iterator's workers share, and the pass which those workers began with.
     """
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class PassCounter:
 
     def begin(self) -> int:
         """The number of the pass that this process is starting."""
-        upcoming, crews, firsts = self._slots.numpy()
+        upcoming, seeds, firsts = self._slots.numpy()
         worker = get_worker_info()
         own = slice(worker.id, None, worker.num_workers) if worker else slice(None)
         number = int(upcoming.max())
@@ -36,10 +36,10 @@ class PassCounter:
             number = int(upcoming[worker.id])
         elif worker:
             # Its own slot may lag: a short pass can end, and kill a worker, before that has begun.
-            crew, self._worker_pid = worker.seed - worker.id, os.getpid()
-            begun = firsts[(crews == crew) & (firsts >= upcoming[worker.id])]
+            base_seed, self._worker_pid = worker.seed - worker.id, os.getpid()
+            begun = firsts[(seeds == base_seed) & (firsts >= upcoming[worker.id])]
             number = int(begun.max()) if len(begun) else number
-            firsts[own], crews[own] = number, crew
+            firsts[own], seeds[own] = number, base_seed
         upcoming[own] = number + 1
         return number
 

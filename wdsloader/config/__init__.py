@@ -6,7 +6,7 @@ from typing import Any
 
 import wdsloader  # for `Loader`, which it loads on first use: the loader imports this package
 from wdsloader.config.converter import Converter
-from wdsloader.config.document import Misfit, entries, parse
+from wdsloader.config.document import RecipeError, entries, parse
 from wdsloader.config.recipe_file import read_options
 
 __all__ = ["read_config"]
@@ -25,5 +25,5 @@ def parse_option(name: str, text: str) -> dict[str, Any]:
     try:
         found = entries(parse(f"{name}: {text}".encode()), "")
         return Converter(Path.cwd()).arguments(wdsloader.Loader, found, "")
-    except (Misfit, RecursionError) as misfit:
-        raise ValueError(str(misfit)) from None
+    except (RecipeError, RecursionError) as error:
+        raise ValueError(str(error)) from None

@@ -18,7 +18,15 @@ from yaml import MappingNode, Node, SequenceNode
 
 import wdsloader
 from wdsloader.checks import unknown
-from wdsloader.config.document import UNQUOTED, KeyValue, Misfit, check_tag, entries, inside, shown
+from wdsloader.config.document import (
+    UNQUOTED,
+    KeyValue,
+    RecipeError,
+    check_tag,
+    entries,
+    inside,
+    shown,
+)
 from wdsloader.dataset.shards import absolute
 from wdsloader.errors import SampleFault
 from wdsloader.geometry.policy import ResizePolicy
@@ -84,7 +92,7 @@ def parameters(cls: Any) -> dict[str, Any]:
 
 
 class Converter:
-    """Reads each node as the type that its key takes, and raises Misfit for one that doesn't fit.
+    """Reads each node as the type that its key takes, and raises RecipeError if it can't.
 
     `folder` is where relative paths start. A `key` is a place such as `data[1].weight`, and `kinds`
     are the types that may stand there, each with the types of its items.
@@ -98,10 +106,10 @@ class Converter:
         for name, entry in found.items():
             if name not in hints:
                 allowed = [known for known in hints if known not in _CODE_OPTIONS]
-                raise Misfit(_at(key, unknown("key", name, allowed)), entry.key)
+                raise RecipeError(_at(key, unknown("key", name, allowed)), entry.key)
             if name in _CODE_OPTIONS:
                 fix = f"Pass {name}=... to from_config"
-                raise Misfit(
+                raise RecipeError(
                     f"{name} is a Python object, which a recipe can't hold. {fix}", entry.key
                 )
             arguments[name] = self.convert(entry.value, hints[name], inside(key, name))
@@ -111,7 +119,7 @@ class Converter:
         check_tag(node, key)
         self._count += 1
         if self._count > _MAX_VALUES:
-            raise Misfit(f"has over {_MAX_VALUES:,} values, the limit for a recipe")
+            raise RecipeError(f"has over {_MAX_VALUES:,} values, the limit for a recipe")
         kinds = _kinds(hint)
         if isinstance(node, MappingNode):
             return self._mapping(node, kinds, key)
@@ -138,19 +146,19 @@ class Converter:
         arguments = self.arguments(cls, found, key)
         for name, parameter in inspect.signature(cls).parameters.items():
             if parameter.default is parameter.empty and name not in arguments:
-                raise Misfit(f"{inside(key, name)} is missing: {cls.__name__} needs it", node)
+                raise RecipeError(f"{inside(key, name)} is missing: {cls.__name__} needs it", node)
         try:
             made = cls(**arguments)
             return made.read() if isinstance(made, _ArrayFile) else made
         except (TypeError, ValueError) as error:
-            raise Misfit(_at(key, str(error)), node) from None
+            raise RecipeError(_at(key, str(error)), node) from None
 
     def _policy_class(self, node: Node, named: KeyValue | None, key: str) -> type:
         if named is None:
-            raise Misfit(f"{key} needs a type, one of {', '.join(POLICIES)}", node)
+            raise RecipeError(f"{key} needs a type, one of {', '.join(POLICIES)}", node)
         name = self.convert(named.value, str, inside(key, "type"))
         if name not in POLICIES:
-            raise Misfit(_at(key, unknown("type", name, POLICIES)), named.key)
+            raise RecipeError(_at(key, unknown("type", name, POLICIES)), named.key)
         return POLICIES[name]
 
     def _scalar(self, node: Node, kinds: Mapping[Any, Any], key: str) -> Any:
@@ -177,7 +185,7 @@ class Converter:
         text = node.value.removeprefix("file://")
         if text.startswith("pipe:"):
             fix = "Pass it as data=... to from_config"
-            raise Misfit(f"{key} is a shell command, which a recipe can't run. {fix}", node)
+            raise RecipeError(f"{key} is a shell command, which a recipe can't run. {fix}", node)
         if is_remote(text):
             return text
         return absolute(self._folder / os.path.expanduser(text))
@@ -228,10 +236,10 @@ def _untyped(text: str) -> Any:
     return number
 
 
-def _mismatch(node: Node, kinds: Collection[Any], key: str) -> Misfit:
+def _mismatch(node: Node, kinds: Collection[Any], key: str) -> RecipeError:
     words = [_in_words(kind) for kind in kinds if not (kind is str and os.PathLike in kinds)]
     allowed = ", or ".join(dict.fromkeys(filter(None, words)))
-    return Misfit(f"{key} must be {allowed}; not {shown(node)}", node)
+    return RecipeError(f"{key} must be {allowed}; not {shown(node)}", node)
 
 
 def _in_words(kind: Any) -> str | None:

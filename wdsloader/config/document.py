@@ -12,7 +12,7 @@ _TAGS = {UNQUOTED, *(f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map
 _QUOTE = 'Put quotes around a value with any of {} [] , * : or a leading > ! @ %, such as ">="'
 
 
-class Misfit(Exception):
+class RecipeError(Exception):
     """What is wrong in a recipe, and on which line."""
 
     def __init__(self, message: str, node: Node | None = None, mark: Any = None) -> None:
@@ -42,29 +42,33 @@ def parse(text: bytes) -> MappingNode:
     try:
         root = yaml.compose(text, _Composer)
     except yaml.reader.ReaderError as error:
-        raise Misfit(f"is not UTF-8 text: {error.reason}, at position {error.position}") from None
+        raise RecipeError(
+            f"is not UTF-8 text: {error.reason}, at position {error.position}"
+        ) from None
     except yaml.MarkedYAMLError as error:
-        raise _syntax_misfit(error) from None
+        raise _syntax_error(error) from None
     if root is None or root.value == "":
-        raise Misfit("is empty. A recipe has lines such as `batch_size: 16`")
+        raise RecipeError("is empty. A recipe has lines such as `batch_size: 16`")
     if not isinstance(root, MappingNode):
-        raise Misfit(f"must have lines such as `batch_size: 16`, not {shown(root)}", root)
+        raise RecipeError(f"must have lines such as `batch_size: 16`, not {shown(root)}", root)
     return root
 
 
-def _syntax_misfit(error: yaml.MarkedYAMLError) -> Misfit:
+def _syntax_error(error: yaml.MarkedYAMLError) -> RecipeError:
     mark: Any = error.problem_mark
     problem = ", ".join(filter(None, (error.context, error.problem)))
     if mark.buffer[mark.pointer] == "\t":
-        return Misfit("has a tab, where YAML needs spaces", mark=mark)
+        return RecipeError("has a tab, where YAML needs spaces", mark=mark)
     if isinstance(error, yaml.composer.ComposerError):
-        return Misfit(f"is not valid YAML: {problem}", mark=mark)
-    return Misfit(f"is not valid YAML: {problem}. Check the indentation. {_QUOTE}", mark=mark)
+        return RecipeError(f"is not valid YAML: {problem}", mark=mark)
+    return RecipeError(f"is not valid YAML: {problem}. Check the indentation. {_QUOTE}", mark=mark)
 
 
 def check_tag(node: Node, key: str) -> None:
     if node.tag not in _TAGS:
-        raise Misfit(f"{key} has the tag {node.tag!r}, but a recipe is plain data. {_QUOTE}", node)
+        raise RecipeError(
+            f"{key} has the tag {node.tag!r}, but a recipe is plain data. {_QUOTE}", node
+        )
 
 
 def entries(node: Node, key: str) -> dict[str, KeyValue]:
@@ -89,15 +93,15 @@ def entries(node: Node, key: str) -> dict[str, KeyValue]:
 def _own_entries(node: Node, key: str) -> dict[str, KeyValue]:
     check_tag(node, key or "the recipe")
     if not isinstance(node, MappingNode):
-        raise Misfit(f"{inside(key, '<<')} must be a mapping, not {shown(node)}", node)
+        raise RecipeError(f"{inside(key, '<<')} must be a mapping, not {shown(node)}", node)
     own: dict[str, KeyValue] = {}
     for name, value in node.value:
         if not isinstance(name, ScalarNode):
-            raise Misfit(f"a key must be a name, not {shown(name)}. {_QUOTE}", name)
+            raise RecipeError(f"a key must be a name, not {shown(name)}. {_QUOTE}", name)
         check_tag(name, inside(key, name.value))
         if name.value in own:
             line = own[name.value].key.start_mark.line + 1
-            raise Misfit(f"{inside(key, name.value)} is set twice; first on line {line}", name)
+            raise RecipeError(f"{inside(key, name.value)} is set twice; first on line {line}", name)
         own[name.value] = KeyValue(name, value)
     return own
 

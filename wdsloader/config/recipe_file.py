@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from wdsloader.checks import Problems, check_keywords
 from wdsloader.config.converter import Converter, parameters
-from wdsloader.config.document import KeyValue, Misfit, entries, parse
+from wdsloader.config.document import KeyValue, RecipeError, entries, parse
 from wdsloader.dataset.shards import Shards, split_data
 from wdsloader.errors import DataError
 
@@ -29,7 +29,7 @@ def read_options(loader: type, path: str | os.PathLike[str]) -> dict[str, Any]:
     converter = Converter(folder)
     with _naming(path):
         if len(text) > _MAX_BYTES:
-            raise Misfit(f"is over {_MAX_BYTES:,} bytes, the limit for a recipe")
+            raise RecipeError(f"is over {_MAX_BYTES:,} bytes, the limit for a recipe")
         found = entries(parse(text), "")
         # First, since a newer format's keys would otherwise be reported as misspelt.
         if stated := found.pop("version", None):
@@ -47,17 +47,19 @@ def read_options(loader: type, path: str | os.PathLike[str]) -> dict[str, Any]:
 def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
-    except Misfit as misfit:
-        raise ValueError(misfit.in_file(path)) from None
+    except RecipeError as error:
+        raise ValueError(error.in_file(path)) from None
     except RecursionError:
         raise ValueError(f"{path}: is nested too deeply, or an alias holds itself") from None
 
 
 def _check_version(version: int, stated: KeyValue) -> None:
     if version > VERSION:
-        raise Misfit(f"version must be {VERSION}, not {version}. Upgrade wdsloader", stated.key)
+        raise RecipeError(
+            f"version must be {VERSION}, not {version}. Upgrade wdsloader", stated.key
+        )
     if version < VERSION:
-        raise Misfit(f"version must be {VERSION}, not {version}", stated.key)
+        raise RecipeError(f"version must be {VERSION}, not {version}", stated.key)
 
 
 def make_loader(

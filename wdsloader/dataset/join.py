@@ -50,7 +50,7 @@ class JoinedSets:
         label, joins = self.located.label, []
         for resolver, other in zip(self._resolvers[1:], others, strict=True):
             name = resolver.located.label
-            is_trusted = not checks or _is_kin(storage, base, label, other, name)
+            is_trusted = not checks or _share_an_origin(storage, base, label, other, name)
             joins.append(_match(storage, base, label, other, name))
             if not is_trusted:
                 _check_same_samples(storage, base, label, joins[-1])
@@ -59,7 +59,7 @@ class JoinedSets:
         return base
 
 
-def _is_kin(storage: Storage, base: Table, label: str, other: Table, name: str) -> bool:
+def _share_an_origin(storage: Storage, base: Table, label: str, other: Table, name: str) -> bool:
     """Whether one was computed from the other, or both from a third. Then they share their keys."""
     root = base.manifest.source or base.lineage
     if root in (other.manifest.source, other.lineage) or other.manifest.source == base.lineage:

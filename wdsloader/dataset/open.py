@@ -80,7 +80,7 @@ class Dataset:
         check_fields(self.label, table, fields)
 
         self._selection = selection = self._select(storage, table, shards.where)
-        selection.labels.refuse_slips(storage, table, self.label)
+        selection.labels.refuse_typos(storage, table, self.label)
         self.counts, self.unusable_counts = selection.counts, selection.unusable_counts.copy()
         self.matches = [selection.match(layout) for layout in table.layouts]
         self.excluded = excluded_places(storage, table, self.label, shards.exclude or ())

@@ -16,8 +16,8 @@ import numpy as np
 
 from wdsloader.errors import SampleFault
 from wdsloader.limits import MAX_FRAMES, MAX_SIDE, MAX_TEXT_BYTES
+from wdsloader.media.compressed import MAX_UNPACKED_BYTES, check_length, gunzipped, type_of
 from wdsloader.media.formats import Data
-from wdsloader.media.packing import MAX_UNPACKED_BYTES, check_length, gunzipped, type_of
 
 _HEAD_BYTES = 4096
 _MAX_ARRAYS = 10_000  # in one .npz or .ten file

@@ -9,16 +9,10 @@ import xxhash
 
 from wdsloader.errors import SampleFault
 from wdsloader.limits import MAX_MEMBER_BYTES, MAX_TEXT_BYTES
-from wdsloader.media.arrays import (
-    LIST_CONTENTS,
-    ArrayHeader,
-    array_extent,
-    npy_header,
-    view_array,
-)
+from wdsloader.media.arrays import LIST_CONTENTS, ArrayHeader, array_extent, npy_header, view_array
+from wdsloader.media.compressed import GZIP_MAGIC, check_length, gunzipped, gunzipped_head, type_of
 from wdsloader.media.finite import is_finite
 from wdsloader.media.formats import Data, NoVideo, looks_like_picture
-from wdsloader.media.packing import GZIP_MAGIC, check_length, gunzipped, gunzipped_head, type_of
 from wdsloader.media.probe import probe_picture
 from wdsloader.media.text import BINARY_VALUE_EXTENSIONS, is_text
 

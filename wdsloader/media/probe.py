@@ -5,12 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from wdsloader.geometry.geometry import Size
-from wdsloader.media.formats import CLIP_FORMATS, identify, looks_like_picture
+from wdsloader.media.formats import CLIP_FORMATS, identify
 from wdsloader.media.image.headers import PARSERS, PNG_ORIENTATION_MARKS, Truncated, read_header
 from wdsloader.media.orientation import upright_size
 from wdsloader.media.video.timeline import Timeline, from_delays
-
-__all__ = ["Probe", "looks_like_picture", "probe_picture"]
 
 _PNG_TAIL_BYTES = 80 * 2**10  # a camera's EXIF is at most 64 KiB, and some text follows it
 

@@ -10,9 +10,9 @@ import numpy as np
 from av.stream import Disposition
 
 from wdsloader.errors import SampleFault
+from wdsloader.media.compressed import gunzipped
 from wdsloader.media.ffmpeg import LENIENT_METADATA
 from wdsloader.media.formats import Data, identify
-from wdsloader.media.packing import gunzipped
 from wdsloader.media.video.container_track import ContainerTrack, video_streams
 from wdsloader.media.video.demuxing import JoinedPart
 
@@ -39,7 +39,7 @@ _DOWNMIX: dict[str, tuple[float, float]] = {
 }
 
 
-class _Piece(NamedTuple):
+class _AudioFrame(NamedTuple):
     stated: int  # where its timestamp puts it, in samples from the start
     length: int
     samples: np.ndarray | None  # None if it lies well before the part that is wanted
@@ -130,7 +130,7 @@ def _resampled(frames: Iterable[Any], rate: int) -> Iterator[Any]:
 
 def _pieces(
     frames: Iterable[Any], track: ContainerTrack | None, rate: int, first: int, stop: int
-) -> tuple[list[_Piece], int]:
+) -> tuple[list[_AudioFrame], int]:
     """Those up to a little past `stop`, and whether they have one channel or two."""
     origin = track.start if track else None
     margin = round(_LOOK_AHEAD * rate)
@@ -147,7 +147,7 @@ def _pieces(
             samples = _at_most_stereo(frame)
             kept += samples.size
             _check_length(kept)
-        pieces.append(_Piece(stated, frame.samples, samples))
+        pieces.append(_AudioFrame(stated, frame.samples, samples))
         if stated > stop + margin:
             break
     return pieces, channels
@@ -164,7 +164,7 @@ def _at_most_stereo(frame: Any) -> np.ndarray:
     return (weights[:, :, None] * samples[:, None]).sum(axis=0)
 
 
-def _starts(pieces: Sequence[_Piece], rate: int) -> list[int]:
+def _starts(pieces: Sequence[_AudioFrame], rate: int) -> list[int]:
     """Each piece follows the last, unless the timestamps step aside for good.
 
     Those of a screen recording wobble although no sample is missing.

@@ -7,8 +7,8 @@ from typing import Any
 
 from wdsloader.errors import SampleFault
 from wdsloader.limits import MAX_TEXT_BYTES
+from wdsloader.media.compressed import GZIP_MAGIC, check_length, gunzipped, type_of
 from wdsloader.media.formats import Data
-from wdsloader.media.packing import GZIP_MAGIC, check_length, gunzipped, type_of
 
 BINARY_VALUE_EXTENSIONS = frozenset({"mp", "msgpack", "cbor"})
 _TEXT_EXTENSIONS = frozenset({"txt", "text", "caption", "prompt", "transcript", "cls", "json"})

@@ -95,13 +95,15 @@ class Options:
 
 DEFAULTS = {option.name: option.default for option in fields(Options)}
 
-_Arguments = ParamSpec("_Arguments")
+_LoaderArguments = ParamSpec("_LoaderArguments")
 _Self = TypeVar("_Self")
 
 
 def takes_arguments_of(
-    make: Callable[_Arguments, Options],
-) -> Callable[[Callable[[_Self, Options], None]], Callable[Concatenate[_Self, _Arguments], None]]:
+    make: Callable[_LoaderArguments, Options],
+) -> Callable[
+    [Callable[[_Self, Options], None]], Callable[Concatenate[_Self, _LoaderArguments], None]
+]:
     """Turns `__init__(self, options)` into one whose callers give the options as arguments.
 
     Type checkers, `help` and `inspect.signature` see those arguments.

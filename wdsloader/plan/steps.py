@@ -46,7 +46,11 @@ class StepRun(NamedTuple):
 
 
 class Rounds:
-    """Plans one round after another. It is a pure function: what it keeps only saves work."""
+    """Plans one round after another. It is a pure function: what it keeps only saves work.
+
+    A round follows from its start, the data sets and the options, so every rank plans the same one.
+    `runs` gives all ranks' batches from a position on, and `batches` this rank's.
+    """
 
     def __init__(self, sets: Sequence[PlanSet], options: PlanOptions, cluster: Cluster) -> None:
         self.sets, self.options, self.cluster = sets, options, cluster

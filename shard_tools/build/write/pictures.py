@@ -13,10 +13,10 @@ from shard_tools.build.draft import Window
 from shard_tools.build.write.encoding import SOUND_RATE, encode_clip, scaled_size
 from wdsloader.errors import SampleFault
 from wdsloader.geometry.frames import is_rounded_rate
+from wdsloader.media.compressed import gunzipped
 from wdsloader.media.formats import CLIP_FORMATS, identify
 from wdsloader.media.image.still import decode_image
 from wdsloader.media.masks import MaskReader
-from wdsloader.media.packing import gunzipped
 from wdsloader.media.sound import decode_sound
 from wdsloader.media.video.clip import Video
 

@@ -1,7 +1,10 @@
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shard_tools.cli import flags
 from shard_tools.cli.console import counted, in_bytes, print_json, say
+
+if TYPE_CHECKING:
+    from shard_tools.inspect.stats import Stats
 
 _BAR_WIDTH = 40
 _VALUES_SHOWN = 5
@@ -43,6 +46,12 @@ def command(
     )
     if as_json:
         return print_json(result)
+    _print_counts(result)
+    _print_findings(result)
+    _print_contents(result)
+
+
+def _print_counts(result: "Stats") -> None:
     clips = counted(result.clips, "clip")
     if result.clips:
         clips += f" ({result.seconds:,.0f} s)"
@@ -54,6 +63,9 @@ def command(
         say(f"This is version {result.version}, with {counted(result.removed, 'sample')} removed.")
     if result.unusable:
         say(f"{result.unusable:,} have an unusable member. `wdsloader verify` lists them.")
+
+
+def _print_findings(result: "Stats") -> None:
     findings = []
     for name, title in _FINDINGS.items():
         count = getattr(result, name)
@@ -64,6 +76,9 @@ def command(
     _section("Samples to look at", findings)
     if result.samples and result.duplicates is None:
         say("  Duplicates are unknown without the hash columns that `wdsloader build` writes.")
+
+
+def _print_contents(result: "Stats") -> None:
     members = [
         (suffix, facts["samples"], f"{facts['kind']}, {in_bytes(facts['bytes'])}")
         for suffix, facts in result.members.items()

@@ -31,23 +31,23 @@ class NamedTar(NamedTuple):
 def sort_out(
     storage: Storage, snapshot: Snapshot, urls: dict[str, str], *, compare: bool
 ) -> tuple[dict[str, list[Shard]], list[str]]:
-    """Of the tars with these paths and URLs: the shards of those in the set, and the strangers.
+    """Of the tars with these paths and URLs: the shards of those in the set, and the others.
 
-    A stranger is not listed, or with `compare` has been replaced since. It is refused where it
+    Such a tar is not listed, or with `compare` has been replaced since. It is refused where it
     could repeat the samples of another tar, or bring removed ones back.
     """
     newest, own = snapshot.last_seen, _shards_by_url(storage, snapshot, urls)
     listed = newest.tar_paths
     unlisted = unclaimed(storage, snapshot.folder, [path for path in urls if path not in listed])
     changed = _changed_tars(storage, snapshot, own) if compare else []
-    strangers = [*(urls[path] for path in unlisted), *changed]
-    own = {url: shards for url, shards in own.items() if url not in strangers}
+    unknown = [*(urls[path] for path in unlisted), *changed]
+    own = {url: shards for url, shards in own.items() if url not in unknown}
     if own or any(record.removed for record in newest.shards):
         if unlisted:
             raise tar_is_unlisted(snapshot.folder, file_name(unlisted[0]))
         if changed:
             raise shard_has_changed(changed[0])
-    return own, strangers
+    return own, unknown
 
 
 def _shards_by_url(
@@ -60,8 +60,8 @@ def _shards_by_url(
         if shard.record.retired and shard.record.live:
             alone = Table([shard])
             places = np.flatnonzero(alone.status(storage, alone.places()) == LIVE)
-            heirs = np.unique(alone.locations(storage, places)[0]).tolist()
-            paths += [snapshot.manifest.shards[number].path for number in heirs]
+            holders = np.unique(alone.locations(storage, places)[0]).tolist()
+            paths += [snapshot.manifest.shards[number].path for number in holders]
         if url := next((urls[path] for path in paths if path in urls), None):
             found.setdefault(url, []).append(shard)
     return found

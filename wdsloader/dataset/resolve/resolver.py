@@ -180,9 +180,9 @@ class Resolver:
         compare = len(named) <= _COMPARED_AT_OPEN and not self._index
         for folder, urls in by_folder.items():
             snapshot = self._snapshot(storage, folder, numbers[folder], named=urls)
-            listed, strangers = sort_out(storage, snapshot, urls, compare=compare)
+            listed, unknown = sort_out(storage, snapshot, urls, compare=compare)
             found |= listed
-            loose.update(strangers)
+            loose.update(unknown)
         return found | loose_shards(storage, [tar.url for tar in named if tar.url in loose])
 
 

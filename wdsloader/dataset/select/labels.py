@@ -1,4 +1,4 @@
-"""Refuses a text in `where` that no row has, if it is a slip for one that rows do have."""
+"""Refuses a text in `where` that no row has, if it is a typo for one that rows do have."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ _LETTERS_TO_SWAP, _LETTERS_TO_DROP, _LETTERS_TO_REPLACE = 4, 5, 6
 class LabelCheck:
     """Learns a column's texts from some of the rows that the filter reads anyway.
 
-    The whole column is read again only to make sure that no row has a text that looks like a slip.
+    The whole column is read again only to make sure that no row has a text that looks like a typo.
     """
 
     def __init__(self, conditions: Sequence[Condition]) -> None:
@@ -44,15 +44,15 @@ class LabelCheck:
                 column = column.take(np.random.default_rng(0).choice(len(column), _SAMPLED_ROWS))
             self._seen[name].update(column.unique().drop_null().to_pylist())
 
-    def refuse_slips(self, storage: Storage, table: Table, label: str) -> None:
+    def refuse_typos(self, storage: Storage, table: Table, label: str) -> None:
         problems = Problems()
         for condition in self._conditions:
-            slips = self._suspects(condition)
-            for text in _stored_among(storage, table, _column_of(condition), list(slips)):
-                del slips[text]
-            if slips:
+            typos = self._suspects(condition)
+            for text in _stored_among(storage, table, _column_of(condition), list(typos)):
+                del typos[text]
+            if typos:
                 with problems.noting():
-                    raise DataError(f"{label}: {_describe(condition, slips)}")
+                    raise DataError(f"{label}: {_describe(condition, typos)}")
         problems.refuse()
 
     def _unseen(self, condition: Condition) -> list[str]:
@@ -69,7 +69,7 @@ class LabelCheck:
         for text in self._unseen(condition):
             meant = by_plain_form.get(_plain(text))
             if meant is None and are_labels:
-                meant = next((other for other in others if _is_slip(name, text, other)), None)
+                meant = next((other for other in others if _is_typo(name, text, other)), None)
             if meant is not None:
                 suspects[text] = meant
         return suspects
@@ -99,22 +99,22 @@ def _stored_among(storage: Storage, table: Table, name: str, texts: list[str]) -
     return found
 
 
-def _describe(condition: Condition, slips: Mapping[str, str]) -> str:
+def _describe(condition: Condition, typos: Mapping[str, str]) -> str:
     name, op, value = condition
-    wrong, stored = (" and ".join(map(repr, side)) for side in (slips, slips.values()))
+    wrong, stored = (" and ".join(map(repr, side)) for side in (typos, typos.values()))
     problem = f"where names {wrong}, which no row has: the column {name!r} has {stored}."
     if not isinstance(value, list):
-        return f"{problem} Write {(name, op, slips[value])!r}."
+        return f"{problem} Write {(name, op, typos[value])!r}."
     if len(value) > _SHOWN_VALUES:
         return f"{problem} Write that in the list instead."
-    return f"{problem} Write {(name, op, [slips.get(one, one) for one in value])!r}."
+    return f"{problem} Write {(name, op, [typos.get(one, one) for one in value])!r}."
 
 
 def _plain(text: str) -> str:
     return _BETWEEN_WORDS.sub(" ", text.strip().casefold())
 
 
-def _is_slip(column: str, text: str, stored: str) -> bool:
+def _is_typo(column: str, text: str, stored: str) -> bool:
     """Texts that differ in a number or a mark, as `v2` or `setB` may, are different labels."""
     if column == SPLIT and (text + stored).isalpha() and is_held_out(text) and is_held_out(stored):
         shorter, longer = sorted((text.lower(), stored.lower()), key=len)

@@ -61,11 +61,11 @@ class NullFields:
 
 def _shards_with_nulls(storage: Storage, table: Table, name: str) -> np.ndarray:
     """Those whose segment has any."""
-    homes = [(shard.snapshot, shard.record.tables[0]) for shard in table.shards]
+    segments = [(shard.snapshot, shard.record.tables[0]) for shard in table.shards]
     answers = {
         (snapshot, number): has_nulls(
             storage, snapshot.folder, snapshot.manifest, snapshot.manifest.segments[number], name
         )
-        for snapshot, number in dict.fromkeys(homes)
+        for snapshot, number in dict.fromkeys(segments)
     }
-    return np.array([answers[home] for home in homes], bool)
+    return np.array([answers[segment] for segment in segments], bool)

@@ -72,8 +72,10 @@ class RowSelection:
         may_be_null = self.nulls.may_occur(storage)
         lose_rows |= may_be_unusable | may_be_unfit | may_be_null | bool(conditions or table.joins)
         for group in table.groups(np.flatnonzero(lose_rows | self.holds_out)):
-            doubts = may_be_unusable[group], may_be_unfit[group], may_be_null[group]
-            self._select(storage, group, *(bool(doubt.any()) for doubt in doubts))
+            checks = (
+                bool(one[group].any()) for one in (may_be_unusable, may_be_unfit, may_be_null)
+            )
+            self._select(storage, group, *checks)
 
     def match(self, layout: Layout) -> Match:
         if layout not in self._matches:

@@ -87,6 +87,8 @@ def _refuse(cause: str) -> NoReturn:
 
 
 class _StateConverter:
+    """Plans the saved run again as its release did, to find the samples that it had delivered."""
+
     def __init__(
         self, storage: Storage, sets: Sequence[OpenedSet], state: OldState, planner: Planner
     ) -> None:

@@ -52,11 +52,13 @@ class _Lane(NamedTuple):
 
 
 class DrawnRound:
+    """One round that took a quota of each data set. `plan` must match the release bit for bit."""
+
     def __init__(
         self, mixture: OldMixture, state: OldState, leg: int, waiting: WaitingSamples
     ) -> None:
         self._mixture, self._options, self._stream = mixture, mixture.options, mixture.stream
-        self._sifts, self._layout = state.sifts, state.legs[leg].built_for
+        self._skips_unusable, self._layout = state.skips_unusable, state.legs[leg].built_for
         self._rounds_before = state.changes + leg
         self._from, self._due, self._slots = waiting.taken, waiting.due, self._layout.slots
         self._key = mix(self._stream.key, state.start, leg) if self._options.shuffle else 0
@@ -78,7 +80,7 @@ class DrawnRound:
         return {n: samples.take(samples.dataset == n) for n in np.unique(samples.dataset).tolist()}
 
     def _usable(self, samples: Samples) -> Samples:
-        if self._sifts:
+        if self._skips_unusable:
             return samples.take(samples.pixels > 0)
         return samples
 
@@ -112,7 +114,7 @@ class DrawnRound:
             lots, per_step = [1] * len(rows), 0
         unfixed = [0] * len(rows)
         if options.resampled:
-            amounts = mixture.sample_shares(self._sifts)
+            amounts = mixture.sample_shares(self._skips_unusable)
             weighs_steps = by_step and mixture.weights[0] is not None
             shares = [(amounts[n] << 20) // (1 if weighs_steps else lots[n]) for n in self._sets]
         else:
@@ -157,7 +159,7 @@ class DrawnRound:
             return min(longest, ceil(self._due / pace) or max(waits.values()))
         largest = max(self._sets, key=lambda n: (rates[n] > 0, mixture.sets[n].size, -rates[n]))
         size = mixture.sets[largest].size
-        usable = mixture.usable[largest] if self._sifts else 1
+        usable = mixture.usable[largest] if self._skips_unusable else 1
         if size * usable / rates[largest] < 2:
             return 8
         steps = ceil((size - self._from[largest] % size) * usable / rates[largest])

@@ -19,19 +19,21 @@ from wdsloader.plan.samples import Samples, concatenated, lend_shape
 from wdsloader.ragged import ranges
 
 # Measures samples of one version of one data set, on their passes.
-Measure = Callable[[int, OldSet, np.ndarray, np.ndarray], Samples]
+OldMeasure = Callable[[int, OldSet, np.ndarray, np.ndarray], Samples]
 
 _SPOT_SAMPLES, _SPOT_PIECES = 2**14, 32  # of the spot check, for all data sets together
 
 
 class OldMixture:
+    """Its estimates decided where the release cut its rounds, so they can't be improved."""
+
     def __init__(
         self,
         sets: Sequence[OldSet],
         own_options: Sequence[Mapping[str, Any]],
         weights: Sequence[float | None],
         options: PlanOptions,
-        measure: Measure,
+        measure: OldMeasure,
         origin: StreamStart,
     ) -> None:
         self.sets, self.weights, self.options, self._measure = sets, weights, options, measure
@@ -107,9 +109,9 @@ class OldMixture:
     def draws_unusable(self) -> bool:
         return any(share and own < 1 for share, own in zip(self.shares, self.usable, strict=True))
 
-    def sample_shares(self, sifts: bool) -> list[int]:
+    def sample_shares(self, skips_unusable: bool) -> list[int]:
         """Without weights, a data set whose unusable samples are passed over had a smaller one."""
-        if not sifts or self.weights[0] is not None:
+        if not skips_unusable or self.weights[0] is not None:
             return self.shares
         pairs = zip(self.shares, self.usable, strict=True)
         shares = [int(share * usable * 2**20) for share, usable in pairs]

@@ -26,7 +26,7 @@ def delivered_in_rounds(
             break
         mixture = mixture_of(number)
         is_drawn = number or mixture.options.apart or state.met_unusable
-        if is_drawn or (state.sifts and mixture.draws_unusable()):
+        if is_drawn or (state.skips_unusable and mixture.draws_unusable()):
             round = DrawnRound(mixture, state, number, waiting).plan()
         else:
             round = StretchRound(mixture, leg, state.start).plan()

@@ -80,6 +80,8 @@ class _Bounds:
 
 
 class StretchRound:
+    """One round that took the next stretch. `plan` must match the release bit for bit."""
+
     def __init__(self, mixture: OldMixture, leg: Leg, start: int) -> None:
         self._mixture, self._options, self._stream = mixture, mixture.options, mixture.stream
         self._leg, self._start, self._rows = leg, start, constant_rows(mixture.options)

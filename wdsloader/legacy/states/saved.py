@@ -49,7 +49,7 @@ class OldState(NamedTuple):
 
     start: int  # the first sample, in the stream, of the first of the legs
     legs: tuple[Leg, ...]  # Each left samples waiting for the next.
-    sifts: bool  # Unusable samples were passed over.
+    skips_unusable: bool  # Unusable samples were passed over.
     met_unusable: bool  # in an endless stream, though its spot check had found none
 
 
@@ -111,7 +111,7 @@ def _old_state(items: list[Any], more: dict[str, Any]) -> OldState:
         unfinished={n: (tuple(one), until) for n, one, until in more.get("unfinished", ())},
         start=start,
         legs=(*past, leg),
-        sifts=more.get("sifts", False),
+        skips_unusable=more.get("sifts", False),
         met_unusable=more.get("met_unusable", False),
     )
 

@@ -9,6 +9,7 @@ import numpy as np
 from wdsloader.errors import SampleFault
 from wdsloader.geometry.geometry import EXACT_FILTERS, WHOLE, Box, Size
 from wdsloader.limits import MAX_PIXELS
+from wdsloader.media.compressed import gunzipped
 from wdsloader.media.formats import CLIP_FORMATS, Data, identify, looks_like_picture
 from wdsloader.media.image import compiled
 from wdsloader.media.image.colour import changes_colour, with_channels
@@ -19,7 +20,6 @@ from wdsloader.media.image.png import decode_png
 from wdsloader.media.masks import Layers, MaskReader
 from wdsloader.media.orientation import UPRIGHT, turn_upright, upright_size
 from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainBinder, PlainPicture
-from wdsloader.media.packing import gunzipped
 from wdsloader.media.resample.render import bind_render, bind_render_file, is_one_step, render
 from wdsloader.media.resample.scaling import file_drawing
 

@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from wdsloader.errors import SampleFault
+from wdsloader.media.compressed import gunzipped
 from wdsloader.media.formats import CLIP_FORMATS, Data, identify
 from wdsloader.media.image.colour import with_channels
 from wdsloader.media.masks import MaskReader, MaskReading
 from wdsloader.media.output import BoundCall, Output
-from wdsloader.media.packing import gunzipped
 from wdsloader.media.resample.render import render
 from wdsloader.media.video.animation import ANIMATED_FORMATS, Animation
 from wdsloader.media.video.container_track import ContainerTrack

@@ -96,7 +96,7 @@ class ContainerTrack(Track):
     def _open(self) -> Any:
         # The demuxer is named, so FFmpeg does not guess; and it may open nothing else.
         return av.open(
-            _Reader(self._data),
+            _ForgivingFile(self._data),
             "r",
             format=self._format,
             options={
@@ -169,7 +169,7 @@ class ContainerTrack(Track):
         raise SampleFault("is corrupt: no frame decodes")
 
 
-class _Reader(io.BytesIO):
+class _ForgivingFile(io.BytesIO):
     def seek(self, offset: int, whence: int = 0, /) -> int:
         # A damaged index points anywhere, and an exception can't pass through FFmpeg.
         try:

@@ -121,9 +121,9 @@ class Cache:
             os.replace(part, self.path(key))
 
     @contextmanager
-    def _locked_usage(self, patience: float) -> Iterator["_Usage"]:
+    def _locked_usage(self, patience: float) -> Iterator["_BytesInUse"]:
         with self._locked(f"{self.folder}/ledger", patience) as number:
-            usage = _Usage(number)
+            usage = _BytesInUse(number)
             if usage.is_new:
                 for subfolder in range(_SUBFOLDERS):
                     self._recount(usage, subfolder)
@@ -135,7 +135,7 @@ class Cache:
     def _room(self, used: int) -> int:
         return min(self.bound - BLOCK, used + self._free_bytes())
 
-    def _make_room(self, usage: "_Usage", more: int) -> bool:
+    def _make_room(self, usage: "_BytesInUse", more: int) -> bool:
         """Counting millions of entries would hold up every rank, so count a few subfolders."""
         while usage.total + more > self._room(usage.total):
             entries: list[_CachedFile] = []
@@ -149,7 +149,7 @@ class Cache:
             self._evict(usage, sorted(entries)[: len(entries) // 10], more)
         return True
 
-    def _evict(self, usage: "_Usage", oldest: list[_CachedFile], more: int) -> None:
+    def _evict(self, usage: "_BytesInUse", oldest: list[_CachedFile], more: int) -> None:
         target = int(self._room(usage.total) * 0.9) - more
         for _, size, key in oldest:
             if usage.total <= target:
@@ -158,7 +158,7 @@ class Cache:
                 os.unlink(self.path(key))
             usage.used[int(key[:2], 16)] -= size
 
-    def _recount(self, usage: "_Usage", subfolder: int) -> list[_CachedFile]:
+    def _recount(self, usage: "_BytesInUse", subfolder: int) -> list[_CachedFile]:
         """Remove a subfolder's abandoned `.part` files, and list its entries."""
         used, entries = 0, []
         for path in self.folder.glob(f"{subfolder:02x}/{subfolder:02x}*"):
@@ -205,7 +205,7 @@ class Cache:
             pause = min(pause * 1.5, 0.05)
 
 
-class _Usage:
+class _BytesInUse:
     """The open, locked file: the subfolder that was counted last, then the bytes in each."""
 
     def __init__(self, number: int) -> None:

@@ -35,6 +35,12 @@ class Downloads(Protocol):
 
 
 class WholeFiles:
+    """Serves ranges of files that can't be read in ranges, from a copy in the cache.
+
+    A copy is known by its file's version, and made once for all processes of a machine. Any thread
+    may call it.
+    """
+
     def __init__(
         self,
         cache: Cache,
@@ -98,7 +104,7 @@ class WholeFiles:
             self._hold(key, self._entry(key, lambda draft: draft.append(content)))
 
     def close(self, patience: float) -> None:
-        """With `stop` set, wait for commands to be ended and drafts to be removed."""
+        """With `stop` set, wait for commands to be ended and unfinished entries to be removed."""
         with self._idle:
             self._idle.wait_for(lambda: not self._busy, patience)
         self._held.clear()

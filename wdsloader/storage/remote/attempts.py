@@ -44,6 +44,12 @@ Attempt = Callable[[AttemptProgress], Coroutine[Any, Any, T]]
 
 
 class Attempts:
+    """Runs requests under one `Transfer`'s limits. Its coroutines run on one loop.
+
+    It learns each server's latency and rate limit from the requests so far. An attempt may run
+    twice at once, so it must be safe to repeat.
+    """
+
     def __init__(self, transfer: Transfer, answered: set[str]) -> None:
         self._answered = answered
         self._rate_limits: dict[str, tuple[float, str]] = {}  # by server, until when and why

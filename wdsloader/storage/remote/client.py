@@ -36,6 +36,12 @@ LISTING_TIMEOUTS = 10  # for a back end that doesn't report a listing's progress
 
 
 class Remote:
+    """Serves one process. Any thread may call it, and waits while one event loop does the work.
+
+    Every request goes through `Attempts`, so it is retried and has a deadline. A read is checked
+    against the version of its file that was first seen. Only `fetch` returns without waiting.
+    """
+
     def __init__(
         self,
         options: Mapping[str, Any],
