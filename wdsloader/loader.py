@@ -56,6 +56,13 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         frames: Which frames of a clip to take, such as `wl.Frames(33)`. None takes all.
         batch_size: The rows of a batch on one rank. Give this, `max_tokens` or both.
         max_tokens: A budget for a batch, padding included, so that small samples get more rows.
+        seed: Decides the order and every random choice. Give all ranks the same.
+        flip: The probability that a sample is mirrored.
+        dropout: A list of `wl.Dropout(p, fields)`, to blank several fields together.
+        resampled: False gives each sample once an epoch. True gives an endless stream, in which
+            data sets are drawn by weight.
+        dtype: Of pixels and float arrays: float32, bfloat16, float16, or uint8 for plain levels.
+        device: Deliver tensors there. DataLoader workers refuse it.
         token_size: The frames, height and width that make one token. For latents, count in
             their cells, as in `(1, 2, 2)`.
         tokens: The fields that the model attends over. The budget, buckets and balance then cover
@@ -67,9 +74,6 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         leftovers: Samples that fill no batch of their own shape are padded, or make short batches.
         pad_to: A fixed (F, H, W) for every batch, for `torch.compile` and XLA.
         shuffle: False, with `bucket=False` on one rank, gives the stored order.
-        seed: Decides the order and every random choice. Give all ranks the same.
-        resampled: False gives each sample once an epoch. True gives an endless stream, in which
-            data sets are drawn by weight.
         batches_per_epoch: Cuts a resampled stream into epochs.
         mix: Whether data sets are mixed by sample, or each optimiser step is of one data set.
         stages: A list of `wl.Stage`, which change options from a given optimiser step on.
@@ -79,22 +83,18 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         ranks_per_node: Lets each node read mostly its own shards, and divides its cores.
         group: The data-parallel `ProcessGroup` or 1-D `DeviceMesh`, if not all ranks.
         accumulate: The batches that each rank takes in one optimiser step.
-        flip: The probability that a sample is mirrored.
         prompt_dropout: The probability that the field `prompt` is blanked.
-        dropout: A list of `wl.Dropout(p, fields)`, to blank several fields together.
         prompt_bytes: Also give the prompt as this many bytes of UTF-8.
         patches: Also give these fields as patches for a vision-language encoder: their names, or
             a `wl.Patches`.
         transform: A function of a sample's dict, or a torchvision v2 transform. It runs after
             resizing and before normalising.
-        dtype: Of pixels and float arrays: float32, bfloat16, float16, or uint8 for plain levels.
         normalize: The pixels' (mean, std) on the 0..1 scale. The default gives [-1, 1].
         jpeg_margin: A JPEG is decoded at reduced scale where that leaves this many times the size
             needed. 1 is fastest, and `math.inf` turns it off.
         threads: Decode threads. The default is this rank's share of the cores, at most 32.
         prefetch_bytes: The most memory for batches in the making and the last two handed over,
             or for three batches if that is more.
-        device: Deliver tensors there. DataLoader workers refuse it.
         on_error: Whether a bad sample is logged and replaced by a filler, or raises `DataError`.
         max_errors: The samples that each data set may lose: a number, or a share such as 0.2.
             None allows 1% or 5 at the start, and 5% or 100 of the rows in the running job.

@@ -38,9 +38,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _name in COMMANDS:
-    app.command(_name)(
-        with_one_line_errors(import_module(f"shard_tools.cli.commands.{_name}").command)
-    )
+    _command = import_module(f"shard_tools.cli.commands.{_name}").command
+    # Given as it is, a summary is wrapped. One taken from the docstring would be cut short.
+    _summary = (_command.__doc__ or "").partition("\n")[0]
+    app.command(_name, short_help=_summary)(with_one_line_errors(_command))
 
 
 def _show_version(wanted: bool) -> None:

@@ -23,6 +23,11 @@ def test_help_has_an_example(name, capsys):
     assert f"wdsloader {name}" in out.partition("Example")[2]
 
 
+def test_help_cuts_no_summary_short(capsys):
+    _, out, _ = call(capsys, "--help")
+    assert "precompute" in out and "..." not in out.partition("Commands:")[2]
+
+
 @pytest.mark.slow
 def test_help_and_the_shard_tools_never_import_torch(tmp_path):
     table, out = write_csv(tmp_path, 2), tmp_path / "out"

@@ -26,7 +26,7 @@ def _of_batches(options: Options, sets: Sequence[Shards]) -> Iterator[str]:
     if options.pack and options.max_tokens is None:
         yield "pack fills each batch up to a budget: give max_tokens"
     elif options.batch_size is None and options.max_tokens is None and not have_own_size:
-        yield "give batch_size, max_tokens or both"
+        yield "give batch_size, max_tokens or both, as in batch_size=4"
     if options.batches_per_epoch is not None and not options.resampled:
         yield "batches_per_epoch cuts an endless stream into epochs: set resampled=True"
     if options.pad_to is not None and options.pack:
