@@ -13,8 +13,9 @@ from wdsloader.errors import SampleFault, Skip
 from wdsloader.fields.field import FieldsOption
 from wdsloader.fields.kind import BatchField
 from wdsloader.fields.kinds import kind_of
-from wdsloader.fields.member_bytes import MemberBytes, Wanted
+from wdsloader.fields.member_bytes import MemberBytes
 from wdsloader.fields.planning import refuse_oversize
+from wdsloader.fields.read_plan import Wanted, places_of
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import BatchTable, Reading
 from wdsloader.options.for_runtime import make_recipe
@@ -95,7 +96,8 @@ def _begin_reading(storage: Storage, table: BatchTable) -> BatchRows:
         kind = kind_of(spec)
         fields[name] = BatchField(name, kind, spec, kind.is_many(spec), False, False)
     rows = BatchRows(table, (1, 1, 1), fields, np.empty)
-    rows.data = MemberBytes(storage, table, {name: Wanted(table.are_read(name)) for name in fields})
+    wanted = {name: Wanted(places_of(table.are_read(name))) for name in fields}
+    rows.data = MemberBytes(storage, table, wanted)
     return rows
 
 

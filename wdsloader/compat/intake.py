@@ -33,7 +33,7 @@ from wdsloader.geometry.policy import OneOf
 from wdsloader.media.members import Member, describe_member, extension_of, kind_by_extension
 from wdsloader.plan.inputs import Shape
 from wdsloader.storage import redact
-from wdsloader.storage.filling import Arrived, Reads, copy_into
+from wdsloader.storage.filling import Reads
 
 _HEAD_BYTES = 4096
 _KNOWN_EXTENTS = 4096
@@ -66,11 +66,9 @@ class HeldBytes:
     def buffer(self, size: int) -> memoryview:
         return np.empty(size, np.uint8).data
 
-    def fill(self, reads: Reads, arrived: Arrived) -> "HeldBytes":
+    def fill(self, reads: Reads) -> "HeldBytes":
         for number, (row, key, _) in enumerate(reads.files):
-            (parts,) = reads.parts([number])
-            copy_into(parts, self._contents[int(row)][key])
-            arrived(number, parts)
+            reads.copy(number, self._contents[int(row)][key])
         self._contents = []
         return self
 

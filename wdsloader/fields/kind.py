@@ -10,7 +10,7 @@ import numpy as np
 
 from wdsloader.fields.dropout import are_dropped
 from wdsloader.fields.field import Field, KindName, Slot
-from wdsloader.fields.member_bytes import Wanted
+from wdsloader.fields.read_plan import Wanted, places_of
 from wdsloader.fields.recipe import Recipe
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import BatchTable, Reading
@@ -95,7 +95,7 @@ class Kind(ABC):
 
     lead: ClassVar[int] = 0  # The fields of the highest lead give a sample its shape.
     is_aligned: ClassVar[bool] = False  # with the leading pictures: one crop, the same instants
-    has_tokens: ClassVar[bool] = False  # It then has `planned_extents`, and its column `extents`.
+    has_tokens: ClassVar[bool] = False  # It then has `planned_extents`, and its column `cells`.
 
     def sample_shapes(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
         """Samples' height, width, frames and seconds, from those of their two leading members.
@@ -105,7 +105,7 @@ class Kind(ABC):
         raise NotImplementedError(f"a {self.name} doesn't lead")
 
     def planned_extents(self, name: str, stored: np.ndarray, samples: PlannedSamples) -> np.ndarray:
-        """What its column's `extents` will give, from the (samples, slots) of the index's extents.
+        """What its column's `cells` will count, from the (samples, slots) of the index's extents.
 
         Each member gets a count, and an F, H and W. The count is 0 if it is absent, and -1 if the
         recipe refuses it.
@@ -186,7 +186,7 @@ class BatchColumn:
         members = table.members[self.name]
         if self.name in table.dropped and not self.field.kind.reads_dropped(members):
             are_read &= ~table.dropped[self.name][:, None]
-        return Wanted(are_read)
+        return Wanted(places_of(are_read))
 
     def start(self, clip_threads: int) -> None:
         return
@@ -227,9 +227,9 @@ class BatchColumn:
         values = [self.values[row] for row in self.rows.shown.tolist()]
         return self.field.kind.collate(self.field, values, self.rows)
 
-    def extents(self) -> tuple[np.ndarray, np.ndarray]:
-        """For a kind with tokens, after `keys`: a count of cells or tokens, and their F, H and W.
+    def cells(self, cell: Sequence[int]) -> tuple[list[int], int]:
+        """For a kind with tokens, after `keys`: each row's cells, and those that it is padded to.
 
-        It gives these four numbers as (rows, slots, 4), and then as what every row is padded to.
+        A cell has this F, H and W.
         """
         raise NotImplementedError

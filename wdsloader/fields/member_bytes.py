@@ -1,31 +1,24 @@
 """Reads the members of a batch's table, and hands out their bytes once they are checked."""
 
+import itertools
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from wdsloader.errors import SampleFault
-from wdsloader.fields.read_plan import GAP_BYTES, HEADER_BYTES, STALE, Destination, ReadPlan
+from wdsloader.fields.read_plan import GAP_BYTES, HEADER_BYTES, STALE, ReadPlan, Wanted
 from wdsloader.fields.table import BatchTable
 from wdsloader.media.formats import Span
 from wdsloader.storage import FileChanged, redact
-from wdsloader.storage.filling import Arrived, Reads
+from wdsloader.storage.filling import Reads
 from wdsloader.storage.merging import neighbours
 
 _DAMAGE = (
     "is damaged: its bytes don't match the checksum that was taken when it was stored. Copy the "
     "shard again from its origin"
 )
-
-
-class Wanted(NamedTuple):
-    """What a field needs of its members. A member's *place* is `row * slots + slot`."""
-
-    whole: np.ndarray  # bool (rows, slots)
-    into: Destination | None = None  # for the numbers of those, if they are arrays
-    spans: Mapping[int, Sequence[Span]] = {}  # by place, the parts to read ahead of other members
 
 
 class Waiting(Protocol):
@@ -39,7 +32,7 @@ class MemberSource(Protocol):
 
     def buffer(self, size: int) -> memoryview: ...
 
-    def fill(self, reads: Reads, arrived: Arrived) -> Waiting: ...
+    def fill(self, reads: Reads) -> Waiting: ...
 
 
 class MemberBytes:
@@ -57,24 +50,19 @@ class MemberBytes:
         self._slots: dict[str, int] = {}
         self._uses: dict[str, dict[int, int]] = {}  # by field and place
         self._parts: dict[tuple[str, int], _ClipParts] = {}
-        self._has_arrived: set[int] = set()
+        self._finished: set[int] = set()  # uses
+        self._faults: dict[int, str] = {}  # by use
         self._filling: Waiting | None = None
-        places, destinations = {}, {}
-        for name, (whole, into, spans) in wanted.items():
-            self._slots[name], self._uses[name] = whole.shape[1], {}
-            if len(own := whole.ravel().nonzero()[0]):
-                places[name] = own
-            if into:
-                destinations[name] = into
+        uses = itertools.count()
+        for name, (whole, _, spans) in wanted.items():
+            self._slots[name] = slots = table.members[name].shape[1]
+            self._uses[name] = dict(zip(whole, uses, strict=False))
             for place, some in spans.items():
-                member = table.members[name][divmod(place, whole.shape[1])]
+                member = table.members[name][divmod(place, slots)]
                 self._parts[name, place] = _ClipParts(source, member, some)
-        if places:
-            self._plan = ReadPlan(table, places, destinations, source.buffer)
-            self._filling = source.fill(self._plan.reads, self._plan.check)
-            uses = iter(self._plan.use_of)
-            for name, own in places.items():
-                self._uses[name] = dict(zip(own.tolist(), uses, strict=False))
+        if any(self._uses.values()):
+            self._plan = ReadPlan(table, wanted, source.buffer)
+            self._filling = source.fill(self._plan.reads)
 
     @property
     def size(self) -> int:
@@ -93,23 +81,26 @@ class MemberBytes:
         """For a field's whole members in these rows. Gives the causes of faults, by place."""
         slots, use_of = self._slots[name], self._uses[name]
         places = list(filter(use_of.__contains__, range(rows.start * slots, rows.stop * slots)))
-        if not (places and self._filling):
+        if places:
+            self._wait_for(list(map(use_of.__getitem__, places)))
+        if not self._faults:
             return {}
-        uses = list(map(use_of.__getitem__, places))
-        self._filling.wait(map(self._plan.read_of.__getitem__, uses))
-        self._has_arrived.update(uses)
-        if not self._plan.faults:
-            return {}
-        faulty = [place for place in places if use_of[place] in self._plan.faults]
+        faulty = [place for place in places if use_of[place] in self._faults]
         return {place: str(self._fault(name, place)) for place in faulty}
+
+    def _wait_for(self, uses: list[int]) -> None:
+        assert self._filling
+        self._filling.wait(map(self._plan.read_of.__getitem__, uses))
+        self._faults.update(self._plan.finish(uses))
+        self._finished.update(uses)
 
     def of(self, name: str, row: int, slot: int = 0) -> memoryview:
         """Wait for a member that was wanted whole, and with no destination."""
         place, plan = row * self._slots[name] + slot, self._plan
         use = self._uses[name][place]
-        if use not in self._has_arrived and self._filling:
-            self._filling.wait([plan.read_of[use]])
-        if use in plan.faults:
+        if use not in self._finished:
+            self._wait_for([use])
+        if use in self._faults:
             raise self._fault(name, place)
         return plan.room[plan.body[use] : plan.body[use] + plan.length[use]]
 
@@ -117,7 +108,7 @@ class MemberBytes:
         """`of`, for members that were waited for. It has None for each that is unread or faulty."""
         views: list[memoryview | None] = []
         for use in map(self._uses[name].get, places):
-            if use is None or use in self._plan.faults:
+            if use is None or use in self._faults:
                 views.append(None)
             else:
                 body = self._plan.body[use]
@@ -135,7 +126,7 @@ class MemberBytes:
         return self._parts[name, place].read
 
     def _fault(self, name: str, place: int) -> SampleFault:
-        if self._plan.faults[self._uses[name][place]] == STALE:
+        if self._faults[self._uses[name][place]] == STALE:
             raise self._stale(name, place)
         return SampleFault(_DAMAGE)
 
@@ -156,10 +147,10 @@ class _ClipParts:
         self._offset, self._check = int(member["offset"]), int(member["check"])
         ordered = sorted((self._tar, start, stop) for start, stop in [(-HEADER_BYTES, 0), *spans])
         self._ahead = []
-        for run in neighbours(ordered, GAP_BYTES, 2**62):
+        for run in neighbours(ordered, GAP_BYTES):
             start, stop = ordered[run.start][1], max(ordered[number][2] for number in run)
             self._ahead.append((self._offset + start, source.buffer(stop - start)))
-        self._filling = source.fill(Reads.of_spans(self._tar, self._ahead), _unchecked)
+        self._filling = source.fill(Reads.of_spans(self._tar, self._ahead))
         self._sizes = [self._filling.size]  # a list, since threads add to it
 
     @property
@@ -180,9 +171,5 @@ class _ClipParts:
     def _read_late(self, start: int, stop: int) -> memoryview:
         view = self._source.buffer(stop - start)
         self._sizes.append(len(view))
-        self._source.fill(Reads.of_spans(self._tar, [(start, view)]), _unchecked).wait([0])
+        self._source.fill(Reads.of_spans(self._tar, [(start, view)])).wait([0])
         return view
-
-
-def _unchecked(read: int, parts: list[memoryview]) -> None:
-    return

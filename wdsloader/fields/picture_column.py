@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ from wdsloader.errors import SampleFault
 from wdsloader.fields.clips import UnopenedClip
 from wdsloader.fields.field import Field
 from wdsloader.fields.kind import BatchColumn, BatchField
-from wdsloader.fields.member_bytes import Wanted
 from wdsloader.fields.patches import cut_patches, patch_output, resized_again
+from wdsloader.fields.read_plan import Wanted, places_of
 from wdsloader.fields.recipe import PixelBuffer
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import PICTURE, blank_records
@@ -26,6 +26,7 @@ from wdsloader.lazy import torch
 from wdsloader.media.masks import MaskReader
 from wdsloader.media.output import UINT8, BoundCall, Output, PixelFormat
 from wdsloader.media.resample.scaling import resample
+from wdsloader.plan.costs import cells
 from wdsloader.plan.inputs import Shape
 
 _PIXELS_TOGETHER = 2**24  # Rows that a thread takes at once last a tenth of a second at most.
@@ -87,7 +88,7 @@ class PictureColumn(BatchColumn):
             for (name, slot), own in self.rows.clips.spans(row).items():
                 if name == self.name:
                     spans[row * slots + slot], whole[row, slot] = own, False
-        return Wanted(whole, spans=spans)
+        return Wanted(places_of(whole), spans=spans)
 
     def start(self, clip_threads: int) -> None:
         self._clip_threads, recipe = clip_threads, self.rows.recipe
@@ -252,10 +253,11 @@ class PictureColumn(BatchColumn):
             self._buffer.repeat(row, shown)
         return self._buffer.keys(self.name, self.field.kind.has_mask(self.field), self.rows)
 
-    def extents(self) -> tuple[np.ndarray, np.ndarray]:
-        own = np.concatenate([self._present[..., None], self._canvases], axis=2)
+    def cells(self, cell: Sequence[int]) -> tuple[list[int], int]:
+        own = cells(*self._canvases.T, cell=cell).sum(axis=0)  # An absent picture has none.
+        slots, *room = self._buffer.room
         takes_room = self.field.kind.is_aligned or self._present.any()
-        return own[self.rows.shown], np.array(self._buffer.room) * takes_room
+        return own[self.rows.shown].tolist(), slots * cells(*room, cell=cell) if takes_room else 0
 
 
 def _clear(outputs: list[Output]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,7 +29,8 @@ class BatchRows:
     """
 
     data: MemberBytes  # once the columns have said what they want
-    shown: np.ndarray  # these four after `close`
+    shown: np.ndarray  # these five after `close`
+    sizes: np.ndarray  # the F, H and W of the content that each row shows
     valid: np.ndarray
     invalid: list[int]
     repeats: list[tuple[int, int]]  # each failed row, and the one that it shows
@@ -43,12 +45,12 @@ class BatchRows:
     ) -> None:
         self.table, self.shape, self.fields, self.lease = table, shape, fields, lease
         self.is_stand_in = is_stand_in  # No row of the batch decoded, so all show another sample.
-        self.readings = [table.readings[number] for number in table.rows["dataset"].tolist()]
+        self.readings = list(map(table.readings.__getitem__, table.rows["dataset"].tolist()))
         self.recipe = self.readings[0].recipe
         self.clips = Clips(table)
         self.added: list[Mapping[str, Any]] = [{}] * len(table)  # by a transform
         skips = table.rows["skip"].tolist()
-        self.skips: dict[int, Skip] = {row: skip for row, skip in enumerate(skips) if skip}
+        self.skips: dict[int, Skip] = dict(itertools.compress(enumerate(skips), skips))
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -61,6 +63,12 @@ class BatchRows:
     def slots(self, name: str, row: int) -> range:
         """Those in which the row has a member of this field."""
         return range(sum(self.table.members[name]["present"][row].tolist()))
+
+    def dropped(self, name: str) -> list[int]:
+        """The rows in which dropout takes this field."""
+        if name not in self.table.dropped:
+            return []
+        return self.table.dropped[name].nonzero()[0].tolist()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """A tensor that is pooled, pinned for a GPU, and shared with the trainer by a worker."""
@@ -89,9 +97,5 @@ class BatchRows:
             self.repeats = [(row, int(self.shown[row])) for row in self.skips]
         self.valid = ~(failed | self.table.rows["filler"])
         self.invalid = (~self.valid).nonzero()[0].tolist()
-
-    def sizes(self) -> np.ndarray:
-        """The F, H and W of the content that each row shows."""
-        sizes = self.table.rows["size"][self.shown]
-        sizes[:, 0] = self.clips.frames[self.shown]
-        return sizes
+        self.sizes = self.table.rows["size"].take(self.shown, axis=0)
+        self.sizes[:, 0] = self.clips.frames[self.shown]

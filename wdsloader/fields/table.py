@@ -1,6 +1,7 @@
 """A batch before it is read: a table with a row for each sample, and NumPy columns."""
 
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,10 @@ class Form:
     shape: tuple[int, ...] = ()
     start: int = 0
     fault: str | None = None
+
+    @functools.cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 form_of = functools.lru_cache(2**16)(Form)

@@ -1,6 +1,8 @@
 """One batch on its way: shares its rows out to the threads, and deals with what goes wrong."""
 
 import collections
+import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -57,9 +59,9 @@ class Outcome(NamedTuple):
 
 
 class BatchJob:
-    """Making one starts its reads. The calls that `start` gives do the rest, and set `done`."""
+    """Making one starts its reads. The calls that `start` gives do the rest."""
 
-    outcome: Outcome  # once `done` is set
+    outcome: Outcome  # once it has finished
 
     def __init__(
         self, request: BatchRequest, pool: BufferPool, stage: DeviceStage | None = None
@@ -73,7 +75,8 @@ class BatchJob:
         self.bytes_read = self._assembly.rows.data.size
         self.held_bytes = max(self.bytes_read, self.leases.held())  # while it waits for its turn
         self.early_blocks = len(self.leases)
-        self.done = threading.Event()
+        self._unfinished = threading.Lock()  # An Event would cost ten times as much.
+        self._unfinished.acquire()
         self._lock = threading.Lock()
         self._errors: dict[int, BaseException] = {}
         self._batch: dict[str, Any] | None = None
@@ -119,7 +122,7 @@ class BatchJob:
         self._attempt(-1, self._conclude)
         self._assembly = None
         stopwatch.lap("stacking")
-        self.done.set()
+        self._unfinished.release()
 
     def _attempt(self, number: int, step: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -161,16 +164,13 @@ class BatchJob:
                 batch, usage = assembly.batch(self._table)
         self._batch = self._stage.upload(batch) if batch and self._stage else batch
 
-        are_fillers = self._table.rows["filler"].tolist()
-        samples, skips = collections.Counter[str](), []
-        for row, reading in enumerate(rows.readings):
-            if are_fillers[row]:
-                continue
-            if row in rows.skips:
-                skips.append((reading.dataset, rows.skips[row]))
-            else:
-                samples[reading.dataset] = samples.get(reading.dataset, 0) + 1
-        self.outcome = Outcome(samples, skips, len(rows) - samples.total(), usage, rows.skips)
+        datasets = list(map(operator.attrgetter("dataset"), rows.readings))
+        counts = (~self._table.rows["filler"]).tolist()
+        skips = [(datasets[row], rows.skips[row]) for row in sorted(rows.skips) if counts[row]]
+        for row in rows.skips:
+            counts[row] = False
+        samples = collections.Counter(itertools.compress(datasets, counts))
+        self.outcome = Outcome(samples, skips, counts.count(False), usage, rows.skips)
 
     def _stand_in(self, stand_ins: Iterator[BatchTable], first: Skip) -> Assembly:
         """Another sample in the first row, which the others repeat."""
@@ -187,7 +187,13 @@ class BatchJob:
 
     def fail(self, error: BaseException) -> None:
         self._errors, self._assembly = {0: error}, None
-        self.done.set()
+        self._unfinished.release()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has finished by then."""
+        if has_finished := self._unfinished.acquire(timeout=seconds):
+            self._unfinished.release()
+        return has_finished
 
     def take(self) -> dict[str, Any] | None:
         """The finished batch, once. The job keeps no hold on its buffers."""

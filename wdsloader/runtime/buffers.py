@@ -1,10 +1,13 @@
 """Recycled memory for batches. Faulting in fresh pages costs more than filling them."""
 
+import bisect
 import collections
 import contextlib
 import math
 import mmap
+import operator
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,13 +16,14 @@ import numpy as np
 
 _SMALLEST_POOLED = 2**16  # malloc serves smaller arrays from memory that it already has
 _MOST_WASTE = 3  # a block serves requests down to a third of its size
+_SIZE = operator.attrgetter("size")
 
 
 class Block:
     """Memory of this process alone."""
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self.size, self.returned_at = size, 0.0
         self.memory = self._allocate()
 
     @staticmethod
@@ -50,7 +54,7 @@ class BufferPool:
         self.is_awaited = False
         self.on_release: Callable[[], None] = lambda: None
         self._budget, self._block, self._lock = budget, block, threading.Lock()
-        self._free: list[Block] = []
+        self._free: list[Block] = []  # by size
         self._returned: collections.deque[Block] = collections.deque()
         self._total = 0
 
@@ -72,24 +76,23 @@ class BufferPool:
         return sum([self._block.rounded(n) if n >= _SMALLEST_POOLED else n for n in sizes])
 
     def _idle_block(self, size: int) -> Block | None:
-        """The smallest that suits, and of those the last that was used."""
-        best = None
-        for block in reversed(self._free):
-            suits = size <= block.size <= _MOST_WASTE * size
-            if suits and (best is None or block.size < best.size) and not block.is_lent():
-                best = block
-        return best
+        """Takes the smallest that suits, and of those the last that was used."""
+        for at in range(bisect.bisect_left(self._free, size, key=_SIZE), len(self._free)):
+            if self._free[at].size > _MOST_WASTE * size:
+                break
+            if not self._free[at].is_lent():
+                return self._free.pop(at)
+        return None
 
     def _take(self, size: int) -> Block:
         while self._returned:
-            self._free.append(self._returned.popleft())
+            bisect.insort_left(self._free, self._returned.popleft(), key=_SIZE)
         best = self._idle_block(size)
         if best is None:
             fresh = self._block.rounded(size)
             self._trim(self._budget - fresh)
             self._total += fresh
             return self._block(fresh)
-        self._free.remove(best)
         if self._total > self._budget:
             idle = sum([block.size for block in self._free if not block.is_lent()])
             if idle > self._budget:
@@ -98,9 +101,10 @@ class BufferPool:
 
     def _trim(self, limit: int) -> None:
         """Drop idle blocks, the longest idle first."""
-        lent = [block for block in self._free if block.is_lent()]
+        by_age = sorted(self._free, key=operator.attrgetter("returned_at"))
+        lent = [block for block in by_age if block.is_lent()]
         # A consumer that keeps its batches would otherwise leave us a descriptor for each.
-        for block in [b for b in self._free if b not in lent] + lent[:-64]:
+        for block in [b for b in by_age if b not in lent] + lent[:-64]:
             if self._total > limit or block in lent:
                 self._free.remove(block)
                 self._total -= block.size
@@ -108,6 +112,7 @@ class BufferPool:
 
 def _give_back(pool_ref: "weakref.ref[BufferPool]", block: Block) -> None:
     if pool := pool_ref():
+        block.returned_at = time.monotonic()
         pool._returned.append(block)
         if pool.is_awaited:
             pool.on_release()

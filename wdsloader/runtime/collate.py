@@ -1,5 +1,6 @@
 """A batch's keys: those that its fields give, and those that describe its rows."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
@@ -83,7 +84,7 @@ def collate(
     for column in columns.values():
         batch |= column.keys()
     recipe, shown = rows.recipe, rows.shown
-    sizes = rows.sizes()
+    sizes = rows.sizes
     batch |= recipe.layout.content_mask(rows, sizes)
     if recipe.transform:
         batch |= _added_by_transform(rows)
@@ -102,10 +103,10 @@ def collate(
     return batch | identify(planned, rows.valid)
 
 
-def token_keys(tokens: np.ndarray, is_packed: bool) -> dict[str, torch.Tensor]:
+def token_keys(tokens: list[int], is_packed: bool) -> dict[str, torch.Tensor]:
     keys = {"tokens": _column(tokens, np.int64)}
     if is_packed:
-        keys["cu_seqlens"] = _column([0, *tokens.cumsum()], np.int32)
+        keys["cu_seqlens"] = _column([0, *itertools.accumulate(tokens)], np.int32)
     return keys
 
 

@@ -1,10 +1,10 @@
 """How many tokens a batch has, how much of it is padding, and how many pairs were made to fit."""
 
+import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from wdsloader.fields.kind import BatchColumn
 from wdsloader.fields.rows import BatchRows
@@ -23,30 +23,34 @@ class Usage(NamedTuple):
     cropped: int = 0
 
 
-def measure_usage(rows: BatchRows, columns: Mapping[str, BatchColumn]) -> tuple[Usage, np.ndarray]:
+def measure_usage(rows: BatchRows, columns: Mapping[str, BatchColumn]) -> tuple[Usage, list[int]]:
     """Also gives each row's tokens, which are 0 for a filler."""
-    recipe, valid = rows.recipe, len(rows) - len(rows.invalid)
-    fitted = [int(rows.table.rows[how][rows.valid].sum()) for how in ("stretched", "cropped")]
+    recipe, valid = rows.recipe, rows.valid.tolist()
+    leading = [columns[name] for name in rows.readings[0].leading]
     if recipe.tokens:
         tokens, room = _counted([columns[name] for name in recipe.tokens], recipe.token_size)
-        tokens *= rows.valid
-        total = int(tokens.sum())
-        return Usage(total, total if recipe.pack else valid * room, total, *fitted), tokens
-    sizes = rows.sizes()
-    tokens = cells(*sizes.T, cell=recipe.token_size) * rows.valid
-    leading = [columns[name] for name in rows.readings[0].leading]
-    if leading and not leading[0].field.kind.is_aligned:  # Latents have shapes of their own.
-        content, room = _counted(leading, _CELL)
+        content = tokens
     else:
-        content, room = sizes.prod(axis=1), math.prod(rows.shape)
-    return Usage(int(content @ rows.valid), valid * room, int(tokens.sum()), *fitted), tokens
-
-
-def _counted(columns: Sequence[BatchColumn], cell: Sequence[int]) -> tuple[Any, int]:
-    """The cells that each row has in these fields, and those that it is padded to."""
-    extents, rooms = zip(*[column.extents() for column in columns], strict=True)
-    count, *sides = np.concatenate(extents, axis=1).T
-    room = sum(
-        [slots * cells(*shape, cell=cell) for slots, *shape in map(np.ndarray.tolist, rooms)]
+        sizes = list(map(tuple, rows.sizes.tolist()))
+        tokens_of = {size: cells(*size, cell=recipe.token_size) for size in set(sizes)}
+        tokens = list(map(tokens_of.__getitem__, sizes))
+        if leading and not leading[0].field.kind.is_aligned:  # Latents have shapes of their own.
+            content, room = _counted(leading, _CELL)
+        else:
+            content, room = list(map(math.prod, sizes)), math.prod(rows.shape)
+    tokens = list(map(operator.mul, tokens, valid))
+    total = sum(itertools.compress(content, valid))
+    usage = Usage(
+        content=total,
+        padded=total if recipe.pack and recipe.tokens else sum(valid) * room,
+        tokens=sum(tokens),
+        stretched=sum(itertools.compress(rows.table.rows["stretched"].tolist(), valid)),
+        cropped=sum(itertools.compress(rows.table.rows["cropped"].tolist(), valid)),
     )
-    return (count * cells(*sides, cell=cell)).sum(axis=0), room
+    return usage, tokens
+
+
+def _counted(columns: Sequence[BatchColumn], cell: Sequence[int]) -> tuple[list[int], int]:
+    """The cells that each row has in these fields, and those that it is padded to."""
+    own, rooms = zip(*[column.cells(cell) for column in columns], strict=True)
+    return list(map(sum, zip(*own, strict=True))), sum(rooms)

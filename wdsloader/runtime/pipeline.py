@@ -52,7 +52,10 @@ class Pipeline:
         self._thread_count, self._budget, self._depth = threads, budget, depth
         self._most_blocks = most_blocks
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        # One for each thread that waits, since waking the other too would cost it the GIL.
+        self._wake_planner = threading.Condition(self._lock)
+        self._wake_trainer = threading.Condition(self._lock)
         self._reading: collections.deque[BatchJob] = collections.deque()
         self._decoding: collections.deque[BatchJob] = collections.deque()
         self._handed: collections.deque[BatchJob] = collections.deque(maxlen=2)
@@ -68,23 +71,25 @@ class Pipeline:
 
     def take(self, epoch: int) -> BatchJob | None:
         """Wait for the next finished job. None if there are no more."""
-        with self._changed:
+        with self._lock:
             if self._is_closed:  # by another thread. Nothing would end threads that began now.
                 raise RuntimeError(_CLOSED)
-            self._wanted_epoch = epoch
+            if epoch != self._wanted_epoch:
+                self._wanted_epoch = epoch
+                self._wake_planner.notify()
             if not self._threads:
                 self._start_threads()
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._decoding or (self._end and not self._reading))
+            while not (self._decoding or (self._end and not self._reading)):
+                self._wake_trainer.wait()
             if not self._decoding:
                 if isinstance(self._end, StopIteration):
                     return None
                 raise self._end or RuntimeError
             job = self._decoding[0]
-        while not job.done.wait(0.5):
+        while not job.wait(0.5):
             if self._stopping.is_set():
                 raise RuntimeError(_CLOSED)
-        with self._changed:
+        with self._lock:
             self._handed.append(self._decoding.popleft())
         self._tasks.put(None)
         return job
@@ -102,22 +107,22 @@ class Pipeline:
 
     def _plan(self, stopping: threading.Event) -> None:
         while not self._end:
-            with self._changed:
+            with self._lock:
                 if not self._may_plan():
                     # Several batches are then planned in a row, while that code is in the cache.
                     self._refill_at = len(self._reading) - min(_REFILL, len(self._reading) // 3)
-                    self._changed.wait_for(lambda: stopping.is_set() or self._should_refill())
+                    self._wake_planner.wait_for(lambda: stopping.is_set() or self._should_refill())
             if stopping.is_set():
                 return
             try:
                 job = between_forks(self._jobs.__next__)
             except BaseException as error:  # raised in the trainer when its turn comes
-                with self._changed:
+                with self._lock:
                     self._end = error
-                    self._changed.notify_all()
+                    self._wake_trainer.notify_all()
                 return
             stopwatch.lap("python")
-            with self._changed:
+            with self._lock:
                 self._reading.append(job)
                 self._gate = job.request.gate
                 if len(self._reading) == 1:
@@ -145,7 +150,7 @@ class Pipeline:
     def _start_job(self, caught_up: bool = False) -> None:
         """Only when a thread would idle. A batch then takes its buffers as late as it can, when the
         trainer has let go of an earlier one's, and fewer are ever faulted in."""
-        with self._changed:
+        with self._lock:
             self._backlog &= not caught_up
             if self._backlog or self._stopping.is_set():
                 return
@@ -160,7 +165,9 @@ class Pipeline:
             self._backlog = True
             self._tasks.put(functools.partial(self._start_job, caught_up=True))
             self._decoding.append(job)
-            self._changed.notify_all()
+            self._wake_trainer.notify_all()
+            if len(self._reading) <= self._refill_at:
+                self._wake_planner.notify()
 
     def _spread(self, job: BatchJob) -> tuple[int, int]:
         """Threads for each clip, if the budget lets in too few; and tasks for each thread."""
@@ -188,7 +195,7 @@ class Pipeline:
     def close(self) -> None:
         if self._pid != os.getpid():  # A forked child has the object, but none of its threads.
             return
-        with self._changed:
+        with self._lock:
             self._is_closed = True
         self._stop_threads(0)
         deadline = time.monotonic() + _STOP_SECONDS
@@ -197,18 +204,18 @@ class Pipeline:
         while self._threads and time.monotonic() < deadline:
             self._stop_threads(0.1)
             self._interrupt()
-        with self._changed:
+        with self._lock:
             self._end = RuntimeError(_CLOSED)
             self._reading.clear()
             self._decoding.clear()
-            self._changed.notify_all()
+            self._wake_trainer.notify_all()
         self._tasks, self._pool.on_release = queue.SimpleQueue(), lambda: None
         _running.discard(self)
 
     def _stop_threads(self, seconds: float) -> bool:
-        with self._changed:
+        with self._lock:
             self._stopping.set()
-            self._changed.notify_all()
+            self._wake_planner.notify_all()
         # The garbage collector may close an abandoned iterator on one of these very threads.
         others = [thread for thread in self._threads if thread is not threading.current_thread()]
         for _ in self._threads:

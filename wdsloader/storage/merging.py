@@ -1,6 +1,7 @@
 """Which spans of files are read together."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from wdsloader.storage.records import ByteRange
@@ -9,28 +10,26 @@ MAX_GAP_BYTES = 8 * 2**10  # takes in a tar's headers and padding, but no pictur
 MAX_MERGED_BYTES = 4 * 2**20  # beyond this, separate requests in parallel arrive sooner
 
 
-def neighbours(spans: Sequence[Sequence[Any]], gap: int, most_bytes: int) -> list[range]:
-    """Cut a list of (file, start, stop, ...) into runs that one read can serve.
+def neighbours(
+    spans: Iterable[tuple[Any, int, int]], gap: int, most_bytes: float = math.inf
+) -> list[range]:
+    """Cut a series of (file, start, stop) into runs that one read can serve.
 
     A span joins the run before it if it is of the same file, starts at most `gap` bytes after that
     run's end, and doesn't make it longer than `most_bytes`. Sort the spans to get the fewest runs.
     """
-    runs: list[range] = []
-    first, run_file, run_start, run_stop = 0, None, 0, 0
-    for number, span in enumerate(spans):
-        file, start, stop = span[:3]
-        is_near = file == run_file and run_start <= start <= run_stop + gap
-        if is_near and stop <= run_stop:
-            continue
-        if is_near and stop - run_start <= most_bytes:
-            run_stop = stop
-            continue
-        if number:
-            runs.append(range(first, number))
-        first, run_file, run_start, run_stop = number, file, start, stop
-    if spans:
-        runs.append(range(first, len(spans)))
-    return runs
+    firsts, number = [], -1
+    run_file, run_start, run_stop = None, 0, 0
+    for number, (file, start, stop) in enumerate(spans):
+        if file == run_file and run_start <= start <= run_stop + gap:
+            if stop <= run_stop:
+                continue
+            if stop - run_start <= most_bytes:
+                run_stop = stop
+                continue
+        firsts.append(number)
+        run_file, run_start, run_stop = file, start, stop
+    return list(map(range, firsts, [*firsts[1:], number + 1]))
 
 
 def requests_for(ranges: Iterable[ByteRange]) -> list[list[ByteRange]]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from wdsloader import stopwatch
 from wdsloader.storage import faults
-from wdsloader.storage.filling import Arrived, Filling, Reads
+from wdsloader.storage.filling import Filling, Reads
 from wdsloader.storage.local.files import LocalFiles
 from wdsloader.storage.local.read_ahead import FileCall
 from wdsloader.storage.local.writing import LocalWriter
@@ -113,9 +113,9 @@ class Storage:
             started |= session.remote().fetch(remote)
         return [_Read(self, session, wanted, started.get(wanted)) for wanted in ranges]
 
-    def fill(self, reads: Reads, arrived: Arrived) -> Filling:
+    def fill(self, reads: Reads) -> Filling:
         """Start reading parts of files into the caller's memory, and return at once."""
-        return Filling(self._session(), self.fetch, reads, arrived, self.transfer.connections)
+        return Filling(self._session(), self.fetch, reads, self.transfer.connections)
 
     def buffer(self, size: int) -> memoryview:
         """Memory to read into. It is used again once nothing refers to it."""

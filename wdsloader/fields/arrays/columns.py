@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,13 +23,13 @@ from wdsloader.fields.arrays.values import (
     torch_dtype,
 )
 from wdsloader.fields.kind import BatchColumn, BatchField, Kind
-from wdsloader.fields.member_bytes import Wanted
-from wdsloader.fields.read_plan import Destination
+from wdsloader.fields.read_plan import Destination, Wanted
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import Form, Reading
 from wdsloader.fields.tensors import to_array, to_tensor
 from wdsloader.lazy import torch
 from wdsloader.media.finite import is_finite
+from wdsloader.plan.costs import cells
 
 # Those that torch can compute on as they are stored, by the name that the index has for them.
 PLAIN_DTYPES = {"bfloat16": BFLOAT16} | {
@@ -118,25 +120,28 @@ class _Arrays(BatchColumn):
         masked = {shape: shape and shape[layout.masked] for shape in set(layout.shapes)}
         marked = list(map(masked.__getitem__, layout.shapes))
         slots = layout.slots
-        if self.name in rows.table.dropped:
-            for row in rows.table.dropped[self.name].nonzero()[0].tolist():
-                field = rows.readings[row].fields.get(self.name)
-                for place in range(row * slots, (row + 1) * slots):
-                    if field and field.null is None and (extent := marked[place]) is not None:
-                        marked[place] = self._kind.marked_when_zeros(extent)
-                        if self._kind.starts_with_one(self.field, layout.shapes[place] or ()):
-                            to_tensor(flat)[layout.starts[place]] = 1
+        for row in rows.dropped(self.name):
+            field = rows.readings[row].fields.get(self.name)
+            for place in range(row * slots, (row + 1) * slots):
+                if field and field.null is None and (extent := marked[place]) is not None:
+                    marked[place] = self._kind.marked_when_zeros(extent)
+                    if self._kind.starts_with_one(self.field, layout.shapes[place] or ()):
+                        to_tensor(flat)[layout.starts[place]] = 1
         for row in rows.invalid:
             marked[row * slots : (row + 1) * slots] = [None] * slots
         return layout.keys(self.field, flat, marked, rows)
 
-    def extents(self) -> tuple[np.ndarray, np.ndarray]:
-        layout, extent = self._layout, self._kind.extent
-        known = {shape: extent(shape) for shape in set(layout.shapes) if shape is not None}
-        own = np.array([known.get(shape, (0, 0, 0, 0)) for shape in layout.shapes], np.int64)  # type: ignore[arg-type]
-        room = np.array([0] * 4 if layout.padded is None else extent(layout.padded), np.int64)
-        room[0] *= layout.slots
-        return own.reshape(-1, layout.slots, 4), room
+    def cells(self, cell: Sequence[int]) -> tuple[list[int], int]:
+        layout, slots = self._layout, self._layout.slots
+        known: dict[ArrayShape | None, int] = {None: 0}
+        for shape in {*layout.shapes, layout.padded}:
+            if shape is not None:
+                count, frames, height, width = self._kind.extent(shape)
+                known[shape] = count * cells(frames, height, width, cell=cell)
+        own = list(map(known.__getitem__, layout.shapes))
+        if slots > 1:
+            own = [sum(own[first : first + slots]) for first in range(0, len(own), slots)]
+        return own, slots * known[layout.padded]
 
 
 class DirectArrays(_Arrays):
@@ -147,23 +152,23 @@ class DirectArrays(_Arrays):
     They share the dtype `stored`. A batch of another is cast from a buffer laid out alike.
     """
 
-    def __init__(self, field: BatchField, rows: BatchRows, stored: np.dtype) -> None:
+    def __init__(
+        self, field: BatchField, rows: BatchRows, forms: list[Any], stored: np.dtype
+    ) -> None:
+        """`forms` has a `Form` or None for each place. Only those that are read stay in it."""
         super().__init__(field, rows)
-        table, members = rows.table, rows.table.members[field.name]
-        self._stored_dtype, slots = stored, members.shape[1]
+        self._forms, self._stored_dtype, slots = forms, stored, len(forms) // len(rows.readings)
         loaders = self._kind.loaders_dtype(rows.readings[0])
         self._dtype = batch_dtype(field.spec, torch_dtype(stored), loaders)
-        self._are_read = table.are_read(field.name)
-        read_forms = members["form"].copy()
-        read_forms[~self._are_read] = None
-        forms = self._forms = read_forms.ravel().tolist()
+        self._is_cast = self._dtype != torch_dtype(stored)
+        for row in rows.skips:
+            forms[row * slots : (row + 1) * slots] = [None] * slots
         shape_of = {form: self._kind.shape_of(form) for form in set(forms) if form}
         shapes = list(map(shape_of.get, forms))
         self._nulls: dict[int, np.ndarray] = {}  # by place
-        if field.name in table.dropped:
-            dropped = table.dropped[field.name] & ~table.rows["failed"]
-            self._are_read[dropped] = False
-            for row in dropped.nonzero()[0].tolist():
+        for row in rows.dropped(field.name):
+            if row not in rows.skips:
+                forms[row * slots : (row + 1) * slots] = [None] * slots
                 self._put_nulls(row, shapes, slots)
         self._layout = self._lay_out(shapes, slots)
 
@@ -179,23 +184,26 @@ class DirectArrays(_Arrays):
                 shapes[place] = null.shape
 
     def sizes(self) -> list[int]:
-        stored = torch_dtype(self._stored_dtype)
-        return [self._layout.size * dtype.itemsize for dtype in {stored, self._dtype}]
+        sizes = [self._layout.size * self._stored_dtype.itemsize]
+        if self._is_cast:
+            sizes.append(self._layout.size * self._dtype.itemsize)
+        return sizes
 
     def wanted(self) -> Wanted:
         layout, itemsize = self._layout, self._stored_dtype.itemsize
-        self._stored = self.rows.lease((layout.size,), self._stored_dtype)
-        places = self._are_read.ravel().nonzero()[0].tolist()
-        forms = list(map(self._forms.__getitem__, places))
-        size_of = {form: math.prod(form.shape) * itemsize for form in set(forms)}
-        starts, sizes = [form.start for form in forms], list(map(size_of.__getitem__, forms))
-        at = [layout.starts[place] * itemsize for place in places]
-        into = Destination(self._stored.view(np.uint8).data, starts, sizes, at)
-        return Wanted(self._are_read, into)
+        self._flat = self._stored = self.rows.lease((layout.size,), self._stored_dtype)
+        places = list(itertools.compress(itertools.count(), self._forms))
+        forms = list(filter(None, self._forms))
+        into = Destination(
+            self._stored.view(np.uint8).data,
+            starts=list(map(operator.attrgetter("start"), forms)),
+            sizes=list(map(itemsize.__mul__, map(operator.attrgetter("size"), forms))),
+            at=list(map(itemsize.__mul__, itertools.compress(layout.starts, self._forms))),
+        )
+        return Wanted(places, into)
 
     def start(self, clip_threads: int) -> None:
-        self._flat = self._stored
-        if torch_dtype(self._stored_dtype) != self._dtype:
+        if self._is_cast:
             self._flat = to_array(self.rows.empty(self._stored.shape, self._dtype))
 
     def _as_read(self, flat: np.ndarray, place: int) -> np.ndarray:
@@ -203,34 +211,41 @@ class DirectArrays(_Arrays):
         return self._layout.room(flat, place)[: math.prod(shape)].reshape(shape)
 
     def fill(self, some: range) -> None:
-        layout, flat, stored = self._layout, self._flat, self._stored
+        layout = self._layout
         places = range(some.start * layout.slots, some.stop * layout.slots)
         faults = self.rows.data.wait(self.name, some)
-        are_read = self._are_read.ravel().tolist()
         span = slice(layout.starts[places.start], layout.starts[places.stop])
-        if flat is not stored:
-            to_tensor(flat[span]).copy_(to_tensor(stored[span]))
+        if self._is_cast:
+            to_tensor(self._flat[span]).copy_(to_tensor(self._stored[span]))
         are_finite = self.rows.table.members[self.name]["finite"].ravel().tolist()
-        for place in places:
-            if not are_read[place]:
-                layout.put(flat, place, self._nulls.get(place))
-                continue
-            if not are_finite[place] and place not in faults:
-                try:
-                    check_finite(self._as_read(stored, place), self._kind.may_be_bias)
-                except SampleFault as fault:
-                    faults[place] = str(fault)
-            if layout.padded is not None and layout.shapes[place] != layout.padded:
-                layout.put(flat, place, self._as_read(flat, place))
-        if not self._surely_fits(flat[span]):
-            for place in places:
-                try:
-                    if are_read[place] and place not in faults:
-                        check_fits(self._as_read(stored, place), self._dtype)
-                except SampleFault as fault:
-                    faults[place] = str(fault)
+        unknown = itertools.filterfalse(are_finite.__getitem__, places)
+        self._check(unknown, faults, check_finite, self._kind.may_be_bias)
+        if layout.has_padding or None in self._forms:
+            self._fill_gaps(places)
+        if self._is_cast and not self._surely_fits(self._flat[span]):
+            self._check(places, faults, check_fits, self._dtype)
         for place in sorted(faults):
             self.rows.blame(place // layout.slots, self.name, SampleFault(faults[place]))
+
+    def _check(
+        self, places: Iterable[int], faults: dict[int, str], check: Callable[..., None], given: Any
+    ) -> None:
+        """Adds to `faults`, for the stored numbers of those that were read."""
+        for place in places:
+            if self._forms[place] and place not in faults:
+                try:
+                    check(self._as_read(self._stored, place), given)
+                except SampleFault as fault:
+                    faults[place] = str(fault)
+
+    def _fill_gaps(self, places: range) -> None:
+        """With padding, nulls and zeros."""
+        layout, flat = self._layout, self._flat
+        for place in places:
+            if not self._forms[place]:
+                layout.put(flat, place, self._nulls.get(place))
+            elif layout.has_padding and layout.shapes[place] != layout.padded:
+                layout.put(flat, place, self._as_read(flat, place))
 
     def _surely_fits(self, cast: np.ndarray) -> bool:
         stored = torch_dtype(self._stored_dtype)
@@ -264,7 +279,7 @@ class DecodedArrays(_Arrays):
         if value is not None:
             value = list(map(_as_array, value)) if self.field.many else _as_array(value)
         if self.name in self.rows.recipe.tokens:
-            before, after = self._cells(self.values[row]), self._cells(value)
+            before, after = self._size(self.values[row]), self._size(value)
             if after > before:
                 raise ValueError(
                     f"transform made {self.name} larger, from {before:,} to {after:,}, but batches "
@@ -273,7 +288,7 @@ class DecodedArrays(_Arrays):
                 )
         self.values[row] = value
 
-    def _cells(self, value: Any) -> int:
+    def _size(self, value: Any) -> int:
         return sum(math.prod(self._kind.extent(array.shape)) for array in as_list(value))
 
     def settle(self, some: range) -> None:

@@ -37,6 +37,7 @@ class ArrayLayout:
             sizes = [0 if shape is None else math.prod(shape) for shape in shapes]
         else:
             sizes = [math.prod(padded)] * len(shapes)
+        self.has_padding = padded is not None and shapes.count(padded) < len(shapes)
         self.starts = [0, *itertools.accumulate(sizes)]
         self.size = self.starts[-1]
 

@@ -135,11 +135,11 @@ class Array(TensorKind):
     # Values.
 
     def column(self, field: BatchField, rows: BatchRows) -> BatchColumn:
-        forms = set(rows.table.members[field.name]["form"].ravel().tolist()) - {None}
-        dtypes = {form.dtype if form.start else "" for form in forms}
+        forms = rows.table.members[field.name]["form"].ravel().tolist()
+        dtypes = {form.dtype if form.start else "" for form in set(forms) if form}
         is_plain = len(dtypes) == 1 and dtypes <= PLAIN_DTYPES.keys()
         if is_plain and not (rows.recipe.transform or rows.is_stand_in):
-            return DirectArrays(field, rows, PLAIN_DTYPES[dtypes.pop()])
+            return DirectArrays(field, rows, forms, PLAIN_DTYPES[dtypes.pop()])
         return DecodedArrays(field, rows)
 
     def batch_bytes(self, field: BatchField, table: BatchTable) -> list[int]:

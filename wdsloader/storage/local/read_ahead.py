@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 # What NFS, Lustre and FUSE report while a server fails over or restarts.
 TRANSIENT_ERRORS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN}
+_LONGEST_PAUSE = 0.05
 _CACHED_THREADS = 2  # More would only wait for the GIL and for memory.
 
 
@@ -93,7 +94,8 @@ class ReadAhead:
 
     def _wait(self, call: FileCall[Any]) -> None:
         # Adds up its own pauses: time that this process spent suspended is not the mount's fault.
-        waited, pause, progress = 0.0, 0.001, 0
+        waited, progress = 0.0, 0
+        pause = _LONGEST_PAUSE if self.is_cached else 0.001  # Short ones widen the pool quickly.
         while not call.unfinished.acquire(timeout=pause):
             if call.outcome:
                 return
@@ -102,7 +104,7 @@ class ReadAhead:
             if self._pool.backlog:
                 self._resize(2 * self._pool.width)
             waited += pause
-            pause = min(2 * pause, 0.05)
+            pause = min(2 * pause, _LONGEST_PAUSE)
             before = progress
             if call.thread:
                 stuck, progress = call, call.progress
