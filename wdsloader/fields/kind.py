@@ -42,6 +42,7 @@ class BatchField(NamedTuple):
     still: bool  # a picture that is never a clip, beside one that is; its F is 1
     irregular: bool  # some rows lack it, or have it in another shape than the leading fields
     may_lead: bool = False  # No field has a higher `lead`, so it can give a batch its shape.
+    info: str = ""  # its entry in the JSON of `field_info`
 
 
 class PlannedSamples(NamedTuple):
@@ -153,6 +154,10 @@ class Kind(ABC):
         return False
 
     # Which batch keys it gives.
+
+    def info(self, field: BatchField, recipe: Recipe) -> dict[str, Any]:
+        """What each batch says of the field, so that `wl.rows` can take it apart."""
+        return {"kind": self.name, "many": field.many}
 
     def has_mask(self, field: BatchField) -> bool:
         """Whether `<field>_mask` is among them."""

@@ -77,13 +77,14 @@ class Packed:
     @staticmethod
     def content_mask(rows: BatchRows, sizes: np.ndarray) -> dict[str, Any]:
         shapes = rows.table.rows["canvas"][rows.shown].tolist()
-        extents = sizes * rows.valid[:, None]
+        extents = (sizes * rows.valid[:, None]).tolist()
+        if not rows.recipe.on_device:
+            return {"mask": list(map(_host_mask, shapes, extents))}
 
         def finish(like: torch.Tensor) -> dict[str, Any]:
-            return {"mask": list(map(partial(_mask, like), shapes, extents.tolist()))}
+            return {"mask": list(map(partial(_mask, like), shapes, extents))}
 
-        like = torch.from_numpy(rows.valid)
-        return {"mask": OnDevice(finish, [like])} if rows.recipe.on_device else finish(like)
+        return {"mask": OnDevice(finish, [torch.from_numpy(rows.valid)])}
 
 
 def _keys(
@@ -115,6 +116,14 @@ def entries(field: BatchField, by_row: Sequence[list[torch.Tensor]]) -> list[Any
 
 def cut(flat: Any, start: int, shape: Sequence[int]) -> Any:
     return flat[start : start + math.prod(shape)].reshape(tuple(shape))
+
+
+def _host_mask(shape: Sequence[int], extent: Sequence[int]) -> torch.Tensor:
+    """As `_mask`. Each call into torch would hand the GIL over."""
+    mask = np.empty((1, *shape), bool)
+    mask.fill(True)
+    clear_outside(mask, extent)
+    return torch.from_numpy(mask)
 
 
 def _mask(like: torch.Tensor, shape: Sequence[int], extent: Sequence[int]) -> torch.Tensor:

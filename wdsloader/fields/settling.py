@@ -1,5 +1,6 @@
 """Settles the fields that every batch of a run has."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 
 from wdsloader.errors import DataError
@@ -56,7 +57,12 @@ def batch_fields(
         for name, spec in specs.items()
     }
     _check_recipe(fields, recipe)
-    return fields
+    return {name: _with_info(field, recipe) for name, field in fields.items()}
+
+
+def _with_info(field: BatchField, recipe: Recipe) -> BatchField:
+    info = field.kind.info(field, recipe)
+    return field._replace(info=f"{json.dumps(field.name)}: {json.dumps(info)}")
 
 
 def _is_picture(field: Field) -> bool:

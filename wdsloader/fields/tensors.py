@@ -23,7 +23,7 @@ class OnDevice(NamedTuple):
 def to_tensor(array: np.ndarray) -> torch.Tensor:
     """Without a copy. NumPy holds bfloat16 as uint16."""
     if array.dtype == np.uint16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
@@ -95,9 +95,9 @@ def fill_mask(mask: np.ndarray, extents: np.ndarray) -> None:
     axes = extents.shape[-1]
     shape = mask.shape[mask.ndim - axes :]
     mask.fill(True)
-    if mask.size and (extents != shape).any():
-        places = mask.reshape(-1, 1, *shape)
-        for place, extent in zip(places, extents.reshape(-1, axes).tolist(), strict=True):
+    each = extents.reshape(-1, axes).tolist()
+    if mask.size and each.count(list(shape)) < len(each):
+        for place, extent in zip(mask.reshape(-1, 1, *shape), each, strict=True):
             clear_outside(place, extent)
 
 

@@ -139,6 +139,8 @@ class Queue:
 
     def left_of_pass(self, exact_up_to: int) -> int:
         """Of the pass that the next sample belongs to. A higher count may be too high."""
+        if self._ready is None and 0 < self._pass(0).left <= exact_up_to:
+            self._read(self._pass(0).left)  # at once, since each reading has a fixed cost
         next_index = int(self._ready_for(1).index[self._counted[0]])
         number = next_index // PASS
         unread = self._pass(number).left if number == self._open_pass else 0

@@ -4,6 +4,7 @@ The head is the same all through a round. `taken` has a bit for each sample of t
 set once that sample has been delivered. Both are compressed with zstd, and in Base64.
 """
 
+import functools
 import json
 import re
 import zlib
@@ -82,8 +83,14 @@ def write_head(head: Head) -> tuple[str, int]:
 
 
 def write_state(head: tuple[str, int], counters: tuple[int, ...], taken: np.ndarray) -> str:
-    rest = f":{','.join(map(str, counters))}:{_packed(np.packbits(taken))}"
+    rest = f":{','.join(map(str, counters))}:{_packed_bits(np.packbits(taken).tobytes())}"
     return f"{head[0]}{rest}:{zlib.crc32(rest.encode(), head[1]):08x}"
+
+
+@functools.lru_cache(64)
+def _packed_bits(bits: bytes) -> str:
+    """Every batch has a state, and these repeat."""
+    return _packed(bits)
 
 
 def _packed(data: Any) -> str:

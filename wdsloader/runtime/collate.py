@@ -17,7 +17,6 @@ from wdsloader.fields.tensors import common_dtype, pad_into, padded_shape, to_te
 from wdsloader.geometry.pad import FitPad
 from wdsloader.geometry.policy import alternatives
 from wdsloader.geometry.template import Template, has_scales
-from wdsloader.runtime.field_info import field_info
 
 
 class Batch(TypedDict):
@@ -99,7 +98,8 @@ def collate(
     if recipe.dropout:
         names = dict.fromkeys(name for case in recipe.dropout for name in case.fields)
         batch["dropped"] = {n: torch.from_numpy(rows.table.are_dropped(n)[shown]) for n in names}
-    batch["field_info"] = field_info(rows.fields, recipe)
+    # JSON in one string, which every framework passes on untouched.
+    batch["field_info"] = "{" + ", ".join([field.info for field in rows.fields.values()]) + "}"
     return batch | identify(planned, rows.valid)
 
 
@@ -151,9 +151,9 @@ def _geometry(rows: BatchRows) -> dict[str, torch.Tensor]:
     own, shown = rows.table.rows, rows.shown
     keys = {
         "fps": rows.clips.rates()[shown],
-        "original_size": own["original"][shown],
-        "resized_size": own["resized"][shown],
-        "crop": own["crop"][shown],
+        "original_size": own["original"].take(shown, axis=0),
+        "resized_size": own["resized"].take(shown, axis=0),
+        "crop": own["crop"].take(shown, axis=0),
         "flipped": own["flip"][shown],
     }
     if GEOMETRY in rows.table.columns:

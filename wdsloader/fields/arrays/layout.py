@@ -34,11 +34,11 @@ class ArrayLayout:
     ) -> None:
         self.shapes, self.slots, self.padded, self.masked = list(shapes), slots, padded, masked
         if padded is None:
-            sizes = [0 if shape is None else math.prod(shape) for shape in shapes]
+            self._sizes = [0 if shape is None else math.prod(shape) for shape in shapes]
         else:
-            sizes = [math.prod(padded)] * len(shapes)
+            self._sizes = [math.prod(padded)] * len(shapes)
         self.has_padding = padded is not None and shapes.count(padded) < len(shapes)
-        self.starts = [0, *itertools.accumulate(sizes)]
+        self.starts = [0, *itertools.accumulate(self._sizes)]
         self.size = self.starts[-1]
 
     def room(self, flat: np.ndarray, place: int) -> np.ndarray:
@@ -102,19 +102,18 @@ class ArrayLayout:
     def _packed(
         self, flat: np.ndarray, marked: Sequence[ArrayShape | None]
     ) -> tuple[list[Any], list[Any]]:
-        values: list[Any] = []
-        masks: list[Any] = []
-        whole = to_tensor(flat)  # so that all rows have one storage, which a worker sends once
+        values: list[Any] = [None] * len(self.shapes)
+        masks = values.copy()
+        # All rows have one storage, which a worker sends once.
+        pieces = to_tensor(flat).split_with_sizes(self._sizes)
         for place, (shape, extent) in enumerate(zip(self.shapes, marked, strict=True)):
             if shape is None:
-                values.append(None)
-                masks.append(None)
                 continue
-            mask = np.zeros(self._mask_shape(shape), bool)
-            if extent is not None:
+            mask = np.empty(self._mask_shape(shape), bool)
+            mask.fill(is_whole := extent == shape[self.masked])
+            if extent is not None and not is_whole:
                 mask.reshape(shape[self.masked])[tuple(map(slice, extent))] = True
-            values.append(whole[self.starts[place] : self.starts[place + 1]].view(shape))
-            masks.append(torch.from_numpy(mask))
+            values[place], masks[place] = pieces[place].view(shape), torch.from_numpy(mask)
         return values, masks
 
     def _by_row(self, field: BatchField, entries: list[Any]) -> list[Any]:

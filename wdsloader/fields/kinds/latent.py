@@ -128,7 +128,7 @@ def _sets_shape(field: BatchField, rows: BatchRows) -> bool:
             return True
         if field.name in reading.leading:
             is_alone = members[field.name]["present"] & ~members[reading.leading[-1]]["present"]
-            if is_alone.any():
+            if np.count_nonzero(is_alone):
                 return True
     return False
 

@@ -68,6 +68,14 @@ class Pixels(Kind):
         if field.spec.channels not in (None, 3, 4):
             raise ValueError(f"the field {field.name} is a picture, so it has 3 channels, or 4")
 
+    def info(self, field: BatchField, recipe: Any) -> dict[str, Any]:
+        colours = self.pixel_format(field.spec, recipe.format)
+        return super().info(field, recipe) | {
+            "mean": [*colours.mean, colours.of_alpha.mean[0]],
+            "std": [*colours.std, colours.of_alpha.std[0]],
+            "moves": self.is_aligned and not field.still,
+        }
+
     def planned_extents(self, name: str, stored: np.ndarray, samples: PlannedSamples) -> np.ndarray:
         extents = np.empty((*stored.shape, 4), np.int64)
         extents[..., 0] = (stored["frames"] > 0) | (stored["first_axis"] != 0)

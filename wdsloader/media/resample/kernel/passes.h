@@ -157,6 +157,27 @@ TARGET static void write_row(const Job *job, int y, const uint8_t *levels, ptrdi
     }
 }
 
+/* Whether each output takes one source sample, next to that of the output before it. */
+static inline int is_unscaled(const Weights *weights)
+{
+    for (int i = 0; i < weights->axis.count; i++)
+        if (weights->taps[i].count != 1 || weights->taps[i].first != weights->first + i)
+            return 0;
+    return 1;
+}
+
+/* In place of steps 1 to 3, for a row of RGB that keeps its scale. The compiler vectorises it. */
+TARGET static void separate(const uint8_t *restrict pixels, ptrdiff_t width, int flip,
+                            uint8_t *restrict red, uint8_t *restrict green, uint8_t *restrict blue)
+{
+    if (flip)
+        for (ptrdiff_t x = 0, to = width - 1; x < width; x++, to--)
+            red[to] = pixels[3 * x], green[to] = pixels[3 * x + 1], blue[to] = pixels[3 * x + 2];
+    else
+        for (ptrdiff_t x = 0; x < width; x++)
+            red[x] = pixels[3 * x], green[x] = pixels[3 * x + 1], blue[x] = pixels[3 * x + 2];
+}
+
 TARGET int RUN(const Job *job, Workspace *workspace)
 {
     const Weights *down[3], *across[3];
@@ -180,6 +201,18 @@ TARGET int RUN(const Job *job, Workspace *workspace)
         return -1;
     uint8_t *columns = strip + strip_bytes, *levels = columns + columns_bytes;
     uint8_t *mixed = levels + levels_bytes;
+
+    const Plane *first = &job->planes[0];
+    if (first->channels == 3 && is_unscaled(down[0]) && is_unscaled(across[0])) {
+        const uint8_t *corner = first->data + down[0]->first * first->stride + across[0]->first * 3;
+        for (int y = 0; y < job->height; y++) {
+            separate(corner + y * first->stride, job->width, job->flip, levels,
+                     levels + levels_stride, levels + 2 * levels_stride);
+            write_row(job, y, levels, levels_stride, mixed);
+        }
+        finish_stores();
+        return 0;
+    }
 
     int written = 0;
     for (int top = 0; top < job->height; top += VECTOR) {
