@@ -17,7 +17,7 @@ from wdsloader.fields.kinds import KINDS
 # A package or module imports only itself and those on earlier lines.
 LAYERS = [
     "errors",
-    "limits checks lazy ragged solo stopwatch threads",
+    "limits checks lazy ragged stopwatch threads",
     "geometry storage tokens",
     "plan media",
     "fields",

@@ -23,7 +23,7 @@ _IDLE_SECONDS = 0.05  # Starting a thread costs as much as several reads.
 class PoolTask(Generic[T]):
     """A function, and what came of it."""
 
-    def __init__(self, function: Callable[[], T]) -> None:
+    def __init__(self, function: Callable[..., T]) -> None:
         self.function = function
         self.outcome: list[T | Exception] = []  # the first one counts
         self.thread: threading.Thread | None = None
@@ -31,6 +31,10 @@ class PoolTask(Generic[T]):
         self.ends_thread = False
         self.unfinished = threading.Lock()  # an Event would cost ten times as much
         self.unfinished.acquire()
+
+    def finish(self, outcome: Any) -> None:
+        self.outcome.append(outcome)
+        self.unfinished.release()
 
 
 class ThreadPool:
@@ -145,8 +149,7 @@ class ThreadPool:
 
     def _finish(self, task: PoolTask[Any], outcome: object) -> None:
         self.finished += 1
-        task.outcome.append(outcome)
-        task.unfinished.release()
+        task.finish(outcome)
 
 
 class BackgroundCalls:

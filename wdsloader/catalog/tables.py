@@ -12,7 +12,6 @@ from wdsloader.fields.table import MEMBER, ROW, BatchTable, Reading, blank_recor
 from wdsloader.geometry.draws import turns
 from wdsloader.plan.inputs import Shape
 from wdsloader.plan.sizing import sample_draws
-from wdsloader.solo import solo
 from wdsloader.storage import FileChanged, Storage
 
 _AS_GATHERED = (
@@ -34,8 +33,7 @@ def gather_table(
     rows["place"], rows["key"], rows["shard"] = places, gathered.key, gathered.shard
     rows["turn"] = 0 if turn is None else turn
     is_ready = gathered.status == READY
-    with solo():
-        members = {name: _members(gathered, name, is_ready) for name in reading.fields}
+    members = {name: _members(gathered, name, is_ready) for name in reading.fields}
     table = BatchTable([reading], rows, members, gathered.columns)
     for row in np.flatnonzero(~is_ready).tolist():
         if gathered.status[row] == GONE:
@@ -85,9 +83,8 @@ def planned_table(
         storage, dataset, reading, places, turns(seed, passes, shards, rows)
     )
     table.rows["pass"] = passes
-    with solo():
-        table.rows["draws"] = sample_draws(seed, number, *keys).key
-        plan_table(table, gathered.drift, within)
+    table.rows["draws"] = sample_draws(seed, number, *keys).key
+    plan_table(table, gathered.drift, within)
     return table
 
 

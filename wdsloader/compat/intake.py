@@ -33,7 +33,7 @@ from wdsloader.geometry.policy import OneOf
 from wdsloader.media.members import Member, describe_member, extension_of, kind_by_extension
 from wdsloader.plan.inputs import Shape
 from wdsloader.storage import redact
-from wdsloader.storage.filling import Reads
+from wdsloader.storage.reads import Reads
 
 _HEAD_BYTES = 4096
 _KNOWN_EXTENTS = 4096
@@ -71,6 +71,9 @@ class HeldBytes:
             reads.copy(number, self._contents[int(row)][key])
         self._contents = []
         return self
+
+    def read_cached(self) -> bool:
+        return True
 
     def wait(self, reads: Iterable[int]) -> None:
         return

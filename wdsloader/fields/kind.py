@@ -185,6 +185,10 @@ class BatchColumn:
         """The bytes of each large array that it will take."""
         return self.field.kind.batch_bytes(self.field, self.rows.table)
 
+    def copied_bytes(self) -> int:
+        """About how many it writes itself, beside those that are read into it."""
+        return sum(self.sizes())
+
     def wanted(self) -> Wanted:
         table = self.rows.table
         are_read = table.are_read(self.name)

@@ -12,8 +12,8 @@ from wdsloader.fields.read_plan import GAP_BYTES, HEADER_BYTES, STALE, ReadPlan,
 from wdsloader.fields.table import BatchTable
 from wdsloader.media.formats import Span
 from wdsloader.storage import FileChanged, redact
-from wdsloader.storage.filling import Reads
 from wdsloader.storage.merging import neighbours
+from wdsloader.storage.reads import Reads
 
 _DAMAGE = (
     "is damaged: its bytes don't match the checksum that was taken when it was stored. Copy the "
@@ -23,6 +23,8 @@ _DAMAGE = (
 
 class Waiting(Protocol):
     size: int
+
+    def read_cached(self) -> bool: ...
 
     def wait(self, reads: Iterable[int]) -> None: ...
 
@@ -72,10 +74,11 @@ class MemberBytes:
             size += parts.size
         return size
 
-    def wait_for_all(self) -> None:
-        """For the members that were wanted whole."""
-        if self._filling:
-            self._filling.wait(range(len(self._plan.reads.files)))
+    def read_cached(self) -> bool:
+        """Read what is in the page cache, on this thread. Says whether all has arrived."""
+        fillings = [parts.filling for parts in self._parts.values()]
+        have_arrived = [one.read_cached() for one in (self._filling, *fillings) if one]
+        return all(have_arrived)
 
     def wait(self, name: str, rows: range) -> dict[int, str]:
         """For a field's whole members in these rows. Gives the causes of faults, by place."""
@@ -150,8 +153,8 @@ class _ClipParts:
         for run in neighbours(ordered, GAP_BYTES):
             start, stop = ordered[run.start][1], max(ordered[number][2] for number in run)
             self._ahead.append((self._offset + start, source.buffer(stop - start)))
-        self._filling = source.fill(Reads.of_spans(self._tar, self._ahead))
-        self._sizes = [self._filling.size]  # a list, since threads add to it
+        self.filling = source.fill(Reads.of_spans(self._tar, self._ahead))
+        self._sizes = [self.filling.size]  # a list, since threads add to it
 
     @property
     def size(self) -> int:
@@ -164,7 +167,7 @@ class _ClipParts:
         start, stop = self._offset + start, self._offset + stop
         for number, (at, view) in enumerate(self._ahead):
             if at <= start and stop <= at + len(view):
-                self._filling.wait([number])
+                self.filling.wait([number])
                 return view[start - at : stop - at]
         return self._read_late(start, stop)
 

@@ -12,8 +12,8 @@ import xxhash
 
 from wdsloader.fields.table import BatchTable
 from wdsloader.media.formats import Span
-from wdsloader.storage.filling import FileToRead, Reads, copy_into
 from wdsloader.storage.merging import neighbours
+from wdsloader.storage.reads import FileToRead, Reads, copy_into
 
 HEADER_BYTES = 512  # of a member of a tar
 GAP_BYTES = 16 * 2**10  # Reading past this much costs less than another call.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from wdsloader import stopwatch
@@ -16,7 +15,8 @@ from wdsloader.plan.inputs import Shape
 from wdsloader.runtime.collate import collate, token_keys
 from wdsloader.runtime.occupancy import Usage, measure_usage
 from wdsloader.runtime.transform import transform_row
-from wdsloader.solo import BRIEF_BYTES, solo
+
+_LIGHT_BYTES = 2**19  # Copying less than this for each row is mostly Python's work.
 
 
 class Assembly:
@@ -63,6 +63,13 @@ class Assembly:
             return len(self.rows)
         return sum(len(self.groups(range(row, row + 1))) for row in range(len(self.rows)))
 
+    def is_light(self) -> bool:
+        """Whether little but Python's work is left once the bytes have arrived."""
+        if self.rows_together < ALL_ROWS:
+            return False
+        copied = sum([column.copied_bytes() for column in self._columns.values()])
+        return copied < len(self.rows) * _LIGHT_BYTES
+
     def start(self, clip_threads: int) -> None:
         """Take the buffers that the reads did not need."""
         for column in self._columns.values():
@@ -75,12 +82,8 @@ class Assembly:
         return [*groups, [column for column in self._first if column not in slow[:-1]]]
 
     def fill(self, some: range, columns: Sequence[BatchColumn]) -> None:
-        is_brief = self.rows_together == ALL_ROWS and sum(self.sizes) < len(self.rows) * BRIEF_BYTES
-        if is_brief:
-            self.rows.data.wait_for_all()
-        with solo() if is_brief else nullcontext():
-            for column in columns:
-                column.fill(some)
+        for column in columns:
+            column.fill(some)
 
     def finish(self, some: range) -> None:
         rows, columns = self.rows, self._columns

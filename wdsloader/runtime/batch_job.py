@@ -20,7 +20,6 @@ from wdsloader.runtime.assembly import Assembly
 from wdsloader.runtime.buffers import BufferPool, Leases
 from wdsloader.runtime.device import DeviceStage
 from wdsloader.runtime.occupancy import Usage
-from wdsloader.solo import solo
 from wdsloader.storage import FileChanged
 
 _MOVES = 4  # A purge moves a tar twice.
@@ -83,8 +82,16 @@ class BatchJob:
 
     def _assemble(self, table: BatchTable, is_stand_in: bool = False) -> Assembly:
         _, shape, fields, source = self.request[:4]
-        with solo():
-            return Assembly(table, shape, fields, source, self.leases.array, is_stand_in)
+        return Assembly(table, shape, fields, source, self.leases.array, is_stand_in)
+
+    def read_cached(self) -> bool:
+        """On this thread. Says whether the rest is too light to be worth another thread."""
+        if not (assembly := self._assembly):  # Other threads were quicker.
+            return False
+        is_light = assembly.is_light()
+        has_arrived = assembly.rows.data.read_cached()
+        stopwatch.lap("reading")
+        return is_light and has_arrived
 
     def start(self, clip_threads: int, together: int) -> list[Callable[[], None]]:
         """Take buffers. Each call that it returns has up to `together` rows."""
@@ -160,8 +167,7 @@ class BatchJob:
         if assembly.has_failed and self.request.stand_ins is not None:
             batch, _ = self._stand_in(self.request.stand_ins, rows.skips[0]).batch(self._table)
         elif not assembly.has_failed:
-            with solo():
-                batch, usage = assembly.batch(self._table)
+            batch, usage = assembly.batch(self._table)
         self._batch = self._stage.upload(batch) if batch and self._stage else batch
 
         datasets = list(map(operator.attrgetter("dataset"), rows.readings))

@@ -1,4 +1,8 @@
-"""The threads: one plans and asks for bytes, the others decode, within a budget of memory."""
+"""The threads: one plans and asks for bytes, the others decode, within a budget of memory.
+
+Handing a batch to another thread moves Python's data to another core, which costs more than light
+work does. So the planning thread also reads what is in the page cache, and finishes light batches.
+"""
 
 import atexit
 import collections
@@ -18,12 +22,14 @@ from wdsloader import stopwatch
 from wdsloader.runtime.batch_job import BatchJob
 from wdsloader.runtime.buffers import BufferPool
 from wdsloader.runtime.forking import between_forks
+from wdsloader.threads import CLOSE_SECONDS
 
 _ROWS_READ_AHEAD = 128  # and enough planned batches to hide the planning of the next round
 _BATCHES_READ_AHEAD = 12
 _REFILL = 4  # batches
 _READ_SHARE = 8  # stored bytes in flight take up to this fraction of the budget
 _PAUSE_SECONDS = 2.0
+_OVERDUE_SECONDS = 0.1  # for the planning thread's own reads
 _STOP_SECONDS = 30.0  # only a read stuck in the kernel takes this long, and its thread is a daemon
 _CLOSED = "the loader was closed while a batch was awaited"
 
@@ -56,6 +62,7 @@ class Pipeline:
         # One for each thread that waits, since waking the other too would cost it the GIL.
         self._wake_planner = threading.Condition(self._lock)
         self._wake_trainer = threading.Condition(self._lock)
+        self._in_hand: BatchJob | None = None  # while the planning thread reads for it
         self._reading: collections.deque[BatchJob] = collections.deque()
         self._decoding: collections.deque[BatchJob] = collections.deque()
         self._handed: collections.deque[BatchJob] = collections.deque(maxlen=2)
@@ -63,7 +70,7 @@ class Pipeline:
         self._wanted_epoch = self._gate = -1
         self._refill_at = 0
         self._backlog = False  # some task still waits for a thread
-        self._is_closed = False
+        self._is_closed = self._planner_reads = False
         self._threads: list[threading.Thread] = []
         self._stopping = threading.Event()
         self._pid = os.getpid()
@@ -80,7 +87,8 @@ class Pipeline:
             if not self._threads:
                 self._start_threads()
             while not (self._decoding or (self._end and not self._reading)):
-                self._wake_trainer.wait()
+                if not self._wake_trainer.wait(_OVERDUE_SECONDS):
+                    self._hand_on()  # The mount may hang, which a decode thread can wait out.
             if not self._decoding:
                 if isinstance(self._end, StopIteration):
                     return None
@@ -91,7 +99,8 @@ class Pipeline:
                 raise RuntimeError(_CLOSED)
         with self._lock:
             self._handed.append(self._decoding.popleft())
-        self._tasks.put(None)
+            if self._reading:
+                self._tasks.put(None)
         return job
 
     def _start_threads(self) -> None:
@@ -106,6 +115,7 @@ class Pipeline:
         self._tasks.put(None)
 
     def _plan(self, stopping: threading.Event) -> None:
+        between_forks(_stay_out_of_openmp)
         while not self._end:
             with self._lock:
                 if not self._may_plan():
@@ -122,11 +132,32 @@ class Pipeline:
                     self._wake_trainer.notify_all()
                 return
             stopwatch.lap("python")
-            with self._lock:
-                self._reading.append(job)
-                self._gate = job.request.gate
-                if len(self._reading) == 1:
-                    self._tasks.put(None)
+            self._take_in_hand(job)
+            del job  # It holds a batch's memory.
+
+    def _take_in_hand(self, job: BatchJob) -> None:
+        self._gate, self._in_hand = job.request.gate, job
+        self._planner_reads = True
+        is_light = job.read_cached()
+        self._planner_reads = False
+        with self._lock:
+            is_next = self._in_hand and not self._reading
+            if not (is_light and is_next and self._has_room(job)):
+                self._hand_on()
+                return
+            self._in_hand, tasks = None, self._begin(job)
+        for task in tasks:
+            between_forks(task)
+        with self._lock:
+            self._wake_trainer.notify_all()
+
+    def _hand_on(self) -> None:
+        """Leave the job in hand to the decode threads."""
+        if self._in_hand:
+            self._reading.append(self._in_hand)
+            self._in_hand = None
+            if len(self._reading) == 1:
+                self._tasks.put(None)
 
     def _should_refill(self) -> bool:
         return len(self._reading) <= self._refill_at and self._may_plan()
@@ -156,18 +187,21 @@ class Pipeline:
                 return
             if not (self._reading and self._has_room(self._reading[0])):
                 return
-            job = self._reading.popleft()
-            try:
-                for task in job.start(*self._spread(job)):
-                    self._tasks.put(task)
-            except BaseException as error:
-                job.fail(error)
+            for task in self._begin(self._reading.popleft()):
+                self._tasks.put(task)
             self._backlog = True
             self._tasks.put(functools.partial(self._start_job, caught_up=True))
-            self._decoding.append(job)
             self._wake_trainer.notify_all()
             if len(self._reading) <= self._refill_at:
                 self._wake_planner.notify()
+
+    def _begin(self, job: BatchJob) -> list[Callable[[], None]]:
+        self._decoding.append(job)
+        try:
+            return job.start(*self._spread(job))
+        except BaseException as error:
+            job.fail(error)
+            return []
 
     def _spread(self, job: BatchJob) -> tuple[int, int]:
         """Threads for each clip, if the budget lets in too few; and tasks for each thread."""
@@ -198,14 +232,17 @@ class Pipeline:
         with self._lock:
             self._is_closed = True
         self._stop_threads(0)
-        deadline = time.monotonic() + _STOP_SECONDS
+        began = time.monotonic()
         self._interrupt()
         # Again and again, since a thread on its way out may have begun another read.
-        while self._threads and time.monotonic() < deadline:
+        while self._threads and (waited := time.monotonic() - began) < _STOP_SECONDS:
+            if waited > CLOSE_SECONDS and self._planner_reads and len(self._threads) == 1:
+                break  # It is stuck in a mount, and is left behind like any thread that reads.
             self._stop_threads(0.1)
             self._interrupt()
         with self._lock:
             self._end = RuntimeError(_CLOSED)
+            self._in_hand = None
             self._reading.clear()
             self._decoding.clear()
             self._wake_trainer.notify_all()

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from wdsloader import stopwatch
 from wdsloader.storage import faults
-from wdsloader.storage.filling import Filling, Reads
+from wdsloader.storage.filling import Filling
 from wdsloader.storage.local.files import LocalFiles
 from wdsloader.storage.local.read_ahead import FileCall
 from wdsloader.storage.local.writing import LocalWriter
+from wdsloader.storage.reads import Reads
 from wdsloader.storage.records import ByteRange, FileInfo, Pending, Seen
 from wdsloader.storage.seekable import RangedFile
 from wdsloader.storage.session import Session

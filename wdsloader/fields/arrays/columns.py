@@ -189,6 +189,9 @@ class DirectArrays(_Arrays):
             sizes.append(self._layout.size * self._dtype.itemsize)
         return sizes
 
+    def copied_bytes(self) -> int:
+        return self._layout.size * self._dtype.itemsize if self._is_cast else 0
+
     def wanted(self) -> Wanted:
         layout, itemsize = self._layout, self._stored_dtype.itemsize
         self._flat = self._stored = self.rows.lease((layout.size,), self._stored_dtype)

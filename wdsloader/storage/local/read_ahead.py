@@ -9,6 +9,7 @@ import errno
 import os
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from wdsloader import stopwatch
@@ -29,7 +30,7 @@ _CACHED_THREADS = 2  # More would only wait for the GIL and for memory.
 class FileCall(PoolTask[T]):
     """`function`, which touches the file `url`, and may take `timeouts` times the timeout."""
 
-    def __init__(self, url: str, function: Callable[[], T], timeouts: int = 1) -> None:
+    def __init__(self, url: str, function: Callable[..., T], timeouts: int = 1) -> None:
         super().__init__(function)
         self.url = url
         self.timeouts = timeouts
@@ -56,6 +57,20 @@ class ReadAhead:
         """Make one call, ahead of the backlog, and wait for it."""
         self._pool.start_now(call)
         return self.result(call)
+
+    def try_here(self, call: FileCall[bool]) -> bool:
+        """Let a `reading_call` run on this thread while the page cache serves it.
+
+        Says whether it has finished. If not, the pool goes on with it, and deals with any error.
+        """
+        call.thread = threading.current_thread()
+        with suppress(Exception):
+            if call.function(while_cached=True):
+                call.finish(True)
+                return True
+        call.thread, self.is_cached = None, False
+        self.submit([call])
+        return False
 
     def collect(self, url: str, items: Callable[[], Iterable[T]], timeouts: int = 1) -> list[T]:
         """`list(items())`, with the timeout for each item and not for all."""

@@ -1,0 +1,91 @@
+"""Makes `Reads` from a mount, straight into their parts, and learns how fast it answers."""
+
+import operator
+import statistics
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from wdsloader.storage.local.files import BYTES_PER_TIMEOUT, LocalFiles
+from wdsloader.storage.local.read_ahead import FileCall
+from wdsloader.storage.reads import Parts, Reads, hash_parts
+
+_STEP_BYTES = 2**21  # This much is still in the CPU's cache when it has been read.
+# A read is slow if it took this much longer than copying its bytes would.
+_SLOW_SECONDS, _FAST_BYTES_A_SECOND = 0.0005, 2e9
+_CACHED_SECONDS = 0.0001  # If most took no longer than this, they came from the page cache.
+
+
+def reading_call(files: LocalFiles, reads: Reads, numbers: Sequence[int]) -> FileCall[bool]:
+    """One call for several reads. After a transient error it goes on where it was.
+
+    Its function says whether it has finished: with `while_cached` it stops after a slow read.
+    """
+    left, delays = deque(numbers), list[float]()
+
+    def read(while_cached: bool = False) -> bool:
+        while left:
+            if not (call := own_call()):
+                return False
+            url, size, _ = reads.files[left[0]]
+            start, stop = reads.starts[left[0]], reads.stops[left[0]]
+            views, digests = reads.parts(left[0])
+            call.url, began = url, time.perf_counter()
+            if stop - start > _STEP_BYTES and files.calls.is_cached and any(digests):
+                _read_in_steps(files, url, size, range(start, stop), (views, digests))
+            else:
+                files.read_into(url, size, start, stop, views)
+                hash_parts(views, digests)
+            delays.append(time.perf_counter() - began - (stop - start) / _FAST_BYTES_A_SECOND)
+            left.popleft()
+            call.progress += 1
+            if while_cached and delays[-1] > _SLOW_SECONDS:
+                return False
+        for url, size, _ in set(map(reads.files.__getitem__, numbers)):
+            began = time.perf_counter()
+            files.check_now(url, size)  # afterwards, to cover the reads themselves
+            if while_cached and time.perf_counter() - began > _SLOW_SECONDS:
+                return False
+        files.is_slow = min(delays) > _SLOW_SECONDS
+        files.calls.is_cached = statistics.median_low(delays) < _CACHED_SECONDS
+        return True
+
+    longest = max(map(operator.sub, reads.stops, reads.starts))
+    call = FileCall(reads.files[numbers[0]][0], read, 1 + longest // BYTES_PER_TIMEOUT)
+    call.is_one_of_many = True
+    own_call = weakref.ref(call)  # Its memory goes back to the pool when the last reference ends.
+    return call
+
+
+def _read_in_steps(files: LocalFiles, url: str, size: int, span: range, parts: Parts) -> None:
+    """Hashing what was just read takes half as long. If a step is slow, the rest is one."""
+    start, left = span.start, deque(zip(*parts, strict=True))
+    step = -(-len(span) // -(-len(span) // _STEP_BYTES))
+    try:
+        while start < span.stop:
+            stop, began = min(start + step, span.stop), time.perf_counter()
+            views, digests = _take_front(left, stop - start)
+            files.read_into(url, size, start, stop, views)
+            if time.perf_counter() - began > _SLOW_SECONDS + step / _FAST_BYTES_A_SECOND:
+                step = len(span)
+            hash_parts(views, digests)
+            start = stop
+    except OSError:  # It may be tried again.
+        for digest in filter(None, parts[1]):
+            digest.reset()
+        raise
+
+
+def _take_front(left: deque[tuple[memoryview, Any]], size: int) -> Parts:
+    views, digests = [], []
+    while size:
+        view, digest = left.popleft()
+        if len(view) > size:
+            left.appendleft((view[size:], digest))
+            view = view[:size]
+        views.append(view)
+        digests.append(digest)
+        size -= len(view)
+    return views, digests
