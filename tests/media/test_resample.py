@@ -125,6 +125,16 @@ def test_bad_requests_are_refused(bad):
 
 
 @pytest.mark.parametrize("path", BACKENDS)
+@given(size=sizes, filter=st.sampled_from(PILLOW_FILTERS), flip=st.booleans())
+def test_a_picture_that_keeps_its_scale_keeps_its_levels(path, size, filter, flip):
+    picture, (y, x) = noise(*size, 3), (size[0] // 4, size[1] // 3)
+    expected = picture[y:, x : size[1] - x][:, :: -1 if flip else 1].transpose(2, 0, 1)
+    options = {"resized": size, "offset": (y, x), "filter": filter, "flip": flip}
+    out = run(path, resample, picture, np.empty(expected.shape, np.uint8), **options)
+    assert (out == expected).all()
+
+
+@pytest.mark.parametrize("path", BACKENDS)
 def test_a_crop_of_a_wide_tall_picture_is_exact(path):
     picture = noise(200, 3000, 3)
     options = {"resized": (200, 3000), "offset": (3, 5), "filter": "lanczos"}

@@ -224,3 +224,11 @@ def test_a_workers_reads_ahead_stay_well_within_256_descriptors(tmp_path, budget
     folder = f"/proc/{batches._workers[0].pid}/fd"
     counts = [len(os.listdir(folder)) for _ in batches]
     assert max(counts) - len(os.listdir("/proc/self/fd")) < 160
+
+
+def test_a_member_that_is_needed_whole_and_as_an_array(tmp_path):
+    members = pairs()
+    fields = {"target": "tgt", "file": wl.Field("tgt", kind="bytes")}
+    batch, _ = wl.Loader(write_tar(tmp_path / "a.tar", members), **OPTIONS | {"fields": fields})
+    assert batch["file"] == [members["0.tgt.safetensors"], members["1.tgt.safetensors"]]
+    assert batch["target"].half().equal(torch.stack([latent(100), latent(101)]))

@@ -3,7 +3,6 @@
 import itertools
 import operator
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,10 +43,10 @@ def places_of(chosen: np.ndarray) -> list[int]:
     return chosen.ravel().nonzero()[0].tolist()
 
 
-# A member in one row: that row with its tar, and where the member starts and stops there.
-_Span = tuple[tuple[int, FileToRead], int, int]
-# An array in a member: its start and size, its place in memory, that memory's number, and its use.
-_Numbers = tuple[int, int, int, int, int]
+# A use, which sorts into the order of reading. It holds its row and tar; where its member starts
+# and stops there; its numbers' start, size, place and memory; and its own number.
+_Use = tuple[tuple[int, FileToRead], int, int, int, int, int, int, int]
+_SPAN = operator.itemgetter(0, 1, 2)
 
 
 class ReadPlan:
@@ -63,72 +62,80 @@ class ReadPlan:
     def __init__(
         self, table: BatchTable, wanted: Mapping[str, Wanted], buffer: Callable[[int], memoryview]
     ) -> None:
-        self._offsets, self.length, self._checks, self._checksums = (list[int]() for _ in range(4))
+        self.length: list[int] = []
+        self._offsets: list[int] = []
+        self._checks: list[int] = []
+        self._checksums: list[int] = []
         self._memories: list[memoryview] = []
-        self._copies: dict[int, _Numbers] = {}  # by use
-        spans: list[_Span] = []  # by use
-        arrays: dict[_Span, list[_Numbers]] = defaultdict(list)
-        needed_whole: set[_Span] = set()
-        for name, (places, into, _) in wanted.items():
-            own = self._add_uses(table.members[name], places)
-            if into:
-                memory, uses = itertools.repeat(len(self._memories)), itertools.count(len(spans))
-                for span, numbers in zip(own, zip(*into[1:], memory, uses), strict=True):  # noqa: B905
-                    arrays[span].append(numbers)
-                self._memories.append(into.memory)
-            else:
-                needed_whole.update(own)
-            spans += own
-        if len(spans) > len(checksums := dict(zip(spans, self._checksums, strict=True))):
-            self._copy_what_is_shared(arrays, needed_whole)
-        found = self._lay_out(checksums, arrays, buffer)
-        self.read_of, self.body, self._digests = zip(*map(found.__getitem__, spans), strict=True)
+        self._copies: dict[int, tuple[int, memoryview]] = {}  # by use: its start, and its place
+        uses: list[_Use] = []
+        for name, own in wanted.items():
+            uses += self._uses_of(table.members[name], own)
+        uses.sort()
+        spans = list(map(_SPAN, uses))
+        if any(map(operator.eq, spans, spans[1:])):
+            uses = self._sharing_members(uses)
+        self._lay_out(uses, neighbours(spans, GAP_BYTES), buffer)
 
-    def _add_uses(self, members: np.ndarray, places: Sequence[int]) -> list[_Span]:
-        chosen = np.array(places, np.intp)
-        offsets, lengths = members["offset"].take(chosen), members["length"].take(chosen)
-        self._offsets += (starts := offsets.tolist())
-        self.length += lengths.tolist()
-        self._checks += members["check"].take(chosen).tolist()
-        self._checksums += members["checksum"].take(chosen).tolist()
-        rows = map(operator.floordiv, places, itertools.repeat(members.shape[1]))
-        files = zip(rows, members["tar"].take(chosen).tolist(), strict=True)
-        return list(zip(files, starts, (offsets + lengths).tolist(), strict=True))
+    def _uses_of(self, members: np.ndarray, wanted: Wanted) -> Iterable[_Use]:
+        numbers, chosen = itertools.count(len(self.length)), np.array(wanted.whole, np.intp)
+        rows = map(operator.floordiv, wanted.whole, itertools.repeat(members.shape[1]))
+        members = members.ravel()
+        offsets, lengths = members["offset"][chosen].tolist(), members["length"][chosen].tolist()
+        self._offsets += offsets
+        self.length += lengths
+        self._checks += members["check"][chosen].tolist()
+        self._checksums += members["checksum"][chosen].tolist()
+        arrays: Sequence[Iterable[int]] = [itertools.repeat(0)] * 4
+        if wanted.into:
+            memory, *columns = wanted.into
+            arrays = *columns, itertools.repeat(len(self._memories))
+            self._memories.append(memory)
+        files = zip(rows, members["tar"][chosen].tolist(), strict=True)
+        stops = map(operator.add, offsets, lengths)
+        return zip(files, offsets, stops, *arrays, numbers, strict=False)
 
-    def _copy_what_is_shared(
-        self, arrays: dict[_Span, list[_Numbers]], needed_whole: set[_Span]
-    ) -> None:
-        """Numbers that another use needs too are read with their member, and then copied."""
-        for span, own in arrays.items():
-            own.sort()
-            if span in needed_whole or len(set(map(operator.itemgetter(0), own))) < len(own):
-                self._copies |= {numbers[-1]: numbers for numbers in own}
-                own.clear()
+    def _sharing_members(self, uses: list[_Use]) -> list[_Use]:
+        """Each use of a member but the last stops with its numbers.
+
+        Numbers that another use needs too are read with their member, and then copied.
+        """
+        changed: list[_Use] = []
+        for (file, offset, stop), group in itertools.groupby(uses, _SPAN):
+            own = list(group)
+            overlap, reached = False, 1  # A use of the whole member starts at 0.
+            for _, _, _, start, size, _, _, _ in own:
+                overlap, reached = overlap or start < reached, start + size
+            for _, _, _, start, size, at, memory, use in own:
+                if overlap and size:
+                    self._copies[use] = start, self._memories[memory][at : at + size]
+                if overlap:
+                    start = size = 0
+                own_stop = stop if use == own[-1][-1] else offset + start + size
+                changed.append((file, offset, own_stop, start, size, at, memory, use))
+        return changed
 
     def _lay_out(
-        self,
-        checksums: Mapping[_Span, int],
-        arrays: Mapping[_Span, list[_Numbers]],
-        buffer: Callable[[int], memoryview],
-    ) -> dict[_Span, tuple[int, int, Any]]:
-        """Sets `reads` and `room`. Gives each member's read, place in `room`, and digest."""
-        spans, found = sorted(checksums), {}
+        self, uses: list[_Use], runs: list[range], buffer: Callable[[int], memoryview]
+    ) -> None:
+        self.read_of, self.body = [0] * len(uses), [0] * len(uses)
+        self._digests: list[xxhash.xxh3_64 | None] = [None] * len(uses)
         files, starts, stops, edges = [], [], [], [0]
         parts: list[Any] = []  # four entries for each: its memory, first, last and digest
         filled = 0  # of `room`
-        for read, run in enumerate(neighbours(spans, GAP_BYTES)):
-            (_, file), offset, _ = spans[run.start]
-            reached = max(offset - HEADER_BYTES, 0)  # in the file
+        for read, run in enumerate(runs):
+            (_, file), offset = uses[run.start][:2]
+            reached, member = max(offset - HEADER_BYTES, 0), None  # in the file
             files.append(file)
             starts.append(reached)
-            for span in spans[run.start : run.stop]:
-                _, offset, stop = span
-                digest = xxhash.xxh3_64() if checksums[span] else None
-                body = filled + offset - reached
-                found[span] = read, body, digest
-                parts += _ROOM, filled, body, None
-                filled, reached = body, offset
-                for start, size, at, memory, _ in arrays.get(span, ()):
+            for _, offset, stop, start, size, at, memory, use in uses[run.start : run.stop]:
+                if offset != member:
+                    digest = xxhash.xxh3_64() if self._checksums[use] else None
+                    member, body = offset, filled + offset - reached
+                    parts += _ROOM, filled, body, None
+                    filled, reached = body, offset
+                self.read_of[use], self.body[use], self._digests[use] = read, body, digest
+                if size:
                     head = filled + offset + start - reached
                     parts += _ROOM, filled, head, digest, memory, at, at + size, digest
                     filled, reached = head, offset + start + size
@@ -139,10 +146,8 @@ class ReadPlan:
             edges.append(len(parts) // 4)
         self.room = buffer(filled)
         buffers = list(map([*self._memories, self.room].__getitem__, parts[::4]))
-        self.reads = Reads(
-            files, starts, stops, edges, buffers, parts[1::4], parts[2::4], parts[3::4]
-        )
-        return found
+        firsts, lasts, digests = parts[1::4], parts[2::4], parts[3::4]
+        self.reads = Reads(files, starts, stops, edges, buffers, firsts, lasts, digests)
 
     def finish(self, uses: Iterable[int]) -> dict[int, str]:
         """When their reads have arrived. Gives `STALE` or `DAMAGED` for each that is faulty.
@@ -158,8 +163,7 @@ class ReadPlan:
                 elif digest:
                     faults[use] = DAMAGED
             if use in copies:
-                start, size, at, memory, _ = copies.pop(use)
-                place = self._memories[memory][at : at + size]
+                start, place = copies.pop(use)
                 copy_into([place], self.room[self.body[use] + start :])
         return faults
 

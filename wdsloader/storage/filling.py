@@ -67,8 +67,9 @@ class Filling:
 
         A `wait` on another thread times out as it always does.
         """
+        calls = self._session.files.calls
         for call in self._take_put_off():
-            if self._session.files.calls.try_here(call):
+            if calls.try_here(call):
                 self._finished.add(call)
         return self._finished.issuperset(self._readers.values())
 

@@ -1,7 +1,7 @@
 """Makes `Reads` from a mount, straight into their parts, and learns how fast it answers."""
 
+import math
 import operator
-import statistics
 import time
 import weakref
 from collections import deque
@@ -15,17 +15,19 @@ from wdsloader.storage.reads import Parts, Reads, hash_parts
 _STEP_BYTES = 2**21  # This much is still in the CPU's cache when it has been read.
 # A read is slow if it took this much longer than copying its bytes would.
 _SLOW_SECONDS, _FAST_BYTES_A_SECOND = 0.0005, 2e9
-_CACHED_SECONDS = 0.0001  # If most took no longer than this, they came from the page cache.
+_CACHED_SECONDS = 0.0001  # One that took no longer came from the page cache.
 
 
 def reading_call(files: LocalFiles, reads: Reads, numbers: Sequence[int]) -> FileCall[bool]:
     """One call for several reads. After a transient error it goes on where it was.
 
-    Its function says whether it has finished: with `while_cached` it stops after a slow read.
+    Its function says whether it has finished: with `while_cached` it stops after two slow reads in a
+    row. One alone may have been waiting for the GIL or for a core.
     """
     left, delays = deque(numbers), list[float]()
 
     def read(while_cached: bool = False) -> bool:
+        slow_in_a_row = 0
         while left:
             if not (call := own_call()):
                 return False
@@ -33,23 +35,26 @@ def reading_call(files: LocalFiles, reads: Reads, numbers: Sequence[int]) -> Fil
             start, stop = reads.starts[left[0]], reads.stops[left[0]]
             views, digests = reads.parts(left[0])
             call.url, began = url, time.perf_counter()
-            if stop - start > _STEP_BYTES and files.calls.is_cached and any(digests):
+            if stop - start > _STEP_BYTES and while_cached and any(digests):
                 _read_in_steps(files, url, size, range(start, stop), (views, digests))
             else:
                 files.read_into(url, size, start, stop, views)
                 hash_parts(views, digests)
-            delays.append(time.perf_counter() - began - (stop - start) / _FAST_BYTES_A_SECOND)
+            delay = time.perf_counter() - began - (stop - start) / _FAST_BYTES_A_SECOND
+            delays.append(delay)
             left.popleft()
             call.progress += 1
-            if while_cached and delays[-1] > _SLOW_SECONDS:
+            slow_in_a_row = slow_in_a_row + 1 if delay > _SLOW_SECONDS else 0
+            if while_cached and slow_in_a_row > 1:
                 return False
+        quickest_check = math.inf
         for url, size, _ in set(map(reads.files.__getitem__, numbers)):
             began = time.perf_counter()
             files.check_now(url, size)  # afterwards, to cover the reads themselves
-            if while_cached and time.perf_counter() - began > _SLOW_SECONDS:
-                return False
+            quickest_check = min(quickest_check, time.perf_counter() - began)
         files.is_slow = min(delays) > _SLOW_SECONDS
-        files.calls.is_cached = statistics.median_low(delays) < _CACHED_SECONDS
+        if while_cached or not files.calls.is_cached:  # A pool's threads delay one another.
+            files.calls.is_cached = min(delays) < _CACHED_SECONDS and quickest_check < _SLOW_SECONDS
         return True
 
     longest = max(map(operator.sub, reads.stops, reads.starts))

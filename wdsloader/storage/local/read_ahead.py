@@ -24,7 +24,6 @@ T = TypeVar("T")
 # What NFS, Lustre and FUSE report while a server fails over or restarts.
 TRANSIENT_ERRORS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN}
 _LONGEST_PAUSE = 0.05
-_CACHED_THREADS = 2  # More would only wait for the GIL and for memory.
 
 
 class FileCall(PoolTask[T]):
@@ -65,7 +64,7 @@ class ReadAhead:
         """
         call.thread = threading.current_thread()
         with suppress(Exception):
-            if call.function(while_cached=True):
+            if self.is_cached and call.function(while_cached=True):
                 call.finish(True)
                 return True
         call.thread, self.is_cached = None, False
@@ -136,8 +135,6 @@ class ReadAhead:
         call.unfinished.release()
 
     def _resize(self, width: int) -> None:
-        if self.is_cached:
-            width = min(width, _CACHED_THREADS)
         self._pool.width = max(1, min(width, self._transfer.connections))
         self._pool.submit([])
 
