@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PIP := .venv/bin/python -m pip install --quiet
-# A file's tests share servers and data, so they stay in one process.
-PYTEST := .venv/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+# Each process takes a run of neighbouring tests, which share imports, servers and data.
+PYTEST := .venv/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 # The kernel is compiled on install, so a change to it installs again.
 INSTALL_INPUTS := pyproject.toml setup.py $(shell find wdsloader -name '*.[ch]')
 

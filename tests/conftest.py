@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import signal
@@ -24,9 +25,6 @@ with contextlib.suppress(ImportError):  # `make gpu` runs with the packages that
 
 # A background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-# From Python 3.14 on, workers come from a fork server, and each would import torch anew.
-multiprocessing.set_forkserver_preload(["wdsloader.loader"])
 
 # Idle threads of OpenMP and OpenBLAS would spin, on cores that other tests' processes need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -59,6 +57,15 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_finish(session):
+    """One fork server serves all tests, so it imports what any of their modules has in `PRELOAD`.
+
+    From Python 3.14 on, DataLoader workers come from it too, and each would import torch anew.
+    """
+    wanted = {name for item in session.items for name in getattr(item.module, "PRELOAD", ())}
+    multiprocessing.set_forkserver_preload(["wdsloader.loader", *sorted(wanted)])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -96,6 +103,12 @@ def loopback_only(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", resolve_local)
     yield
     assert not refused
+
+
+@pytest.fixture
+def v2():
+    """Importing it takes seconds, which only the process that uses it should spend."""
+    return importlib.import_module("torchvision.transforms.v2")
 
 
 @pytest.fixture

@@ -96,6 +96,16 @@ def valid_keys(batches):
     ]
 
 
+def drain(dataloader):
+    """Its workers end even if it raises. The garbage collector would wait 5 s for each."""
+    batches = iter(dataloader)
+    try:
+        list(batches)
+    finally:
+        if dataloader.num_workers:
+            batches._shutdown_workers()
+
+
 def assert_same_batches(found, expected):
     found, expected = list(found), list(expected)
     assert len(found) == len(expected) > 0

@@ -84,6 +84,7 @@ def test_varedit(data):
     assert_shows(rows["cat"], expected)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", ["varedit", "qwen_image_edit", "wan_vace"])
 def test_a_recipe_with_fields_of_its_own_gives_mended_prompts(tmp_path, name):
     row = {"key": "a", "src": PHOTOS["cat"], "tgt": PHOTOS["cat"], "prompt": "old", "prompt_n": 1}
@@ -94,6 +95,7 @@ def test_a_recipe_with_fields_of_its_own_gives_mended_prompts(tmp_path, name):
     assert next(iter(wl.Loader.from_config(name, **options)))["prompt"] == ["new"]
 
 
+@pytest.mark.slow
 def test_univideo(data):
     rows = rows_of("univideo", data)
     found = sizes(rows)
@@ -103,6 +105,7 @@ def test_univideo(data):
     )
 
 
+@pytest.mark.slow
 def test_cosmos(data):
     rows = rows_of("cosmos", data)
     assert sizes(rows)["long"] == (37, 704, 1280)
@@ -122,6 +125,7 @@ def test_ernie(data):
     assert patches_of(rows["long"], "video")[1] == [16, 4, 6]
 
 
+@pytest.mark.slow
 def test_qwen2_vl(data):
     transformers = pytest.importorskip("transformers")
     rows = rows_of("qwen2_vl", data)
@@ -159,6 +163,7 @@ def test_merlot_reserve(data):
     assert batch["image_info"][place, 3:5].tolist() == [263, 391 + 8]
 
 
+@pytest.mark.slow
 def test_image_video_mix(tmp_path):
     write_set(tmp_path / "data/images", (6,), prefix="i")
     write_set(tmp_path / "data/videos", (4,), ((12, 32, 48), (55, 36, 64)), prefix="v")

@@ -17,6 +17,7 @@ class TopHalf(wl.ResizePolicy):
         return wl.Geometry(resized=(height, width), offset=(0, 0), size=(height // 2, width))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "policy",
     [

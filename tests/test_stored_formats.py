@@ -21,6 +21,7 @@ RUNS = [
 ]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 def test_shards_open_whole_and_are_not_indexed_again(folder, private_cache, caplog):
     assert shard_tools.verify(folder / "shards", decode=True, workers=1).faults == []
@@ -31,6 +32,7 @@ def test_shards_open_whole_and_are_not_indexed_again(folder, private_cache, capl
     assert not caplog.records and not list(private_cache.rglob("*.parquet"))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("folder", "run"), RUNS)
 def test_a_config_and_a_state_give_the_rest_of_their_pass(folder, run):
     """`batches` are what one rank went on to get, through the end of the pass."""

@@ -51,6 +51,7 @@ def v2(tmp_path):
     return shutil.copytree(V2, tmp_path / "v2")
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", HELD)
 def test_a_stored_set_opens_whole(name, caplog):
     assert numbers(FORMATS / name) == HELD[name]

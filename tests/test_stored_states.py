@@ -117,6 +117,7 @@ def test_an_old_state_takes_other_batching_and_weights(name, changes, words, tmp
     check_remaining(folder, run, planned_by_pass(folder, run, tmp_path, 1))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "changes",
     [

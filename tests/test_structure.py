@@ -1,6 +1,7 @@
 """The shape of the source, and what `help()` shows."""
 
 import ast
+import functools
 import graphlib
 import inspect
 import re
@@ -37,7 +38,12 @@ MODULES = {
 }
 
 
+@functools.cache
 def imports(module):
+    return list(find_imports(module))
+
+
+def find_imports(module):
     """Wherever they stand: also inside functions, those for type checkers, and those by name."""
     for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):

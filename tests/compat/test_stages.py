@@ -55,6 +55,7 @@ def assert_as_the_loader(folder, **options):
     assert_same_batches(*(sorted(own, key=lambda batch: batch["key"]) for own in (found, expected)))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -122,6 +123,7 @@ def test_buckets_pad_only_the_leftovers(mixed):
     assert batches[-1]["valid"].tolist() == [True, False]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("options", [{"batch_size": 3}, {"max_tokens": 100}])
 @pytest.mark.parametrize("bound", [{"buffer": 7}, {"prefetch_bytes": 20_000}])
 def test_no_sample_waits_longer_than_the_buffer(options, bound):
@@ -198,6 +200,7 @@ def test_bad_samples_are_reported_skips(caplog):
         list(DecodeSamples(max_errors=4)(samples))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("count", [3, None])
 @pytest.mark.parametrize(
     ("sample", "message"),

@@ -108,6 +108,7 @@ def test_the_number_of_workers_may_change(data, passes):
         assert prompts(loader, 3) == expected[:12]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_one_iterator_for_ever(data, workers):
     batches = iter(wds.WebLoader(dataset(data), batch_size=None, num_workers=workers))
@@ -118,6 +119,7 @@ def test_one_iterator_for_ever(data, workers):
     assert set(seen.values()) <= {4, 5, 6}
 
 
+@pytest.mark.slow
 def test_kept_batches_are_not_overwritten_in_reused_memory(data):
     expected = list(itertools.islice(dataset(data), 16))
     loader = wds.WebLoader(dataset(data), batch_size=None, num_workers=2)
@@ -129,6 +131,7 @@ def test_kept_batches_are_not_overwritten_in_reused_memory(data):
         assert sys.platform != "linux" or not found[0].is_shared()
 
 
+@pytest.mark.slow
 def test_a_restart_can_go_on_with_a_later_pass(data, passes):
     stream = dataset(data)
     stream.set_epoch(2)
@@ -200,6 +203,7 @@ def test_a_failed_sample_shows_a_real_one(tmp_path, caplog):
     assert "sample bad2: target" in caplog.text
 
 
+@pytest.mark.slow
 def test_shards_elsewhere(tmp_path, data, passes):
     write_data(tmp_path, apart=True)
     seed, img = tmp_path / "SEEDEdit", tmp_path / "ImgEdit"

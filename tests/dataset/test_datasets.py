@@ -128,6 +128,7 @@ def test_nothing_to_read_is_an_error(tmp_path, name, message, monkeypatch):
         keys_of(tmp_path / name)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "path", ["../a.tar", "/a.tar", "pipe:touch ran", "s3://bucket/a.tar", "a::b"]
 )
@@ -214,6 +215,7 @@ def scored(folder):
     return folder
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("where", "expected"),
     [
@@ -232,6 +234,7 @@ def test_where(scored, where, expected):
     assert sorted(valid_keys(wl.Loader(data, max_tokens=50))) == [KEYS[n] for n in expected]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("where", "message"),
     [

@@ -109,6 +109,7 @@ def test_a_key_in_exclude_that_several_samples_have_is_refused(tmp_path):
         edits(wl.Shards(tmp_path, exclude=["0"]))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("field", "message"),
     [

@@ -52,6 +52,7 @@ def test_flags_may_be_0_and_1(folder):
     assert rows(folder, ("banned", "!=", 1)) == rows(folder, ("banned", "==", 0)) == [1, 2]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("column", ["day", "time", "zoned", "text"])
 def test_dates_compare_as_dates(folder, column):
     assert rows(folder, (column, "<=", date(2024, 2, 1))) == [0, 1]

@@ -35,6 +35,7 @@ def count(folder, *where):
     return len(valid_keys(loader.plan()))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("column", "op", "given", "meant"),
     [

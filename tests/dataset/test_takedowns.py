@@ -114,6 +114,7 @@ def test_an_outage_is_not_taken_for_no_later_version(folder, server, clock):
         assert np.flatnonzero(running.taken_down(storage, np.arange(6))).tolist() == [3]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("purge", [False, True])
 @pytest.mark.parametrize("form", ["copy", "gzip"])
 def test_a_copy_of_a_tar_brings_nothing_back_and_doubles_nothing(folder, purge, form):

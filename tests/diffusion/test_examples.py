@@ -11,10 +11,15 @@ import pytest
 import torch
 
 import wdsloader as wl
-from tests.integrations import launch
-from tests.integrations.launch import EXAMPLES, run_ranks
+from tests.integrations.launch import EXAMPLES, FOR_RANKS, run_ranks
 
 pytestmark = pytest.mark.slow
+PRELOAD = [
+    *FOR_RANKS,
+    "diffusers.pipelines.flux.pipeline_flux_kontext",
+    "diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus",
+    "diffusers.pipelines.wan.pipeline_wan",
+]
 SAMPLES = 7  # so that one of two ranks gets a filler
 
 
@@ -27,9 +32,6 @@ def diffusers():
 def importable(monkeypatch):
     """Also in the ranks, which get this process's path."""
     monkeypatch.syspath_prepend(EXAMPLES / "diffusion")
-    pipelines = "flux.pipeline_flux_kontext wan.pipeline_wan qwenimage.pipeline_qwenimage_edit_plus"
-    slow = [f"diffusers.pipelines.{name}" for name in pipelines.split()]
-    monkeypatch.setattr(launch, "_PRELOAD", launch._PRELOAD + slow)
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,7 @@ def with_arrays(*arrays):
     return members
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.uint8])
 @pytest.mark.parametrize("types", [("i4", "i8"), ("u2", "i1"), ("i8", "f4"), ("u4", "?")])
 def test_whole_numbers_keep_their_values_beside_other_types(tmp_path, dtype, types):
@@ -70,6 +71,7 @@ def test_a_cast_that_would_change_values_is_reported(tmp_path, caplog, value, fi
     assert f"sample 1: ids does not fit {field or loaders}" in caplog.text
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("value", ["nan", "-nan", "inf", "-inf"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_a_latent_that_is_not_finite_is_reported(tmp_path, caplog, value, dtype):
@@ -174,6 +176,7 @@ def test_an_array_mask_that_does_not_fit_is_reported(tmp_path, caplog, shape):
     assert "sample 0: region does not fit its" in caplog.text
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("moving", [{"flip": 0.5}, {"resize": wl.Cover(32, 32)}])
 @pytest.mark.parametrize("shape", [(32, 48), (32, 48, 2), (2, 32, 48)])
 def test_an_array_that_would_not_move_with_its_picture_is_refused(tmp_path, moving, shape):

@@ -57,6 +57,7 @@ def start_of(sound, rate):
     return (np.correlate(whole, sound[: rate // 5].numpy()).argmax() - rate // 10) / rate
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "form",
     ["wav", ("mp4", "aac"), ("matroska", "libopus"), ("matroska", "flac", 3), ("mpegts", "aac", 1)],

@@ -69,6 +69,7 @@ def test_a_crop_or_an_outpainting_at_one_scale_gives_the_common_pixels(tmp_path,
     assert np.array_equal(found["target"], pictures["mid"])
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP"])
 @pytest.mark.parametrize(
     "resize",

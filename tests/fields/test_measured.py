@@ -86,6 +86,7 @@ def shifts(data, fields=FIELDS, **options):
     return found
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "resize",
     [
@@ -105,6 +106,7 @@ def test_without_it_the_drift_is_there(stills):
     assert found["aligned"] == 0 and 0.45 < found["nudged"] < 0.65 and found["shifted"] > 2
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "encode",
     [

@@ -62,6 +62,7 @@ def test_each_entry_is_what_the_sample_gives_alone(tar):  # noqa: F811
     assert batch["cu_seqlens"].tolist() == [0, *batch["tokens"].cumsum(0).tolist()]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("way", ["workers", "staged", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_workers_and_devices_give_the_same_lists(tar, monkeypatch, way):  # noqa: F811
     options = {"fields": FIELDS, "max_tokens": 700, "dtype": torch.bfloat16}

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torchvision.transforms import v2
 
 import wdsloader as wl
 from tests.loader.test_fields import TRIPLE, one_batch
@@ -28,8 +27,9 @@ def conversations(counts=(2, 0, 11)):
     return members
 
 
-@pytest.mark.parametrize("transform", [None, v2.RandomVerticalFlip()])
-def test_a_list_of_pictures_is_in_order_with_the_sources_geometry(tmp_path, transform):
+@pytest.mark.parametrize("is_transformed", [False, True])
+def test_a_list_of_pictures_is_in_order_with_the_sources_geometry(tmp_path, is_transformed, v2):
+    transform = v2.RandomVerticalFlip() if is_transformed else None
     options = {"resize": wl.Cover(16, 16, crop="random"), "flip": 0.5, "transform": transform}
     batch = one_batch(tmp_path, conversations(), 3, fields=STEPS, dtype=torch.uint8, **options)
     assert batch["steps"].shape == (3, 11, 3, 1, 16, 16)
@@ -51,6 +51,7 @@ def test_a_list_needs_no_source_and_may_be_packed(tmp_path):
     assert [len(sample["steps"]) for sample in wl.read(tar, fields=fields)] == [2, 3]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("options", [{}, {"bucket": False}, {"pad_to": (1, 64, 64)}])
 def test_every_picture_of_a_list_counts_towards_the_budget(tmp_path, options):
     members = conversations((1, 4, 0, 2, 4, 1, 1, 3)) | {"2.src.png": image_bytes(noise(64, 64))}
@@ -94,6 +95,7 @@ def lossless(pixels, format):
 RGBA = {"target": wl.Field("tgt", channels=4)}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF", "clip"])
 def test_rgba_comes_as_stored_and_is_resized_without_fringes(tmp_path, format):
     if format == "clip":

@@ -27,6 +27,7 @@ def test_the_stored_pair_keeps_all_its_frames():
     assert (batch["source"] - batch["target"]).abs().mean((0, 1, 3, 4)).max() < 0.02
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "rates",
     [(Fraction(30000, 1001), 29), (29, Fraction(30000, 1001)), (Fraction(24000, 1001), 23),
@@ -77,6 +78,7 @@ def test_clips_that_keep_time_and_end_near_each_other_need_none(tmp_path, source
     assert batch["mask"].all()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("target", [(20, 10), (13, 7), (30, 50)])
 @pytest.mark.parametrize("frames", [None, wl.Frames(5, pick="uniform"), wl.Frames(81, 1, fps=10)])
 def test_frame_by_frame_the_source_is_the_clock(tmp_path, target, frames):
@@ -93,6 +95,7 @@ def test_by_time_the_slower_clip_sets_the_pace(tmp_path):
     assert numbers(batch["target"][0]) == list(range(10))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("sync", ["frame", "time"])
 @pytest.mark.parametrize(("timing", "like"), [((20, 20), "source"), ((20, 10), "target")])
 def test_a_moving_mask_goes_with_the_clip_whose_timing_it_has(tmp_path, sync, timing, like):

@@ -40,6 +40,7 @@ class OneByOne(wl.ResizePolicy):
         return self.policy.geometry(height, width)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("policy", POLICIES, ids=repr)
 def test_arrays_of_sizes_give_what_the_policy_gives(policy):
     random = np.random.default_rng(0)

@@ -44,6 +44,7 @@ def test_uniform_frames_still_cover_a_clip_with_few_key_frames():
     assert max(np.diff(snapped(33, "uniform", clip(250)))) < 70
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("pick", ["first", "random_start", "uniform", "random"])
 def test_the_count_and_the_order_hold_for_any_key_frames(pick):
     random = np.random.default_rng(0)

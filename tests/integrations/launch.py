@@ -1,6 +1,7 @@
 """Runs the scripts in examples/ on gloo ranks, over loopback."""
 
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
@@ -23,17 +24,8 @@ from tests.paths import ROOT
 EXAMPLES = ROOT / "examples"
 _PATIENCE = 400  # seconds; only a hang takes this long
 _LINE = re.compile(r"^rank (\d+) step (\d+) loss \S+ samples (.*)$", re.MULTILINE)
-# Imported once by the fork server, and not by each rank.
-_PRELOAD = [
-    __name__,
-    "accelerate",
-    "lightning",
-    "torch._dynamo",
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "torchdata.stateful_dataloader",
-    "wdsloader.loader",
-]
+# A module that calls `run_ranks` has these in its own `PRELOAD`: see tests/conftest.py.
+FOR_RANKS = [__name__, "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
 
 
 def steps(output):
@@ -93,7 +85,6 @@ def run_ranks(script, *args, ranks=2, kill_at=None, launcher="torchrun"):
     The last rank gets SIGKILL as its optimiser is about to take step number `kill_at`.
     """
     context, environment = multiprocessing.get_context("forkserver"), _environment()
-    context.set_forkserver_preload(_PRELOAD)
     with tempfile.NamedTemporaryFile() as log:
         processes = []
         for rank in range(ranks):
@@ -141,6 +132,7 @@ def _kill_tree(pid):
 
 
 def _rank(argv, variables, log, kill_at):
+    gc.freeze()  # A collection would copy every page of the imported modules.
     os.environ.clear()
     os.environ.update(variables)
     torch.set_num_threads(1)

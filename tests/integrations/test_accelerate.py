@@ -12,9 +12,10 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import wdsloader as wl
-from tests.integrations.launch import after, keys_of, run_ranks, steps
+from tests.integrations.launch import FOR_RANKS, after, keys_of, run_ranks, steps
 
 pytestmark = pytest.mark.slow
+PRELOAD = [*FOR_RANKS, "accelerate"]
 
 
 def test_the_example_resumes_mid_epoch_to_the_same_rates_and_weights(data, tmp_path):

@@ -14,7 +14,17 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader
 
 import wdsloader as wl
-from tests.integrations.launch import EXAMPLES, after, keys_of, run_command, run_ranks, steps
+from tests.integrations.launch import (
+    EXAMPLES,
+    FOR_RANKS,
+    after,
+    keys_of,
+    run_command,
+    run_ranks,
+    steps,
+)
+
+PRELOAD = FOR_RANKS
 
 
 def final_state(checkpoints):

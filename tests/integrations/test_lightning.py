@@ -13,10 +13,11 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import wdsloader as wl
-from tests.integrations.launch import after, keys_of, run_command, run_ranks, steps
-from tests.samples import image_bytes, noise, valid_keys, write_tar
+from tests.integrations.launch import FOR_RANKS, after, keys_of, run_command, run_ranks, steps
+from tests.samples import image_bytes, noise, valid_keys, write_set, write_tar
 
 pytestmark = pytest.mark.slow
+PRELOAD = [*FOR_RANKS, "lightning"]
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 MODES = {
@@ -78,9 +79,16 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    """27 samples and their keys. They are loaded hundreds of times, so none is a clip."""
+    folder = tmp_path_factory.mktemp("images")
+    return folder, write_set(folder, (17, 0, 1, 9))
+
+
 def make(folder, **options):
     options = {"batch_size": 6} | options  # five batches an epoch
-    return wl.Loader(folder, resize=wl.Area(32, 32), frames=wl.Frames(1), **options)
+    return wl.Loader(folder, resize=wl.Area(32, 32), fields={"target": "src"}, **options)
 
 
 def planned(loader, count):
@@ -101,13 +109,13 @@ def keep_all(folder, **when):
 
 
 @pytest.mark.parametrize(("mode", "from_hook"), [*zip(MODES, [False, True, False], strict=True)])
-def test_resuming_from_a_checkpoint_of_any_step(data, tmp_path, mode, from_hook):
+def test_resuming_from_a_checkpoint_of_any_step(images, tmp_path, mode, from_hook):
     def run(**options):
-        model = Recorder(lambda: make(data[0], **MODES[mode]))
+        model = Recorder(lambda: make(images[0], **MODES[mode]))
         fit(model, None if from_hook else model.make_loader(), max_steps=12, **options)
         return model.seen
 
-    expected = planned(make(data[0], **MODES[mode]), 12)
+    expected = planned(make(images[0], **MODES[mode]), 12)
     assert run(saver=keep_all(tmp_path, every_n_train_steps=1)) == expected
     for step in range(1, 12):
         assert run(resume=tmp_path / f"step={step}.ckpt") == expected[step:], step
@@ -116,15 +124,15 @@ def test_resuming_from_a_checkpoint_of_any_step(data, tmp_path, mode, from_hook)
 @pytest.mark.parametrize("mode", ["finite", "resampled"])
 @pytest.mark.parametrize("reload", [0, 1])
 @pytest.mark.parametrize("when", ["epoch end", "validation end"])
-def test_resuming_from_the_end_of_an_epoch(data, tmp_path, mode, reload, when):
+def test_resuming_from_the_end_of_an_epoch(images, tmp_path, mode, reload, when):
     def run(**options):
-        model = Recorder(lambda: make(data[0], **MODES[mode]))
-        validation = make(data[0], batch_size=14) if when == "validation end" else None
+        model = Recorder(lambda: make(images[0], **MODES[mode]))
+        validation = make(images[0], batch_size=14) if when == "validation end" else None
         options |= {"max_epochs": 3, "reload_dataloaders_every_n_epochs": reload}
         fit(model, None, validation, **options)
         return model.seen
 
-    expected = planned(make(data[0], **MODES[mode]), 15)
+    expected = planned(make(images[0], **MODES[mode]), 15)
     assert run(saver=keep_all(tmp_path, save_on_train_epoch_end=when == "epoch end")) == expected
     for step in (5, 10):
         assert run(resume=tmp_path / f"step={step}.ckpt") == expected[step:], step
@@ -132,24 +140,26 @@ def test_resuming_from_the_end_of_an_epoch(data, tmp_path, mode, reload, when):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("by_hand", [False, True])
-def test_stopping_by_max_steps_again_and_again_loses_nothing(data, tmp_path, mode, by_hand):
+def test_stopping_by_max_steps_again_and_again_loses_nothing(images, tmp_path, mode, by_hand):
     seen, last = [], None
     for stop in (2, 3, 5, 8, 17):
         model, saver = Recorder(), None if by_hand else keep_all(tmp_path)
-        trainer = fit(model, make(data[0], **MODES[mode]), resume=last, saver=saver, max_steps=stop)
+        trainer = fit(
+            model, make(images[0], **MODES[mode]), resume=last, saver=saver, max_steps=stop
+        )
         last = tmp_path / f"step={stop}.ckpt"
         if by_hand:
             trainer.save_checkpoint(last)
         seen += model.seen
-    assert seen == planned(make(data[0], **MODES[mode]), 17)
+    assert seen == planned(make(images[0], **MODES[mode]), 17)
 
 
 @pytest.mark.parametrize("world_size", [1, 3])
 def test_an_epoch_resumed_on_other_ranks_is_finished_as_one_of_lightnings(
-    data, tmp_path, world_size
+    images, tmp_path, world_size
 ):
     def loader(world_size):
-        return make(data[0], batch_size=1, rank=0, world_size=world_size)
+        return make(images[0], batch_size=1, rank=0, world_size=world_size)
 
     fit(Recorder(), loader(2), saver=keep_all(tmp_path, every_n_train_steps=5), max_steps=5)
     model, direct = Recorder(), loader(world_size)
@@ -159,10 +169,10 @@ def test_an_epoch_resumed_on_other_ranks_is_finished_as_one_of_lightnings(
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_epochs_cut_by_limit_train_batches_resume_exactly(data, tmp_path, mode):
+def test_epochs_cut_by_limit_train_batches_resume_exactly(images, tmp_path, mode):
     def run(**options):
         model = Recorder()
-        fit(model, make(data[0], **MODES[mode]), limit_train_batches=3, max_epochs=3, **options)
+        fit(model, make(images[0], **MODES[mode]), limit_train_batches=3, max_epochs=3, **options)
         return model.seen
 
     whole = run(saver=keep_all(tmp_path, every_n_train_steps=1))
@@ -171,9 +181,9 @@ def test_epochs_cut_by_limit_train_batches_resume_exactly(data, tmp_path, mode):
         assert run(resume=tmp_path / f"step={step}.ckpt") == whole[step:], step
 
 
-def test_a_new_mix_is_refused_unless_the_loader_accepts_it(data, tmp_path):
-    fit(Recorder(), make(data[0]), saver=keep_all(tmp_path, every_n_train_steps=2), max_steps=2)
-    model, loader = Recorder(), make(data[0], batch_size=3)
+def test_a_new_mix_is_refused_unless_the_loader_accepts_it(images, tmp_path):
+    fit(Recorder(), make(images[0]), saver=keep_all(tmp_path, every_n_train_steps=2), max_steps=2)
+    model, loader = Recorder(), make(images[0], batch_size=3)
     with pytest.raises(ValueError, match="batch_size was 6"):
         fit(model, loader, resume=tmp_path / "step=2.ckpt", max_steps=4)
     loader.load_state_dict = functools.partial(loader.load_state_dict, new_mix=True)
@@ -181,12 +191,12 @@ def test_a_new_mix_is_refused_unless_the_loader_accepts_it(data, tmp_path):
     assert [len(keys) for keys in model.seen] == [3, 3]
 
 
-def test_every_validation_is_whole_despite_the_sanity_check(data):
+def test_every_validation_is_whole_despite_the_sanity_check(images):
     model = Recorder()
-    fit(model, make(data[0]), make(data[0], shuffle=False), max_epochs=2, val_check_interval=2)
+    fit(model, make(images[0]), make(images[0], shuffle=False), max_epochs=2, val_check_interval=2)
     sanity, *validations = model.validations
     assert len(sanity) == 12
-    assert [sorted(keys) for keys in validations] == [data[1]] * 4
+    assert [sorted(keys) for keys in validations] == [images[1]] * 4
 
 
 def wrap(loader, workers):
@@ -224,28 +234,31 @@ def test_epochs_of_differing_length_are_whole(uneven, tmp_path, workers, reload)
     ("mode", "kind"),
     [*((mode, DataLoader) for mode in MODES), ("finite", StatefulDataLoader)],
 )
-def test_a_dataloader_with_workers_resumes_like_the_loader_itself(data, tmp_path, mode, kind):
+def test_a_dataloader_with_workers_resumes_like_the_loader_itself(images, tmp_path, mode, kind):
     def run(**options):
         model = Recorder()
-        wrapped = kind(make(data[0], **MODES[mode]), batch_size=None, num_workers=2)
+        wrapped = kind(make(images[0], **MODES[mode]), batch_size=None, num_workers=2)
         fit(model, wrapped, max_steps=12, **options)
         return model.seen
 
-    expected = planned(make(data[0], **MODES[mode]), 12)
+    expected = planned(make(images[0], **MODES[mode]), 12)
     assert run(saver=keep_all(tmp_path, every_n_train_steps=1)) == expected
     for step in (5, 7):
         assert run(resume=tmp_path / f"step={step}.ckpt") == expected[step:], step
 
 
-def test_a_loader_that_counts_steps_must_accumulate_as_lightning_does(data):
+def test_a_loader_that_counts_steps_must_accumulate_as_lightning_does(images):
     options = {"max_steps": 1, "accumulate_grad_batches": 2}
-    fit(Recorder(), make(data[0], accumulate=2), **options)
+    fit(Recorder(), make(images[0], accumulate=2), **options)
     with pytest.raises(ValueError, match="pass accumulate=2 to the loader"):
-        fit(Recorder(), make(data[0], stages=[wl.Stage(4, batch_size=1)]), **options)
+        fit(Recorder(), make(images[0], stages=[wl.Stage(4, batch_size=1)]), **options)
 
 
-def test_the_deepspeed_strategy_finds_a_batch_size(data):
-    for loader, expected in [(make(data[0]), 6), (make(data[0], batch_size=None, max_tokens=8), 1)]:
+def test_the_deepspeed_strategy_finds_a_batch_size(images):
+    for loader, expected in [
+        (make(images[0]), 6),
+        (make(images[0], batch_size=None, max_tokens=8), 1),
+    ]:
         source = SimpleNamespace(is_defined=lambda: True, dataloader=lambda loader=loader: loader)
         trainer = SimpleNamespace(fit_loop=SimpleNamespace(_data_source=source))
         strategy = SimpleNamespace(lightning_module=SimpleNamespace(trainer=trainer))
@@ -253,9 +266,9 @@ def test_the_deepspeed_strategy_finds_a_batch_size(data):
 
 
 @pytest.mark.parametrize("workers", [None, 1])
-def test_a_checkpoint_of_an_epochs_end_is_resumed_from_its_state(data, tmp_path, workers):
+def test_a_checkpoint_of_an_epochs_end_is_resumed_from_its_state(images, tmp_path, workers):
     def loader(world_size):
-        return make(data[0], batch_size=1, rank=0, world_size=world_size, **MODES["resampled"])
+        return make(images[0], batch_size=1, rank=0, world_size=world_size, **MODES["resampled"])
 
     fit(Recorder(), wrap(loader(2), workers), saver=keep_all(tmp_path), max_epochs=1)
     model, direct = Recorder(), loader(1)
@@ -265,10 +278,10 @@ def test_a_checkpoint_of_an_epochs_end_is_resumed_from_its_state(data, tmp_path,
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_so_is_one_of_an_epoch_that_was_cut_short(data, tmp_path, mode):
+def test_so_is_one_of_an_epoch_that_was_cut_short(images, tmp_path, mode):
     def run(**options):
         model = Recorder()
-        fit(model, make(data[0], **MODES[mode]), **options)
+        fit(model, make(images[0], **MODES[mode]), **options)
         return model.seen
 
     whole = run(saver=keep_all(tmp_path / "a"), limit_train_batches=3, max_epochs=3)
@@ -276,7 +289,7 @@ def test_so_is_one_of_an_epoch_that_was_cut_short(data, tmp_path, mode):
     if mode != "endless":
         seen = run(saver=keep_all(tmp_path / "b"), max_steps=3)
         seen += run(resume=tmp_path / "b/step=3.ckpt", max_epochs=3)
-        assert seen == planned(make(data[0], **MODES[mode]), len(seen))
+        assert seen == planned(make(images[0], **MODES[mode]), len(seen))
         assert len(seen) >= 10
 
 
@@ -292,37 +305,37 @@ def test_every_kind_of_loop_is_whole_after_training(uneven):
     assert [len(keys) for keys in model.validations] == [12] * 6
 
 
-def test_a_loader_beside_a_longer_one_never_repeats_an_epoch(data):
+def test_a_loader_beside_a_longer_one_never_repeats_an_epoch(images):
     model = Recorder()
     model.on_before_batch_transfer = lambda batch, _: batch["short"]
-    fit(model, {"short": make(data[0], batch_size=14), "long": make(data[0])}, max_epochs=3)
+    fit(model, {"short": make(images[0], batch_size=14), "long": make(images[0])}, max_epochs=3)
     assert len({tuple(keys) for keys in model.seen}) == len(model.seen) == 15
 
 
-def test_one_loader_for_training_and_validation_is_refused(data):
-    loader = make(data[0])
+def test_one_loader_for_training_and_validation_is_refused(images):
+    loader = make(images[0])
     with pytest.raises(ValueError, match=r"make a second wl\.Loader"):
         fit(Recorder(), loader, loader, max_epochs=1, num_sanity_val_steps=0)
 
 
-def test_a_trainer_of_one_device_gets_all_the_data_in_a_job_of_several(data, monkeypatch):
+def test_a_trainer_of_one_device_gets_all_the_data_in_a_job_of_several(images, monkeypatch):
     """As when rank 0 tests the model by itself after training."""
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    model, loader = Recorder(), make(data[0])
+    model, loader = Recorder(), make(images[0])
     assert len(loader) == 3
     lightning.Trainer(accelerator="cpu", devices=1, **QUIET).validate(model, loader, verbose=False)
-    assert sorted(model.validations[0]) == data[1]
+    assert sorted(model.validations[0]) == images[1]
 
 
 @pytest.mark.parametrize("mode", ["finite", "endless"])
-def test_resuming_from_a_validation_within_an_epoch(data, tmp_path, mode):
+def test_resuming_from_a_validation_within_an_epoch(images, tmp_path, mode):
     def run(**options):
-        model, validation = Recorder(), make(data[0], batch_size=14)
+        model, validation = Recorder(), make(images[0], batch_size=14)
         options |= {"max_steps": 8, "val_check_interval": 2, "num_sanity_val_steps": 0}
-        fit(model, make(data[0], **MODES[mode]), validation, **options)
+        fit(model, make(images[0], **MODES[mode]), validation, **options)
         return model.seen
 
-    expected = planned(make(data[0], **MODES[mode]), 8)
+    expected = planned(make(images[0], **MODES[mode]), 8)
     assert run(saver=keep_all(tmp_path)) == expected
     assert run(resume=tmp_path / "step=2.ckpt") == expected[2:]

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import wdsloader as wl
-from tests.integrations.launch import keys_of, run_ranks, steps
+from tests.integrations.launch import FOR_RANKS, keys_of, run_ranks, steps
 from tests.paths import ROOT
 from tests.samples import MIXED_SHAPES, triple, write_set, write_tar
 
 pytestmark = pytest.mark.slow
+PRELOAD = FOR_RANKS
 
 
 def test_the_gradient_equals_that_of_the_same_samples_one_by_one(tmp_path):

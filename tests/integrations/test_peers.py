@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import wdsloader as wl
 from tests.dataset.changing import ChangingSet
-from tests.samples import valid_keys
+from tests.samples import drain, valid_keys
 from wdsloader.integrations import board
 
 
@@ -38,6 +38,7 @@ def make(data, **options):
     return wl.Loader(data, **{"batch_size": 2, "resize": wl.Cover(8, 8), "threads": 1} | options)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("option", ["seed", "batch_size", "accumulate"])
 def test_both_ranks_learn_of_another_option(job, data, option):
     loaders, errors = [], []
@@ -61,7 +62,7 @@ def test_ranks_that_were_each_given_their_own_shards_are_refused(job, data, work
     loaders = [make(shards[rank::2]) for rank in job.ranks()]
     for rank in job.ranks():
         with pytest.raises(RuntimeError, match="the loader divides the data itself"):
-            next(iter(DataLoader(loaders[rank], batch_size=None, num_workers=workers)))
+            drain(DataLoader(loaders[rank], batch_size=None, num_workers=workers))
 
 
 def test_a_state_that_only_one_rank_loads_is_found_out(job, data):

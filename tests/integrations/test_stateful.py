@@ -8,10 +8,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import wdsloader as wl
 from tests.dataset.changing import ChangingSet
-from tests.integrations.launch import after, keys_of, run_ranks, steps
+from tests.integrations.launch import FOR_RANKS, after, keys_of, run_ranks, steps
 from tests.samples import assert_same_batches
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
+PRELOAD = [*FOR_RANKS, "torchdata.stateful_dataloader"]
 EPOCHS = 2
 WORKERS = [(0, False), (2, False), (2, True)]
 RESAMPLED = {"resampled": True, "batches_per_epoch": 3}

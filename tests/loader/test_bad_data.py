@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 import wdsloader as wl
 from tests.samples import (
     assert_same_batches,
+    drain,
     triple,
     valid_keys,
     write_set,
@@ -65,7 +66,7 @@ def test_fillers_keep_the_planned_shape_and_are_the_same_under_workers(tmp_path)
 def test_raising_names_shard_key_and_field(tmp_path, workers):
     loader = wl.Loader(with_broken(tmp_path, 4, {2}), batch_size=2, on_error="raise")
     with pytest.raises(wl.DataError, match=r"bad\.tar: sample k2: source is truncated"):
-        list(DataLoader(loader, batch_size=None, num_workers=workers))
+        drain(DataLoader(loader, batch_size=None, num_workers=workers))
 
 
 def test_an_endless_stream_of_nothing_but_bad_samples_ends(tmp_path):
@@ -90,6 +91,7 @@ def test_samples_that_the_index_rules_out_are_not_planned(tmp_path, caplog):
             wl.Loader(tar, batch_size=1, **strict)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("damage", ["remove", "cut", "replace"])
 def test_a_shard_that_changes_during_a_run_raises(tmp_path, damage):
     write_set(tmp_path / "data", (40,))

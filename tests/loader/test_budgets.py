@@ -104,6 +104,7 @@ def write_arrays(path, **arrays):
 LATENT = np.ones((4, 4, 4), np.float32)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("stored", "null", "length"),
     [

@@ -59,6 +59,7 @@ def check(monkeypatch, loaders):
     return errors[len(loaders) :]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("other", "message"),
     [

@@ -22,6 +22,7 @@ def frame_numbers(batch, name, fps=10):
     return [round(time * fps) for time in clock_times(batch[name][0])]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("frames", "expected", "fps"),
     [
@@ -53,6 +54,7 @@ def test_random_picks_are_shared_and_vary_with_the_seed(tmp_path, pick):
     assert len(seen) > 4
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("source", "target", "count"),
     [

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save as save_tensors
-from torchvision.transforms import v2
 
 import wdsloader as wl
 from tests.samples import (
@@ -141,9 +140,10 @@ def test_nothing_is_unpickled(tmp_path, name):
         list(wl.read(tar, fields={"target": "tgt"}, on_error="raise"))
 
 
-@pytest.mark.parametrize("chain", [v2.Compose, lambda parts: torch.nn.Sequential(*parts)])
-def test_torchvision_transforms_move_aligned_fields_alike_and_repeat(tmp_path, chain):
-    transform = chain([v2.RandomVerticalFlip(), v2.RandomAffine(0, translate=(0.2, 0.2))])
+@pytest.mark.parametrize("is_composed", [True, False])
+def test_torchvision_transforms_move_aligned_fields_alike_and_repeat(tmp_path, is_composed, v2):
+    parts = [v2.RandomVerticalFlip(), v2.RandomAffine(0, translate=(0.2, 0.2))]
+    transform = v2.Compose(parts) if is_composed else torch.nn.Sequential(*parts)
     options = {"fields": TRIPLE | {"region": "mask"}, "transform": transform}
     batch = one_batch(tmp_path, with_regions(8), 8, threads=1, **options)
     assert torch.equal(batch["source"], batch["target"])
@@ -170,7 +170,6 @@ def test_a_function_may_change_pixels_and_text_and_add_keys(tmp_path):
 @pytest.mark.parametrize(
     ("transform", "message"),
     [
-        (v2.Resize(8), "sizes are set by"),
         (lambda sample: sample | {"source": sample["source"] * 2.0}, r"floats in \[0, 1\]"),
         (lambda sample: sample | {"source": sample["source"].numpy()}, "a tensor .* not ndarray"),
         (lambda sample: None, "must return the sample"),
@@ -179,6 +178,11 @@ def test_a_function_may_change_pixels_and_text_and_add_keys(tmp_path):
 def test_a_wrong_transform_is_explained_with_its_sample(tmp_path, transform, message):
     with pytest.raises((ValueError, TypeError), match=rf"(?s){message}.*a\.tar: sample 0"):
         one_batch(tmp_path, triple("0"), 1, transform=transform)
+
+
+def test_a_transform_that_resizes_is_explained_with_its_sample(tmp_path, v2):
+    with pytest.raises(ValueError, match=r"(?s)sizes are set by.*a\.tar: sample 0"):
+        one_batch(tmp_path, triple("0"), 1, transform=v2.Resize(8))
 
 
 def test_what_a_function_leaves_out_stays(tmp_path):

@@ -67,6 +67,7 @@ def test_edit_pair(tmp_path, case):
     assert_within(batch["target"][0, :, 0], target, 16, 0.5)
 
 
+@pytest.mark.mostly_slow
 @cases("cover_crop")
 def test_cover(tmp_path, case):
     batch = load(tmp_path, case["input"], resize=wl.Cover(*case["target"]))
@@ -87,6 +88,7 @@ def test_area_image(tmp_path, case):
     assert_within(batch["source"][:, :, 0] * 127.5, expected * 127.5, 1.5, 0.4)
 
 
+@pytest.mark.mostly_slow
 @cases("area_video")
 def test_area_video(tmp_path, case):
     frames = wl.Frames(case["requested_frames"])
@@ -120,6 +122,7 @@ def test_square_pad(tmp_path, case):
     assert batch["mask"].all()
 
 
+@pytest.mark.mostly_slow
 @cases("patches")
 def test_patches(tmp_path, case):
     source, key, kind = case["input"], "pixel_values", "image"

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from torchvision.transforms import v2
 
 import wdsloader as wl
 from tests.samples import npy_bytes, write_tar
@@ -23,6 +22,7 @@ def cached(tmp_path_factory):
     return write_tar(tmp_path_factory.mktemp("cached") / "a.tar", named)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("fields", "options", "advice"),
     [
@@ -34,7 +34,6 @@ def cached(tmp_path_factory):
         (LATENTS, {"dropout": [wl.Dropout(0.2, "prompt")]}, r"wl.Dropout\(0.2, \['prompt', 'emb'"),
         (CAPTIONED, {"dropout": [wl.Dropout(0.2, "caption")]}, r"\(0.2, \['caption', 'emb'"),
         (LATENTS, {"dropout": [wl.Dropout(0.1, "target")]}, "blanks `target`"),
-        (LATENTS, {"transform": v2.RandomHorizontalFlip()}, "transform would do nothing"),
         (LATENTS, {"normalize": (0, 255)}, "divide by 255"),
         (LATENTS, {"normalize": (0.5, 0.2)}, "normalize would do nothing"),
         (LATENTS, {"dtype": torch.uint8}, "dtype would do nothing"),
@@ -46,6 +45,12 @@ def test_a_refusal_gives_the_line_to_write(cached, fields, options, advice):
         wl.Loader(cached, fields=fields, batch_size=2, **options)
 
 
+def test_a_transform_of_pictures_is_refused_for_latents(cached, v2):
+    with pytest.raises(ValueError, match="transform would do nothing"):
+        wl.Loader(cached, fields=LATENTS, batch_size=2, transform=v2.RandomHorizontalFlip())
+
+
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -85,6 +90,7 @@ def test_a_misspelt_option_is_named(cached):
         wl.Loader(cached, batchsize=2)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("stage", "own", "cause"),
     [

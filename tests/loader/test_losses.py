@@ -6,7 +6,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import wdsloader as wl
-from tests.samples import image_bytes, noise, valid_keys, write_tar
+from tests.samples import drain, image_bytes, noise, valid_keys, write_tar
 
 GOOD = image_bytes(noise(32, 32), "JPEG")
 BROKEN = GOOD[:-300]  # Its header is sound, so only decoding finds it out.
@@ -26,6 +26,7 @@ def make(data, **options):
     return wl.Loader(data, fields=FIELDS, **{"batch_size": 10, "threads": 1} | options)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("lacking", "max_errors", "is_refused"),
     [
@@ -75,7 +76,7 @@ def test_a_small_data_set_of_a_mix_cant_vanish_over_many_epochs(tmp_path, worker
     wrapped = DataLoader(loader, batch_size=None, num_workers=workers)
     assert len(list(wrapped)) == 12
     with pytest.raises(wl.DataError, match="101 skipped rows of the 101 from 'small'"):
-        list(wrapped)
+        drain(wrapped)
 
 
 @pytest.mark.slow

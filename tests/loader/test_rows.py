@@ -50,6 +50,7 @@ def test_rows_have_no_padding_and_no_fillers(data, options):
         assert not {"mask", "emb_mask", "valid", "state"} & row.keys()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "pixels", [{}, {"dtype": "uint8"}, {"dtype": "float16", "normalize": ((0.4, 0.5, 0.6), 0.2)}]
 )

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import wdsloader as wl
-from tests.samples import assert_same_batches, valid_keys
+from tests.samples import assert_same_batches, drain, valid_keys
 
 pytestmark = pytest.mark.slow
 
@@ -83,14 +83,14 @@ def test_an_endless_stream_with_stages_refuses_a_second_pass_of_workers(images):
     wrapped = DataLoader(loader, batch_size=None, num_workers=1)
     state = {"state": next(iter(wrapped))["state"]}
     with pytest.raises(RuntimeError, match="stages would begin late"):
-        next(iter(wrapped))
+        drain(wrapped)
     loader.load_state_dict(state)
     assert [len(next(batches)["key"]) for batches in [iter(wrapped)] * 5] == [3, 3, 3, 3, 2]
 
 
 def test_workers_refuse_a_device(images):
     with pytest.raises(ValueError, match="device"):
-        list(DataLoader(make(images[0], device="cpu"), batch_size=None, num_workers=1))
+        drain(DataLoader(make(images[0], device="cpu"), batch_size=None, num_workers=1))
 
 
 def shared_file(tensor):

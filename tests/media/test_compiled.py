@@ -102,6 +102,7 @@ def outcome(data, size, seed, **options):
     return [output.pixels.tobytes() for output in outputs]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("format", FALLBACKS)
 def test_windows_are_those_of_pillows_whole_picture(format, no_fallback):
     needs(format)
@@ -115,6 +116,7 @@ def test_windows_are_those_of_pillows_whole_picture(format, no_fallback):
         assert found == [output.pixels.tobytes() for output in expected], seed
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 @pytest.mark.parametrize("filters", [[0], [1], [2], [3], [4], range(5)])
 def test_each_png_filter(channels, filters, no_fallback):

@@ -28,6 +28,7 @@ def test_every_half(dtype):
     assert not any(finite.is_finite(bad) for bad in every[~good, None])
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("dtype", ["u2", "f2", "f4", "f8"])
 def test_random_bits_of_any_length_and_alignment(dtype):
     rng, answers = np.random.default_rng(0), set()

@@ -22,6 +22,7 @@ def flat(colour):
     return np.full((32, 32, 3), np.rint(colour), np.uint8)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("primaries", FROM_BT709)
 @pytest.mark.parametrize("count", [2, 200], ids=["short", "with a packet table"])
 def test_a_clip_in_a_wide_gamut_has_the_colours_of_srgb(tmp_path, primaries, count):

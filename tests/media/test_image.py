@@ -69,6 +69,7 @@ def test_each_format(format):
     )
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF"])
 def test_each_orientation(format, orientation):
@@ -182,6 +183,7 @@ def test_hdr_stills_are_reported():
     refuse(avif[:at] + b"\0\x12" + avif[at + 2 :], "is an HDR image: HLG")
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
 @pytest.mark.parametrize("format", FORMATS)
 def test_truncation(format, share):
@@ -271,6 +273,7 @@ def test_bombs_are_refused_from_the_header():
                 path(bytes(bomb))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("size", [(480, 640), (483, 645)])
 def test_reduced_scale_does_not_shift_the_picture(size, orientation):

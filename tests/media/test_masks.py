@@ -89,6 +89,7 @@ def test_recorded_masks(name, mode):
     assert all(region[:, y, x].max() < 0.02 for y, x in truth["outside"])
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", STILLS)
 def test_a_still_marks_its_region_and_transparency_is_never_guessed(tmp_path, name):
     data, mode = STILLS[name]
@@ -100,6 +101,7 @@ def test_a_still_marks_its_region_and_transparency_is_never_guessed(tmp_path, na
             regions(tar)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "colour", [texture(48, 64), painted([250] * 3, 250), painted([200, 9, 9], 9)]
 )
@@ -116,6 +118,7 @@ def test_a_soft_mask_keeps_its_levels(tmp_path):
     np.testing.assert_array_equal(found.pixels[0, 0], levels)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("pixels", "mode", "words"),
     [
@@ -174,6 +177,7 @@ CLIPS = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", CLIPS)
 def test_all_frames_of_a_clip_are_read_alike_even_empty_and_full_ones(tmp_path, name):
     paint, encode = CLIPS[name]
@@ -188,6 +192,7 @@ def test_all_frames_of_a_clip_are_read_alike_even_empty_and_full_ones(tmp_path, 
         np.testing.assert_allclose(region[:, 24 // step, 48 // step], [0, 0, 1, 1], atol=0.03)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("mode", "inside", "outside"),
     [

@@ -67,6 +67,7 @@ TURNED = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", TURNED)
 def test_orientation_outside_exif_is_followed_as_by_pillow(tmp_path, name):
     expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(TURNED[name]))))
@@ -111,6 +112,7 @@ FRAMES = [texture(64, 96)] * 2
 TAGS = {"colorspace": 5, "color_primaries": 1, "color_trc": 1}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("data", "window"),
     [
@@ -248,6 +250,7 @@ def vast_mp4():
     return file.getvalue()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "make", [vast_gif, vast_png, vast_webp, pytest.param(vast_mp4, marks=pytest.mark.slow)]
 )

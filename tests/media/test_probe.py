@@ -90,6 +90,7 @@ def check_mutant(data):
             assert (height, width) == (found.height, found.width) and 1 <= frames <= found.frames
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, on damaged TIFF tags
 @pytest.mark.parametrize("name", SEEDS)
 def test_a_mutated_file_decodes_as_probed_or_is_a_fault(name):

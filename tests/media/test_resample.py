@@ -28,6 +28,7 @@ def noise(*shape, low=0, high=256):
     return np.random.default_rng(0).integers(low, high, shape, np.uint8)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("path", BACKENDS)
 @given(
     size=sizes,
@@ -53,6 +54,7 @@ def test_window_matches_pillow(path, size, resized, filter, flip, trim):
     assert np.abs(out - expected).max() <= (0 if filter == "nearest" else 2)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("path", BACKENDS)
 @given(size=sizes, resized=sizes, filter=filters, reach=st.floats(0, 1))
 def test_past_its_edges_a_picture_goes_on(path, size, resized, filter, reach):

@@ -51,6 +51,7 @@ def refuse(data, cause, paths=(probe, read, draw)):
             path(data)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("format", "codec", "pix_fmt"),
     [
@@ -93,6 +94,7 @@ def test_interlaced():
     check(clip(FRAMES, options={"x264-params": "interlaced=1"}))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("format", ["mp4", "matroska"])
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("turns", range(4))

@@ -86,6 +86,7 @@ def test_damage_is_a_fault_and_leaves_no_thread(codec, threads):
         assert time.monotonic() < deadline
 
 
+@pytest.mark.slow
 def test_damage_does_not_hang_when_ffmpeg_logs_to_python(tmp_path):
     """Old torchvision turns that on. In a process of its own, since no signal ends such a hang."""
     (path := tmp_path / "a.mp4").write_bytes(damaged("libx264"))

@@ -37,6 +37,7 @@ def draws(plan, count, position=None):
             return found[:count]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("limit", LIMITS)
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_without_shuffle_or_buckets_one_rank_reads_in_stored_order(limit, accumulate):

@@ -38,6 +38,7 @@ def flip_a_bit(tar, name):
     tar.write_bytes(data)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("suffix", MEMBERS)
 def test_a_flipped_bit_costs_its_sample(tmp_path, caplog, suffix):
     tar, fields = indexed(tmp_path, suffix)

@@ -53,6 +53,7 @@ def copies(monkeypatch):
     return made
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("way", [{}, {"dtype": "float16"}, PACKED])
 def test_they_are_not_copied_and_kept_batches_stay(tmp_path, copies, way):
     loader = wl.Loader(write_tar(tmp_path / "a.tar", pairs(24)), **OPTIONS | way)
@@ -61,6 +62,7 @@ def test_they_are_not_copied_and_kept_batches_stay(tmp_path, copies, way):
     assert loader.stats()["bytes_read"] < (tmp_path / "a.tar").stat().st_size
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "data"),
     [
@@ -94,6 +96,7 @@ def untidy(count=9):
     return members
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "way",
     [
@@ -147,6 +150,7 @@ def test_nan_in_one_is_reported(tmp_path, caplog):
     assert "sample 0: source holds NaN" in caplog.text
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "way",
     [

@@ -115,6 +115,7 @@ def add_large(sample):
     return sample | {"large": torch.full((2**15,), 7.0), "listed": [torch.ones(2**15)]}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
 def test_kept_batches_of_a_worker_hold_no_descriptors(tmp_path):
     write_set(tmp_path)

@@ -26,6 +26,7 @@ def measure(source, target):
     return measure_pair(stored(source), stored(target, 80))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("transform", "size"),
     [

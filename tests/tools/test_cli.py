@@ -69,6 +69,7 @@ def test_an_error_is_one_safe_line(name, tmp_path, capsys):
     assert "\x1b" not in out + error
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_progress_bars(tmp_path):
     ours, theirs = pty.openpty()
     command = [*COMMAND, "build", write_csv(tmp_path, 2), tmp_path / "out"]

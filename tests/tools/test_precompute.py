@@ -211,6 +211,7 @@ def test_an_encoder_that_fails_on_everything_leaves_nothing_behind(data, out):
     assert precompute(data, out, vae).samples == 21
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("returned", "message"),
     [

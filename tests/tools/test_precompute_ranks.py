@@ -16,6 +16,7 @@ from tests.tools.encoders import by_key, text_encoder, text_of, vae
 from tests.tools.precomputing import TEXT, encoded, rows
 
 pytestmark = pytest.mark.slow
+PRELOAD = [__name__]
 
 
 def test_ranks_share_one_shard_evenly_and_the_last_writes_the_manifest(tmp_path, out):
@@ -70,7 +71,6 @@ def run_rank(data, out, rank, world_size, killed_at, start):
 
 def run_ranks(data, out, world_size, killed_at=None):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
     start = context.Barrier(world_size)
     ranks = [
         context.Process(target=run_rank, args=(data, out, r, world_size, killed_at, start))

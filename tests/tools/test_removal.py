@@ -34,6 +34,7 @@ def listing(out, name, text):
     return out.parent / name
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -52,6 +53,7 @@ def test_lists_as_people_save_them(name, text, out):
     assert left(out) == [0, 2, 3, 5]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [("1\n".encode("utf-16"), "not UTF-8"), ("\n", "no rows"), ("id,why\n1,x", "'id,why'.*--key")],
@@ -74,6 +76,7 @@ def test_a_name_that_fits_nothing_is_an_error_and_a_repeat_makes_no_version(out,
     assert again["version"] == 2
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", ["img/2a.jpg", "2a.jpg", ".\\img\\2a.jpg", "/mnt/in/img/2a.jpg"])
 def test_by_path_and_again_after_a_purge(name, out):
     names, options = [name, "a.jpg", "other/3a.jpg"], {"on": "source_path", "purge": True}
