@@ -146,6 +146,7 @@ FAULTS = [
 # fmt: on
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("key", "text", "expected"), VALUES)
 def test_values_as_people_type_them(recipe, key, text, expected):
     found = read_config(recipe(f"version: 1\n{key}: {text}\n"))
@@ -153,6 +154,7 @@ def test_values_as_people_type_them(recipe, key, text, expected):
     assert type(found[key]) is type(expected)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("text", "message"), FAULTS)
 def test_a_fault_names_the_file_the_key_and_what_is_allowed(recipe, text, message):
     path = recipe(text)

@@ -101,6 +101,7 @@ def test_as_the_trainer_calls_it(data, passes, workers, persistent, context):
     assert stream.stats()["samples"] >= 84
 
 
+@pytest.mark.slow
 def test_the_number_of_workers_may_change(data, passes):
     stream = dataset(data)
     for expected, workers in zip(passes, (0, 2, 1, 0), strict=True):
@@ -142,6 +143,8 @@ def test_a_restart_can_go_on_with_a_later_pass(data, passes):
     assert prompts(dataset(data, seed=1), 10) != passes[0]
 
 
+@pytest.mark.slow
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_a_restarted_job_begins_with_other_batches(data, world_size):
     def job():

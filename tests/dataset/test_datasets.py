@@ -83,6 +83,7 @@ def test_ranks_share_the_indexing_and_keep_it(folder, monkeypatch):
     assert len(scanned) == 3
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("indexed", [False, True])
 def test_a_stale_index_is_noticed_even_at_the_same_size(tmp_path, indexed):
     tar = write_tar(tmp_path / "a.tar", triple("old"))
@@ -181,6 +182,7 @@ def test_tab_manifests_as_people_save_them(tab_manifest, text):
     assert keys_of(tab_manifest) == ["0", "1"]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("data", "message"),
     [

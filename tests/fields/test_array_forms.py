@@ -15,6 +15,7 @@ def samples(count, **shapes):
     return {f"{n}.{name}.npy": ones(*shape) for n in range(count) for name, shape in shapes.items()}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("shape", [(4, 1, 16, 16), (4, 16, 16), (9, 1, 16, 16), (4, 8, 32)])
 def test_a_latent_under_another_name_is_a_latent(tmp_path, shape):
     fields = {"target": "tgt", "rejected": "bad"}
@@ -47,6 +48,7 @@ def test_latents_of_different_shapes_need_a_target(tmp_path):
         assert batch["mask"].shape == (2, 1, 3, 4, 4)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize("odd", [{"2.tgt.npy": ones(16, 4, 4)}, {"2.emb.npy": ones(3, 9)}])
 def test_a_sample_of_another_encoder_is_left_out(tmp_path, caplog, rows, odd):

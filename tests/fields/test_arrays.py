@@ -31,6 +31,7 @@ def test_whole_numbers_keep_their_values_beside_other_types(tmp_path, dtype, typ
     assert batch["ids_mask"].tolist() == [[True, True], [True, False]]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "values", [(1, 0.7), (True, 300), (torch.tensor(0.5).bfloat16(), 50257), (2**40 + 1, 0.5)]
 )
@@ -58,6 +59,7 @@ def test_a_field_has_its_own_dtype(tmp_path):
         one_batch(tmp_path, members, 1, fields=TRIPLE | {"prompt": wl.Field("txt", dtype="int8")})
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("value", "field", "loaders"),
     [(-7e4, None, "float16"), (0.5, "int32", "float32"), (300, "uint8", "float32"),

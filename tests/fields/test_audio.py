@@ -152,6 +152,7 @@ def test_sound_that_was_lost_leaves_a_gap(tmp_path):
     assert np.abs(sound - expected).max() < 0.01
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("channels", "count"), [(None, 2), (2, 2), (1, 1)])
 def test_surround_is_mixed_down(channels, count):
     sound = stored_sound("surround", 2, channels=channels)

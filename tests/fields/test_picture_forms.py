@@ -124,6 +124,7 @@ def test_what_has_no_alpha_is_opaque(tmp_path, resize):
     assert (batch["target"][:, :3] - batch["plain"]).abs().mean() < 0.01
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("normalize", "clear"), [((0.5, 0.5), -1), (([0.4, 0.5, 0.6], 0.3), 0)])
 @pytest.mark.parametrize("way", [{}, {"device": "cpu"}, {"transform": dict}])
 def test_alpha_is_normalised_as_the_colours_are_if_those_are_alike(tmp_path, normalize, clear, way):

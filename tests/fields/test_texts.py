@@ -40,6 +40,7 @@ def test_a_list_is_gone_through_before_a_caption_repeats(tmp_path, as_members):
     assert {sample["prompt"] for sample in wl.read(tar, fields={"prompt": member})} == {"a"}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("as_members", [False, True])
 def test_weights_are_the_odds_of_captions(tmp_path, as_members):
     tar, member = captioned(tmp_path, 400, as_members)

@@ -38,6 +38,7 @@ def unbroken(data, tmp_path_factory):
     return steps(run_ranks("train_ddp.py", data[0], folder)), final_state(folder)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "script", sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"common", "packed_model"})
 )

@@ -127,6 +127,7 @@ def enter(monkeypatch, tmp_path):
     return enter
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("sizes", [(8,), (8, 4), (8, 8, 8), (1, 2, 8, 5), (4, 4, 4, 4)], ids=str)
 @pytest.mark.parametrize("launcher", COUNT_NODES + OTHERS)
 def test_all_ranks_see_one_cluster(enter, launcher, sizes):

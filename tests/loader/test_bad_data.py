@@ -62,6 +62,7 @@ def test_fillers_keep_the_planned_shape_and_are_the_same_under_workers(tmp_path)
     )
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_raising_names_shard_key_and_field(tmp_path, workers):
     loader = wl.Loader(with_broken(tmp_path, 4, {2}), batch_size=2, on_error="raise")

@@ -129,6 +129,7 @@ def test_a_sample_that_no_batch_can_hold_is_named(mixed, limit):
         wl.Loader(mixed[0], **limit)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "ask", [wl.Loader.shapes, lambda loader: loader.set_epoch(3), lambda loader: [*loader.plan()]]
 )

@@ -85,6 +85,7 @@ def test_stats_show_the_threads(images):
     assert wl.Loader(images[0], batch_size=1, threads=5).stats()["threads"] == 5
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("resampled", [False, True])
 def test_take_gives_the_same_batches_every_time_and_moves_nothing(images, resampled):
     options = {"batch_size": 4, "flip": 0.5, "resampled": resampled}

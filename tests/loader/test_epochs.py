@@ -22,6 +22,7 @@ RANDOM = {
 BATCHING = [{"batch_size": 3}, {"max_tokens": 24}]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("batching", BATCHING)
 @pytest.mark.parametrize(
     ("world_size", "accumulate"),
@@ -144,6 +145,7 @@ def test_reset_runs_a_finished_epoch_again_after_a_resume(images):
     assert_same_batches(loader, first)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))]
 )

@@ -140,6 +140,7 @@ def test_nothing_is_unpickled(tmp_path, name):
         list(wl.read(tar, fields={"target": "tgt"}, on_error="raise"))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("is_composed", [True, False])
 def test_torchvision_transforms_move_aligned_fields_alike_and_repeat(tmp_path, is_composed, v2):
     parts = [v2.RandomVerticalFlip(), v2.RandomAffine(0, translate=(0.2, 0.2))]

@@ -50,6 +50,7 @@ def photo(case):
     return np.asarray(Image.open(GOLDEN / case["input"]).convert("RGB"))
 
 
+@pytest.mark.mostly_slow
 @cases("edit_pair")
 def test_edit_pair(tmp_path, case):
     policy = wl.Template("infinity", case["pn"], case["h_div_w"])
@@ -74,6 +75,7 @@ def test_cover(tmp_path, case):
     assert_within(batch["source"][0, :, 0], golden("cover_crop", case["key"]), 12, 0.3)
 
 
+@pytest.mark.mostly_slow
 @cases("smallest_side_crop")
 def test_smallest_side(tmp_path, case):
     batch = load(tmp_path, case["input"], resize=wl.SmallestSide(*case["target"]))

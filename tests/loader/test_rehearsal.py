@@ -22,6 +22,7 @@ def make(data, **options):
     return wl.Loader(data, **{"fields": {"target": "png"}, "batch_size": 4} | options)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("resampled", [False, True])
 def test_samples_that_the_resize_refuses_count_as_lost(tmp_path, resampled):
     write(tmp_path, (10, 2), (8, 4))
@@ -51,6 +52,7 @@ def test_a_large_set_is_refused_only_by_a_full_count(tmp_path, monkeypatch):
         make(write(tmp_path / "many", (0, 4), (40, 9)), resize=AREA)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("options", "stage", "cause"),
     [

@@ -203,6 +203,7 @@ def test_recorded_compressed_shard():
     assert [sample["key"] for sample in read_all(data, target="jpg")] == truth["keys"]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("module", "ending"), [(lzma, "txz"), (bz2, "tar.bz2")])
 def test_other_compressed_shards_are_read_and_stay_so_in_a_purge(
     tmp_path, tmp_path_factory, module, ending

@@ -77,6 +77,7 @@ def regions(data, mode="auto", **options):
     return [batch["region"][0, 0].float().numpy() for batch in batches]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "mode"),
     [("coloured-paint", "alpha"), ("feathered-alpha", "alpha"), ("palette", "auto"),

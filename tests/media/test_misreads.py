@@ -33,6 +33,7 @@ def upright(found):
     return found.pixels[:, 0].permute(1, 2, 0).numpy()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "name", ["image-orientation-in-text", "video-container-crop", "video-left-crop"]
 )
@@ -149,6 +150,7 @@ def cropped_avif(picture, orientation, *ratios):
     return bytes(data)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("orientation", "channels"), [(1, 3), (6, 3), (1, 4)])
 def test_an_avif_is_cropped_and_then_turned(tmp_path, orientation, channels):
     stored = np.dstack([FRAMES[0], np.full((64, 96), 254, np.uint8)])[..., :channels]
@@ -176,6 +178,7 @@ def test_recorded_joined_segments():
     assert (bars @ (1 << np.arange(8))).tolist() == list(range(truth["frames"])) and count == 20
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("offsets", [(0, 0, 0), (0, 0.53, 0.01), (900, 0, 4000)])
 @pytest.mark.parametrize("muxer", [{}, {"mpegts_m2ts_mode": "1"}])
 def test_joined_files_with_clocks_of_their_own(tmp_path, offsets, muxer):

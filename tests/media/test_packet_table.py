@@ -141,6 +141,7 @@ def test_the_same_frames_from_recorded_clips():
         compare(data, table)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("format", "codec", "pix_fmt"),
     [

@@ -126,6 +126,7 @@ def test_bad_requests_are_refused(bad):
         resample(noise(8, 8, 3), noise(3, 4, 4), **{"resized": (4, 4), "filter": "box"} | bad)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("path", BACKENDS)
 @given(size=sizes, filter=st.sampled_from(PILLOW_FILTERS), flip=st.booleans())
 def test_a_picture_that_keeps_its_scale_keeps_its_levels(path, size, filter, flip):

@@ -84,6 +84,7 @@ def test_millisecond_timestamps_give_the_exact_rate(rate):
     check(clip(FRAMES, "matroska", rate=rate), fps=float(rate))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("pix_fmt", ["yuv420p", "yuv420p10le"])
 @pytest.mark.parametrize(("matrix", "code"), [("ITU709", 1), ("SMPTE240M", 7), ("BT2020", 9)])
 def test_colour_matrices(matrix, code, pix_fmt):
@@ -262,6 +263,7 @@ def test_golden(case, scaler, monkeypatch):
     assert error.max() <= worst and error.mean() <= mean
 
 
+@pytest.mark.slow
 @needs_shared
 def test_bench_clips_keep_38_db():
     with tarfile.open(SHARED / "bench/clips-0000.tar") as tar:

@@ -93,6 +93,7 @@ def test_the_plan_and_the_batch_agree_on_a_removed_sample(data):
     assert len(valid_keys(batches)) == 15
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("cleans", [False, True])
 def test_a_resume_goes_on_without_what_was_removed(data, cleans):
     first, state = counted(data)

@@ -124,6 +124,7 @@ def check_step(plan, step, number):
             assert batch.valid.all()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("case", CASES)
 def test_epochs_have_each_sample_once_in_as_many_batches_as_promised(case):
     rng, data, options = random_case(case, resampled=False)
@@ -273,6 +274,7 @@ class ChangingRun:
                 return
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("resampled", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_whatever_changes_at_resumes_no_sample_is_lost_or_repeated(case, resampled):

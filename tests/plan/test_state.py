@@ -46,6 +46,7 @@ def test_spans_behave_as_sets(seed):
     assert (Spans.of(one).count_below(np.arange(45)) == one.searchsorted(np.arange(45))).all()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [

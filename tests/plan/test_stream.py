@@ -92,6 +92,7 @@ def test_the_mix_follows_the_weights(world, limit, first):
     assert not counts[3]
 
 
+@pytest.mark.slow
 def test_the_mix_of_unlike_costs_is_exact_at_the_end_of_each_round():
     data = datasets([40] * 300, [10], weights=[0.7, 0.3])
     plan = planner(

@@ -87,6 +87,7 @@ def test_a_mount_that_turns_slow_is_left_to_the_pool(folder, monkeypatch):
     assert 0 < threads.count(PLANNER) < len(threads) / 3
 
 
+@pytest.mark.slow
 def test_a_mount_that_hangs_under_the_planning_thread_times_out(folder, monkeypatch):
     alive, stuck, batches = threading.Event(), [], []
 

@@ -32,6 +32,7 @@ WORKLOADS = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_a_sample_takes_few_python_calls(tmp_path, workload):
     if workload == "pictures" and not compiled.in_kernel("jpeg"):

@@ -31,6 +31,7 @@ def in_a_fork(work):
         child.join()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("anew", [False, True])
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_forked_in_mid_epoch_goes_on_and_leaves_the_parent_alone(tmp_path, anew):
@@ -43,6 +44,7 @@ def test_a_child_forked_in_mid_epoch_goes_on_and_leaves_the_parent_alone(tmp_pat
     assert valid_keys(stream) == expected[1:]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("owner", "step"), [(assembly, "MemberBytes"), (assembly, "collate")])
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_inherits_no_lock_that_a_task_held(tmp_path, monkeypatch, owner, step):

@@ -21,6 +21,7 @@ class Redirecting(HttpServer):
         handler.answer(302, headers={"Location": location})
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("user", "options"),
     [

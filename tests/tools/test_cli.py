@@ -16,6 +16,7 @@ def call(capsys, *arguments):
     return exit.value.code, *capsys.readouterr()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_an_example(name, capsys):
     code, out, _ = call(capsys, name, "--help")

@@ -181,6 +181,7 @@ def test_a_purge_gives_damage_no_new_checksum(tmp_path):
     assert remove(tmp_path, ["y"], purge=True).purged == 2
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("left_behind", [b"", b'{\n "format": "wdsloader-manifest",\n "vers'])
 def test_a_version_file_that_an_interrupted_write_left_blocks_nothing(left_behind, out):
     (out / "_wdsloader/versions/000002.json").write_bytes(left_behind)
@@ -219,6 +220,7 @@ def test_a_purge_erases_the_bytes_while_a_job_runs(out):
     assert verify(out / "data.txt", workers=1).faults == []
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("ending", ["tar", "tar.gz"])
 def test_a_purge_keeps_a_file_that_another_sample_links_to(ending, tmp_path):
     write_files(tmp_path, {"d/a.jpg": picture(1), "d/a.txt": "secret", "d/b.txt": "stays"})

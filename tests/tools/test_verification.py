@@ -77,6 +77,7 @@ def test_building_again_restores_a_lost_shard_and_hides_no_damage(out):
     assert "0002.tar: its checksum" in verify(out).faults[0]
 
 
+@pytest.mark.slow
 def test_the_tab_manifests_count_is_checked(out):
     (out / "data.txt").write_text("data\t7\t3\n")
     assert "states 7 samples" in verify(out / "data.txt").faults[0]
@@ -97,6 +98,7 @@ def test_decoding_finds_what_headers_hide(tmp_path):
     assert faulty_keys(decode=True) == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_a_damaged_column_file_is_named(out):
     flip(max(out.rglob("tables/*.parquet"), key=lambda path: path.stat().st_size), 60)
     assert "column file is damaged" in verify(out).faults[0]
