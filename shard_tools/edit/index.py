@@ -115,9 +115,14 @@ def index(
             f"{redact(set_folder)}: it holds {cause}. Give `index URL --out` a new folder."
         )
     listed = before.tar_paths
-    tars = _in_folder(storage, root, set_folder, listed) if is_folder else _matching(storage, root)
+    if is_folder:
+        tars = _in_folder(storage, root, set_folder, listed)
+        tar_folders = {root}
+    else:
+        tars = _matching(storage, root)
+        tar_folders = set(map(parent, tars.values()))
     if detached:
-        _refuse_set_with_removals(storage, {root} if is_folder else set(map(parent, tars.values())))
+        _refuse_set_with_removals(storage, tar_folders)
     paths = list(tars)
     # A sample that was taken down is known by its content, in whichever tar it turns up.
     has_takedowns = any(record.removed for record in before.shards)

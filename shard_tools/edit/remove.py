@@ -161,7 +161,9 @@ class _Removal:
         ambiguous = [(name, own) for name, own in matches.ambiguous() if name in pending]
         if ambiguous:
             name, places = ambiguous[0]
-            verb = "is" if len(ambiguous) == 1 else f"and {len(ambiguous) - 1:,} more names are"
+            verb = "is"
+            if len(ambiguous) > 1:
+                verb = f"and {len(ambiguous) - 1:,} more names are"
             yield (
                 f"{self.listing.names[name].text!r} {verb} ambiguous: it matches several different "
                 f"samples ({self._shown(table, places)}). Give whole paths, hashes, or a table "

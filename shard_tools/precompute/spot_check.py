@@ -69,7 +69,9 @@ def _of_part(inventory: Inventory) -> StoredResults | None:
     for part in inventory.parts:
         url = inventory.output.file(part.tar)
         places = inventory.origin.places_of(np.array(part.work, np.uint64))
-        index = finished_index(inventory.output, url) if (places >= 0).any() else None
+        if not (places >= 0).any():
+            continue
+        index = finished_index(inventory.output, url)
         if index and PIXELS in index.columns:
             rows, tar = np.flatnonzero(places >= 0), Tar(url, index.tar.size, False)
             batches, drawn, pixels = (index.table[name].to_numpy()[rows] for name in _RECORDED)

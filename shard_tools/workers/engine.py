@@ -98,7 +98,8 @@ class Engine:
             return cluster.submit
         self._workers = self._workers or len(own_cores())
         # A fork starts at once, and needs no `if __name__ == "__main__"` in the caller's script.
-        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        start_method = "fork" if sys.platform == "linux" else "spawn"
+        context = multiprocessing.get_context(start_method)
         pool = ProcessPoolExecutor(self._workers, context, initializer=_start_worker)
         self._exits.callback(pool.shutdown, cancel_futures=True)
         return pool.submit

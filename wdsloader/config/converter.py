@@ -87,7 +87,8 @@ _WORDS = {
 @functools.cache
 def parameters(cls: Any) -> dict[str, Any]:
     """The annotation of each of a class's arguments."""
-    hints = typing.get_type_hints(cls if dataclasses.is_dataclass(cls) else cls.__init__)
+    annotated = cls if dataclasses.is_dataclass(cls) else cls.__init__
+    hints = typing.get_type_hints(annotated)
     return {name: _HINTS.get(name, hints[name]) for name in inspect.signature(cls).parameters}
 
 

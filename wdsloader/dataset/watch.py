@@ -37,7 +37,9 @@ class Watch:
 
     def look_if_due(self, storage: Storage) -> None:
         now = time.monotonic()
-        age = now - self._answered if self._answered_in == self._epoch else float("inf")
+        age = float("inf")
+        if self._answered_in == self._epoch:
+            age = now - self._answered
         if age < LOOK_SECONDS:
             return
         if not self._is_remote or age >= _STALE_SECONDS:

@@ -114,7 +114,9 @@ def malformed(text: object) -> ValueError:
 
 def open_state(text: str) -> tuple[int, str]:
     """The format of a state that is whole, and what it holds."""
-    form = _FORM.fullmatch(text) if isinstance(text, str) and text.isascii() else None
+    form = None
+    if isinstance(text, str) and text.isascii():
+        form = _FORM.fullmatch(text)
     if form and int(form[1]) > FORMAT:
         raise ValueError(
             f"the state has format version {form[1]}, from a newer wdsloader; this one reads "

@@ -51,7 +51,9 @@ class Windows(NamedTuple):
     def _windows(self, chosen: np.ndarray) -> list[np.ndarray]:
         """Each node's samples: a stretch of every pass, and a whole number of batches."""
         edges = self.slots.edges(len(chosen), constant_rows(self.options))
-        passes = run_lengths(self._pass_of(chosen)) if self.slots.nodes > 1 else np.ones(1)
+        passes = np.ones(1)
+        if self.slots.nodes > 1:
+            passes = run_lengths(self._pass_of(chosen))
         if len(passes) == 1:
             return [chosen[low:high] for low, high in pairwise(edges)]
         order = stable_order(spread(passes, noise(len(chosen), self.key, 0)))

@@ -146,7 +146,9 @@ def overlay_layouts(
     for source, (layout, variant) in enumerate(zip(layouts, variants, strict=True)):
         own = []
         for position, slot in enumerate(layout):
-            suffix, mark = (slot.suffix, None) if variant is None else split_variant(slot.suffix)
+            suffix, mark = slot.suffix, None
+            if variant is not None:
+                suffix, mark = split_variant(slot.suffix)
             if mark in (None, variant):
                 own.append((slot._replace(suffix=suffix), source, position))
         files = {_file_of(slot) for slot, _, _ in own}

@@ -57,7 +57,9 @@ def walk_tar(fd: int, shard: str) -> Iterator[TarEntry]:
         if kind in b"xLK":
             if length > MAX_NAME_BYTES:
                 raise DataError(f"{shard}: a name record is over {MAX_NAME_BYTES:,} bytes")
-            record = chunk[BLOCK:] if length <= _HEAD_BYTES else os.pread(fd, length, offset)
+            record = chunk[BLOCK:]
+            if length > _HEAD_BYTES:
+                record = os.pread(fd, length, offset)
             extended |= _parse_record(kind, record[:length], f"{shard}: byte {offset}")
         elif kind != b"g":
             entry = _entry(header, extended, offset, length, chunk[BLOCK : BLOCK + length])

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from wdsloader.checks import Problems
+from wdsloader.checks import Problems, as_list
 from wdsloader.dataset.select.held_out import SPLIT, is_held_out
 from wdsloader.dataset.select.where import Condition
 from wdsloader.dataset.table import Table
@@ -83,7 +83,7 @@ def _texts(condition: Condition) -> list[str]:
     """Those that the column's values must equal, or differ from."""
     if condition.op not in ("==", "=", "!=", "in", "not in"):
         return []
-    values = condition.value if isinstance(condition.value, list) else [condition.value]
+    values = as_list(condition.value)
     return [value for value in values if isinstance(value, str)]
 
 

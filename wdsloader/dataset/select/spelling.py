@@ -62,7 +62,9 @@ def _check_absent(
     near = _nearest(stem, unread)
     if not (near or is_guessed):
         return
-    advice = f"Did you mean {near!r}?" if near else "If that is meant, give its `kind`."
+    advice = "If that is meant, give its `kind`."
+    if near:
+        advice = f"Did you mean {near!r}?"
     raise DataError(
         f"the optional field {name} would always be empty, since no sample has {field.member!r}. "
         f"The members found are {describe_suffixes(layouts)}. {advice}"

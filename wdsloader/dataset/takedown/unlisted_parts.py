@@ -47,8 +47,9 @@ def files_of_purged_parts(
 
 
 def _texts_in(storage: Storage, url: str) -> Iterator[str]:
-    data = storage.read_file(url, MAX_INDEX_BYTES) if url.endswith(".json") else None
-    return (json.loads(text) for text in _JSON_TEXT.findall(data or b""))
+    if url.endswith(".json"):
+        data = storage.read_file(url, MAX_INDEX_BYTES)
+        yield from map(json.loads, _JSON_TEXT.findall(data or b""))
 
 
 def _key_hashes(storage: Storage, tar: str) -> np.ndarray:

@@ -135,7 +135,9 @@ def delete_version(storage: Storage, folder: str, number: int) -> None:
 def time_of_making(storage: Storage, folder: str, manifest: Manifest) -> float | None:
     """When the set was first built or copied here, as far as its files tell."""
     first_tar = storage.stat(join(folder, manifest.shards[0].path))
-    times = [_time_of(storage, folder, 1), first_tar.modified if first_tar else None]
+    times = [_time_of(storage, folder, 1)]
+    if first_tar:
+        times.append(first_tar.modified)
     return min(filter(None, times), default=None)
 
 

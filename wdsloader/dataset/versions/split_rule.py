@@ -95,7 +95,9 @@ def apply_rule(
     A row that someone else held out stays as it is, and keeps its whole group out of training.
     """
     table = draft.base
-    earlier = SplitRule(**table.manifest.split) if table.manifest.split else None
+    earlier = None
+    if table.manifest.split:
+        earlier = SplitRule(**table.manifest.split)
     places = table.places()
     splits = _splits(storage, table)
     sides = splits.to_numpy(zero_copy_only=False)

@@ -116,7 +116,9 @@ class DrawnRound:
         if options.resampled:
             amounts = mixture.sample_shares(self._skips_unusable)
             weighs_steps = by_step and mixture.weights[0] is not None
-            shares = [(amounts[n] << 20) // (1 if weighs_steps else lots[n]) for n in self._sets]
+            shares = [amounts[n] << 20 for n in self._sets]
+            if not weighs_steps:
+                shares = [share // lots[n] for n, share in zip(self._sets, shares, strict=True)]
         else:
             sizes = [one.size * one.repeats for one in mixture.sets]
             amounts = [max(sizes[n] - self._from[n], 0) + self._held[n] for n in self._sets]
