@@ -14,7 +14,7 @@ from typing import Any, Self
 from torch.utils.data import IterableDataset, get_worker_info
 
 from wdsloader.catalog.catalog import Catalog
-from wdsloader.catalog.requests import describe, requests, stamp
+from wdsloader.catalog.requests import describe, planned_keys, requests
 from wdsloader.checks import Problems, check_int
 from wdsloader.config.recipe_file import make_loader
 from wdsloader.dataset.shards import split_data, with_default_fields
@@ -183,7 +183,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
                 feed, self._feed_at = self._feed, position
                 if not (delivery := feed.take(position.epoch)):
                     return
-                box = [self._stamped(delivery.batch, delivery.tag)]
+                box = [self._with_planned_keys(delivery.batch, delivery.tag)]
                 self._feed_at, ended = delivery.tag.after, delivery.tag.ends_epoch
                 self._wait.add(delivery.tally.wait_seconds)
                 self._count_batch(delivery.tally, cursor.handed, box[0]["state"], ended)
@@ -205,7 +205,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
             while delivery := feed.take(turn.position.epoch):
                 cursor.turn = turn = WorkerTurn(delivery.tag.after, turn.epoch, workers - 1)
                 self._reporter.total.add(delivery.tally)
-                box = [WorkerBatch(self._stamped(delivery.batch, delivery.tag))]
+                box = [WorkerBatch(self._with_planned_keys(delivery.batch, delivery.tag))]
                 state, ended = box[0]["state"], delivery.tag.ends_epoch
                 box[0].on_arrival = cursor.link.receipt(delivery.tally, number, state, ended)
                 if ended:
@@ -233,7 +233,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         planned = islice(to_epoch_end(planner.batches(planner.start(0))), check_int("count", count))
         with closing(self._new_feed(planned, 0, self._reporter.anew())) as feed:
             while delivery := feed.take(1):
-                batches.append(self._stamped(delivery.batch, delivery.tag))
+                batches.append(self._with_planned_keys(delivery.batch, delivery.tag))
         return batches
 
     def _new_feed(
@@ -257,8 +257,8 @@ class Loader(LightningSupport, IterableDataset[Batch]):
             interrupt, crosses=in_worker, on_pause=catalog.storage.finish_reads,
         )  # fmt: skip
 
-    def _stamped(self, batch: Any, planned: PlannedBatch) -> Batch:
-        return batch | stamp(self._catalog, planned, self._place.planner.encode)
+    def _with_planned_keys(self, batch: Any, planned: PlannedBatch) -> Batch:
+        return batch | planned_keys(self._catalog, planned, self._place.planner.encode)
 
     def _settled_resources(self) -> Resources:
         threads = self._resources.threads or default_threads(self._member.given_per_node)

@@ -71,7 +71,7 @@ class ChosenBatches:
 
 
 class _ChosenRows:
-    """The `Origin` of a chosen batch. A tool looks for takedowns when it commits."""
+    """The `TableSource` of a chosen batch. A tool looks for takedowns when it commits."""
 
     def __init__(self, reader: ChosenBatches, places: np.ndarray, passes: np.ndarray) -> None:
         self._reader, self._places, self._passes = reader, places, passes

@@ -25,10 +25,10 @@ Gated = tuple[PlannedBatch, int]
 
 def requests(catalog: Catalog, batches: Iterable[Gated]) -> Iterator[BatchRequest]:
     for (batch, gate), table in _with_tables(catalog, batches):
-        origin = _PlannedRows(catalog, batch)
+        rows = _PlannedRows(catalog, batch)
         stand_ins = _stand_ins(catalog, batch, table.rows["draws"].item(0))
         yield BatchRequest(
-            table, batch.shape, catalog.fields, catalog.storage, origin, stand_ins, batch, gate
+            table, batch.shape, catalog.fields, catalog.storage, rows, stand_ins, batch, gate
         )
 
 
@@ -42,10 +42,10 @@ def describe(
         keys["size"] = torch.from_numpy(rows["size"][shown_rows(rows["failed"])])
         if catalog.measurer.options.tokens:
             keys["tokens"] = torch.from_numpy(batch.tokens.astype(np.int64)) * keys["valid"]
-        yield keys | stamp(catalog, batch, encode)
+        yield keys | planned_keys(catalog, batch, encode)
 
 
-def stamp(
+def planned_keys(
     catalog: Catalog, batch: PlannedBatch, encode: Callable[[Position], str]
 ) -> dict[str, Any]:
     """The batch keys that come from the plan."""
@@ -132,7 +132,7 @@ def _hold_to_plan(catalog: Catalog, number: int, table: BatchTable, planned: np.
 
 
 class _PlannedRows:
-    """The `Origin` of a planned batch."""
+    """The `TableSource` of a planned batch."""
 
     def __init__(self, catalog: Catalog, batch: PlannedBatch) -> None:
         self._catalog, self._batch = catalog, batch

@@ -12,10 +12,10 @@ from wdsloader.fields.recipe import OpenClip
 from wdsloader.geometry.pairs import aspects_differ
 from wdsloader.media.arrays import decode_array
 from wdsloader.media.formats import ReadSpan
-from wdsloader.media.image.still import bind_image, decode_image, plain_jpeg_binder
+from wdsloader.media.image.still import bind_image, decode_image, plain_jpeg_drawer
 from wdsloader.media.masks import MaskReader
 from wdsloader.media.members import Member
-from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainBinder
+from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainDrawer
 from wdsloader.media.resample.render import render
 from wdsloader.media.video.clip import Video
 from wdsloader.media.video.packet_table import TableTrack, is_readable
@@ -31,8 +31,8 @@ class CpuDecoder:
         size = (member.height, member.width)
         return bind_image(data, outputs, size, jpeg_margin=self.jpeg_margin, mask=mask)
 
-    def plain_binder(self, format: PixelFormat) -> PlainBinder | None:
-        return plain_jpeg_binder(format, self.jpeg_margin)
+    def plain_drawer(self, format: PixelFormat) -> PlainDrawer | None:
+        return plain_jpeg_drawer(format, self.jpeg_margin)
 
     def open_clip(
         self, read: ReadSpan, member: Member, threads: int, mask: MaskReader | None

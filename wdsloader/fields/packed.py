@@ -54,8 +54,9 @@ class Packed:
     def view(self, row: int, slot: int, size: Sequence[int]) -> np.ndarray:
         return cut(self.pixels, *self._places[row][slot])[:, *map(slice, size)]
 
-    def views(self, rows: np.ndarray, slots: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-        return list(map(self.view, rows.tolist(), slots.tolist(), sizes.tolist()))
+    def stills(self, rows: np.ndarray, slots: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+        views = map(self.view, rows.tolist(), slots.tolist(), sizes.tolist())
+        return [view[:, 0] for view in views]
 
     def finish(self, some: range, sizes: np.ndarray) -> None:
         for row, own in zip(some, sizes.tolist(), strict=True):

@@ -54,9 +54,9 @@ class Padded:
     def view(self, row: int, slot: int, size: Sequence[int]) -> np.ndarray:
         return self.pixels[row, slot, :, : size[0], : size[1], : size[2]]
 
-    def views(self, rows: np.ndarray, slots: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+    def stills(self, rows: np.ndarray, slots: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
         places = zip(rows.tolist(), slots.tolist(), sizes.tolist(), strict=True)
-        return [self.pixels[row, slot, :, :f, :h, :w] for row, slot, (f, h, w) in places]
+        return [self.pixels[row, slot, :, 0, :h, :w] for row, slot, (_, h, w) in places]
 
     def finish(self, some: range, sizes: np.ndarray) -> None:
         self._extents[some.start : some.stop] = sizes

@@ -94,9 +94,9 @@ class PictureColumn(BatchColumn):
         self._clip_threads, recipe = clip_threads, self.rows.recipe
         self._buffer.pixels = self.rows.lease(*self._buffer.spec)
         is_ordinary = not (recipe.transform or recipe.patches or self.field.kind.name == "mask")
-        self._bind_plain = None
+        self._draw_plain = None
         if is_ordinary:
-            self._bind_plain = recipe.decoder.plain_binder(self._buffer.format)
+            self._draw_plain = recipe.decoder.plain_drawer(self._buffer.format)
 
     def is_slow(self, row: int) -> bool:
         return self._has_clips[row]
@@ -104,49 +104,51 @@ class PictureColumn(BatchColumn):
     # Drawing.
 
     def fill(self, some: range) -> None:
-        """All calls are bound before any runs, since a decode leaves the caches cold."""
         self.rows.data.wait(self.name, some)
-        calls = self._bind_all(some)
-        stopwatch.lap("python")
-        for row, slot, call, is_plain in calls:
-            try:
-                if call() is False and is_plain:  # The quick way has declined it.
-                    self._bind(row, slot)()
-            except UnopenedClip as unopened:
-                self.rows.blame(row, unopened.args[0], unopened.__cause__)  # type: ignore[arg-type]
-            except Exception as error:
-                self.rows.blame(row, self.name, error)
-        stopwatch.lap("video" if self._has_clips[some.start] else "image")
-
-    def _bind_all(self, some: range) -> list[tuple[int, int, BoundCall, bool]]:
-        """Each picture's row, slot and call, and whether that goes the quick way."""
         rows, slots = self._present[some.start : some.stop].nonzero()
         rows += some.start
-        calls = []
-        for row, slot, quick in zip(
-            rows.tolist(), slots.tolist(), self._bind_quickly(rows, slots), strict=True
-        ):
-            try:
-                calls.append((row, slot, quick or self._bind(row, slot), quick is not None))
-            except Exception as error:
-                self.rows.blame(row, self.name, error)
-        return calls
+        stopwatch.lap("python")
+        drawn = self._draw_quickly(rows, slots)
+        if len(drawn) < len(rows):
+            places = enumerate(zip(rows.tolist(), slots.tolist(), strict=True))
+            self._draw_each([place for position, place in places if position not in drawn])
+        stopwatch.lap("video" if self._has_clips[some.start] else "image")
 
-    def _bind_quickly(self, rows: np.ndarray, slots: np.ndarray) -> list[BoundCall | None]:
-        """It passes over dropped pictures, which were not read."""
-        if not self._bind_plain or self._are_clips[rows, slots].any():
-            return [None] * len(rows)
+    def _draw_quickly(self, rows: np.ndarray, slots: np.ndarray) -> set[int]:
+        """Gives the positions of those that it drew. Dropped pictures were not read."""
+        if not self._draw_plain or any(map(self._has_clips.__getitem__, rows.tolist())):
+            return set()
         pictures, members, at = self._pictures, self._members, (rows, slots)
         plain = zip(
             self.rows.data.all_of(self.name, (rows * members.shape[1] + slots).tolist()),
             zip(members["height"][at].tolist(), members["width"][at].tolist(), strict=True),
-            self._buffer.views(rows, slots, self._drawn[at]),
+            self._buffer.stills(rows, slots, self._drawn[at]),
             pictures["geometry"][at].tolist(),
             self.rows.table.rows["flip"][rows].tolist(),
             pictures["box"][at].tolist(),
             strict=True,
         )
-        return self._bind_plain(plain)
+        try:
+            return set(self._draw_plain(plain))
+        except ValueError:  # The general way tells whose it is.
+            return set()
+
+    def _draw_each(self, places: list[tuple[int, int]]) -> None:
+        """All calls are bound before any runs, since a decode leaves the caches cold."""
+        calls = []
+        for row, slot in places:
+            try:
+                calls.append((row, self._bind(row, slot)))
+            except Exception as error:
+                self.rows.blame(row, self.name, error)
+        stopwatch.lap("python")
+        for row, call in calls:
+            try:
+                call()
+            except UnopenedClip as unopened:
+                self.rows.blame(row, unopened.args[0], unopened.__cause__)  # type: ignore[arg-type]
+            except Exception as error:
+                self.rows.blame(row, self.name, error)
 
     def _bind(self, row: int, slot: int) -> BoundCall:
         rows, outputs = self.rows, self._make_outputs(row, slot)

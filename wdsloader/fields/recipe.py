@@ -14,7 +14,7 @@ from wdsloader.geometry.policy import ResizePolicy
 from wdsloader.media.formats import ReadSpan
 from wdsloader.media.masks import MaskReader
 from wdsloader.media.members import Member
-from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainBinder
+from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainDrawer
 
 
 class OpenClip(AbstractContextManager[Any], Protocol):
@@ -32,8 +32,8 @@ class PixelDecoder(Protocol):
         self, data: memoryview, member: Member, outputs: Sequence[Output], mask: MaskReader | None
     ) -> BoundCall: ...
 
-    def plain_binder(self, format: PixelFormat) -> PlainBinder | None:
-        """A quicker `bind_still` for the most ordinary pictures, if it has one."""
+    def plain_drawer(self, format: PixelFormat) -> PlainDrawer | None:
+        """A quicker way than `bind_still` for many ordinary pictures, if it has one."""
 
     def open_clip(
         self, read: ReadSpan, member: Member, threads: int, mask: MaskReader | None
@@ -52,8 +52,8 @@ class PixelBuffer(Protocol):
     def view(self, row: int, slot: int, size: Sequence[int]) -> np.ndarray:
         """The (C, F, H, W) that a picture of this F, H, W is drawn into."""
 
-    def views(self, rows: np.ndarray, slots: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-        """`view` of several pictures."""
+    def stills(self, rows: np.ndarray, slots: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+        """The first frame of each of these pictures' `view`, as (C, H, W)."""
 
     def finish(self, some: range, sizes: np.ndarray) -> None:
         """Record the (rows, slots, 3) of F, H, W that were drawn, and clear the rest."""

@@ -10,11 +10,11 @@ from wdsloader.geometry.geometry import WHOLE, Box, Geometry, Size
 # Pixel work whose checks and arguments are settled. A decode leaves the caches cold, and Python
 # then runs several times slower, holding the GIL. So we bind many steps first, and then run them.
 BoundCall = Callable[[], object]
-# A file's bytes, if they are at hand, and its stored size; the (3, 1, H, W) to draw into; a
+# A file's bytes, if they are at hand, and its stored size; the (C, H, W) to draw into; a
 # geometry, the flip and the edges of a box.
 PlainPicture = tuple[memoryview | None, Size, np.ndarray, Geometry, bool, list[float]]
-# For a picture that must go the general way it gives None, or a call that returns False.
-PlainBinder = Callable[[Iterable[PlainPicture]], list[BoundCall | None]]
+# Gives the positions of those that it has drawn. The others must go the general way.
+PlainDrawer = Callable[[Iterable[PlainPicture]], Iterable[int]]
 
 # NumPy has no bfloat16, so those arrays hold the bits as uint16.
 ARRAY_DTYPES: dict[str, np.dtype] = {

@@ -21,6 +21,7 @@ from wdsloader.plan.spans import Spans
 
 FORMAT = 3
 _FORM = re.compile(r"wds(\d{1,9}):(.*):([0-9a-f]{8})")
+_ZSTD = pa.Codec("zstd")
 _MOST_UNPACKED = 2**31  # bytes
 
 
@@ -94,7 +95,7 @@ def _packed_bits(bits: bytes) -> str:
 
 
 def _packed(data: Any) -> str:
-    compressed = pa.Codec("zstd").compress(data, asbytes=True)
+    compressed = _ZSTD.compress(data, asbytes=True)
     return f"{len(data)},{b64encode(compressed).decode()}"
 
 
@@ -102,7 +103,7 @@ def _unpacked(text: str) -> bytes:
     size, compressed = text.split(",")
     if int(size) > _MOST_UNPACKED:
         raise ValueError("it is too large")
-    return bytes(pa.Codec("zstd").decompress(b64decode(compressed), int(size), asbytes=True))
+    return bytes(_ZSTD.decompress(b64decode(compressed), int(size), asbytes=True))
 
 
 def malformed(text: object) -> ValueError:

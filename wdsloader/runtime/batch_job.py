@@ -25,7 +25,7 @@ from wdsloader.storage import FileChanged
 _MOVES = 4  # A purge moves a tar twice.
 
 
-class Origin(Protocol):
+class TableSource(Protocol):
     """Where a batch's table came from. The data may change while the batch is on its way."""
 
     def has_takedowns(self, table: BatchTable) -> bool:
@@ -40,7 +40,7 @@ class BatchRequest(NamedTuple):
     shape: Shape
     fields: Mapping[str, BatchField]
     source: MemberSource
-    origin: Origin | None = None
+    table_source: TableSource | None = None
     # Tables of one row, to show if no row decodes. Without any, such a batch is dropped.
     stand_ins: Iterator[BatchTable] | None = None
     tag: Any = None  # comes back with the batch
@@ -144,15 +144,15 @@ class BatchJob:
         assert assembly
         if errors:
             error = errors[min(errors)]
-            if not (isinstance(error, FileChanged) and self.request.origin):
+            if not (isinstance(error, FileChanged) and self.request.table_source):
                 raise error
             assembly = self._made_again(error)
         self._collect(assembly)
 
     def _made_again(self, changed: FileChanged | None) -> Assembly:
-        assert self.request.origin
+        assert self.request.table_source
         for _ in range(_MOVES):
-            self._table = self.request.origin.table_now(changed)
+            self._table = self.request.table_source.table_now(changed)
             assembly = self._assemble(self._table)
             try:
                 assembly.run_alone()
@@ -205,8 +205,8 @@ class BatchJob:
         """The finished batch, once. The job keeps no hold on its buffers."""
         if self._errors:
             raise self._errors[min(self._errors)]
-        origin = self.request.origin
-        if origin and origin.has_takedowns(self._table):  # since it was read ahead
+        table_source = self.request.table_source
+        if table_source and table_source.has_takedowns(self._table):  # since it was read ahead
             self._collect(self._made_again(None))
         batch, self._batch = self._batch, None
         return self._stage.finish(batch) if batch and self._stage else batch

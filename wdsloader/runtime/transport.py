@@ -59,7 +59,7 @@ class WorkerList(list[Any]):
     on_arrival: Callable[[], None] | None = None
 
 
-class _Call:
+class _Result:
     """Unpickles as the result of a call. Pickle makes that once, however often it is named."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -70,7 +70,7 @@ class _Call:
 
 
 def _pack(batch: Any) -> Any:
-    mapped: dict[SharedBlock, _Call] = {}
+    mapped: dict[SharedBlock, _Result] = {}
 
     def pack(tensor: torch.Tensor) -> Any:
         is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.requires_grad
@@ -80,7 +80,7 @@ def _pack(batch: Any) -> Any:
         if block is None or (block.is_lent() and block not in mapped):
             flat: Any = tensor.nbytes and tensor.contiguous().view(-1).view(torch.uint8).numpy()
             if tensor.nbytes < _INLINE_BYTES:
-                return _Call(_copy_tensor, bytes(flat), tensor.dtype, tuple(tensor.shape))
+                return _Result(_copy_tensor, bytes(flat), tensor.dtype, tuple(tensor.shape))
             if WorkerBlock is not SharedBlock:
                 return tensor
             block = SharedBlock(tensor.nbytes)
@@ -88,9 +88,9 @@ def _pack(batch: Any) -> Any:
             tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")  # for its strides
         if block not in mapped:
             block.memory[block.size] = 1
-            mapped[block] = _Call(_map_block, DupFd(block.fd), block.size)
+            mapped[block] = _Result(_map_block, DupFd(block.fd), block.size)
         view = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
-        return _Call(_view, mapped[block], tensor.untyped_storage().nbytes(), tensor.dtype, *view)
+        return _Result(_view, mapped[block], tensor.untyped_storage().nbytes(), tensor.dtype, *view)
 
     return map_tensors(pack, batch)
 

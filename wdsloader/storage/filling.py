@@ -37,7 +37,7 @@ class Filling:
     ) -> None:
         self._session, self._process = session, os.getpid()
         self._fetch = fetch  # Its storage would close the session if it were collected.
-        self._readers: dict[int, Any] = {}  # by read, a `FileCall` or a `_Copy`
+        self._readers: dict[int, Any] = {}  # by read, a `FileCall` or a `_CopiedRead`
         self._finished: set[Any] = set()
         self._put_off: deque[FileCall[bool]] = deque()
         self.size = sum(reads.stops) - sum(reads.starts)
@@ -53,6 +53,8 @@ class Filling:
         files, calls = self._session.files, []
         most_calls = max(1, connections // _BATCHES_IN_FLIGHT) if files.is_slow else 1
         together = -(-len(numbers) // most_calls)
+        if 1 < together < len(numbers):  # Each call checks its files, so it should have few.
+            numbers = sorted(numbers, key=reads.files.__getitem__)
         for first in range(0, len(numbers), together):
             own = numbers[first : first + together]
             calls.append(reading_call(files, reads, own))
@@ -84,7 +86,7 @@ class Filling:
             (url, size, is_packed), start = reads.files[number], reads.starts[number]
             ranges.append(ByteRange(url, start, reads.stops[number] - start, size, is_packed))
         for number, pending in zip(numbers, self._fetch(ranges), strict=True):
-            self._readers[number] = _Copy(reads, number, pending)
+            self._readers[number] = _CopiedRead(reads, number, pending)
 
     def wait(self, reads: Iterable[int]) -> None:
         """Until these have arrived, or raise `DataError`. Any thread may call it."""
@@ -93,7 +95,7 @@ class Filling:
         for reader in dict.fromkeys(map(self._readers.__getitem__, reads)):
             if reader in self._finished:
                 continue
-            if isinstance(reader, _Copy):
+            if isinstance(reader, _CopiedRead):
                 reader.wait()
             else:
                 self._wait_for(reader)
@@ -114,7 +116,7 @@ def _is_elsewhere(file: FileToRead) -> bool:
     return is_packed or scheme(url) != "file"
 
 
-class _Copy:
+class _CopiedRead:
     """A read that arrives in memory of its own. The first thread to want it copies it."""
 
     def __init__(self, reads: Reads, number: int, pending: Pending) -> None:

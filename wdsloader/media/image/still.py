@@ -1,6 +1,7 @@
 """Still pictures: bytes to upright sRGB pixels."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from wdsloader.media.image.pillow import decode_with_pillow, read_pillow_header
 from wdsloader.media.image.png import decode_png
 from wdsloader.media.masks import Layers, MaskReader
 from wdsloader.media.orientation import UPRIGHT, turn_upright, upright_size
-from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainBinder, PlainPicture
+from wdsloader.media.output import BoundCall, Output, PixelFormat, PlainDrawer, PlainPicture
 from wdsloader.media.resample.render import bind_render, bind_render_file, is_one_step, render
 from wdsloader.media.resample.scaling import file_drawing
 
@@ -67,38 +68,39 @@ def bind_image(
     return _bind_any(data, outputs, size, room, mask)
 
 
-def plain_jpeg_binder(format: PixelFormat, jpeg_margin: float) -> PlainBinder | None:
-    """`bind_image` for many ordinary JPEGs, with all that they share settled once."""
+def plain_jpeg_drawer(format: PixelFormat, jpeg_margin: float) -> PlainDrawer | None:
+    """Draws many ordinary JPEGs as `bind_image` would, in one compiled call."""
     if not compiled.in_kernel("jpeg"):
         return None
     is_bare = compiled.MODULES["jpeg"].is_bare
-    draw, mix, encoding = file_drawing(compiled.MODULES["jpeg"].decoder, format)
+    draw_files, mix, encoding = file_drawing(compiled.MODULES["jpeg"].decoder, format)
     whole = list(WHOLE)
 
-    def bind(pictures: Iterable[PlainPicture]) -> list[BoundCall | None]:
-        calls: list[BoundCall | None] = []
-        last_geometry, is_plain = None, False
-        for data, size, out, geometry, flip, edges in pictures:
-            if geometry is not last_geometry:
-                last_geometry, is_plain = geometry, is_one_step(geometry) and geometry.fill is None
-            can_draw = is_plain and len(out) == 3 and size[0] * size[1] <= MAX_PIXELS
-            if data is None or not (can_draw and is_bare(data, size)):
-                calls.append(None)
+    def draw(pictures: Iterable[PlainPicture]) -> Iterable[int]:
+        files = {}  # by position
+        last: Any = None
+        for position, (data, size, out, geometry, flip, edges) in enumerate(pictures):
+            if data is None or len(out) != 3:
                 continue
-            shown: tuple[float, float] = size
-            part: tuple[Any, ...] = ()
-            if edges != whole:
-                box = Box(*edges).in_pixels(*size)
-                shown = box.size
-                part = shown, box[:2]
-            resized, filter = geometry.resized, geometry.filter
-            reduction, as_ycbcr = _jpeg_scale(size, shown, (*resized,), filter, jpeg_margin)
-            own_mix = mix if as_ycbcr else b""
-            window = out[:, 0], resized, geometry.offset, filter, flip, own_mix, encoding, *part
-            calls.append(functools.partial(draw, data, size, reduction, (window,)))
-        return calls
+            if (size, geometry, edges) != last:  # Pictures of a batch are mostly alike.
+                last = size, geometry, edges
+                is_plain = is_one_step(geometry) and geometry.fill is None
+                can_draw = is_plain and size[0] * size[1] <= MAX_PIXELS
+                shown: tuple[float, float] = size
+                part: tuple[Any, ...] = ()
+                if edges != whole:
+                    box = Box(*edges).in_pixels(*size)
+                    shown = box.size
+                    part = shown, box[:2]
+                resized, filter = geometry.resized, geometry.filter
+                reduction, as_ycbcr = _jpeg_scale(size, shown, (*resized,), filter, jpeg_margin)
+                rest = mix if as_ycbcr else b"", encoding, *part
+            if can_draw and is_bare(data, size):
+                window = out, resized, geometry.offset, filter, flip, *rest
+                files[position] = data, size, reduction, (window,)
+        return itertools.compress(files, draw_files(tuple(files.values())))
 
-    return bind
+    return draw
 
 
 @functools.lru_cache(4096)

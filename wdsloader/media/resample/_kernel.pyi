@@ -16,12 +16,10 @@ def resample(
     encoding: tuple[str, bytes, bytes],
     /,
 ) -> None: ...
-def draw(
+def draw_files(
     path: str,
     decoder: object,
-    data: bytes | memoryview,
-    size: tuple[int, int],
-    reduction: int,
-    windows: tuple[tuple[object, ...], ...],
+    # Each is the data, its size, the reduction and the windows.
+    files: tuple[tuple[bytes | memoryview, tuple[int, int], int, tuple[object, ...]], ...],
     /,
-) -> bool: ...
+) -> list[bool]: ...

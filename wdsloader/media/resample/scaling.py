@@ -264,12 +264,13 @@ def bind_decoding(
             box = output.box.in_pixels(*size)
             window += [box.size, box[:2]]
         checked.append(tuple(window))
-    return functools.partial(_kernel.draw, backend(), decoder, data, size, reduction, (*checked,))
+    path, file = backend(), (data, size, reduction, tuple(checked))
+    return lambda: _kernel.draw_files(path, decoder, (file,))[0]
 
 
 def file_drawing(decoder: object, format: PixelFormat) -> tuple[Any, bytes, Any]:
-    """What all calls of `bind_decoding` in one format share: the call, the mix and the encoding."""
-    draw = functools.partial(_kernel.draw, backend(), decoder)
+    """`bind_decoding` for many files in one format: the call, the mix and the encoding."""
+    draw = functools.partial(_kernel.draw_files, backend(), decoder)
     return draw, _ycbcr_mix("bt601", True, 3), _encoding(format)
 
 

@@ -21,8 +21,8 @@ _CACHED_SECONDS = 0.0001  # One that took no longer came from the page cache.
 def reading_call(files: LocalFiles, reads: Reads, numbers: Sequence[int]) -> FileCall[bool]:
     """One call for several reads. After a transient error it goes on where it was.
 
-    Its function says whether it has finished: with `while_cached` it stops after two slow reads in a
-    row. One alone may have been waiting for the GIL or for a core.
+    Its function says whether it has finished: with `while_cached` it stops after two slow reads in
+    a row. One alone may have been waiting for the GIL or for a core.
     """
     left, delays = deque(numbers), list[float]()
 

@@ -203,19 +203,19 @@ static int read_window(PyObject *source, Py_buffer *view, Window *window, const 
     return check_window(rows) < 0 ? -1 : check_window(columns);
 }
 
-/* Resamples the first window, or with a decoder draws `file` into them all. */
-static int run(const char *path_name, const Window *windows, int count, Decoder *decoder,
-               Decoding *file)
+static Path *find_path(const char *name)
 {
-    int status = -1, found = find_name(path_name, path_names, path_count);
-    if (found < 0)
-        return -1;
-    Path *path = path_functions[found];
+    int found = find_name(name, path_names, path_count);
+    return found < 0 ? NULL : path_functions[found];
+}
+
+static int run(Path *path, const Job *job)
+{
+    int status = -1;
     Workspace *workspace = workspace_take();
     if (workspace) {
         Py_BEGIN_ALLOW_THREADS
-        status = decoder ? draw(path, decoder, file, windows, count, workspace)
-                         : run_timed(path, &windows->job, workspace);
+        status = run_timed(path, job, workspace);
         Py_END_ALLOW_THREADS
         workspace_give_back(workspace);
     }
@@ -227,20 +227,21 @@ static int run(const char *path_name, const Window *windows, int count, Decoder 
 /* `args` is the path and the planes, and then the parts of a window. */
 static PyObject *resample(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    const char *path, *mix;
+    const char *path_name, *mix;
     PyObject *planes, *part;
     Py_ssize_t mix_bytes;
     Window window = {0};
-    if (!PyArg_ParseTuple(args, "sO!OOOOOOO", &path, &PyTuple_Type, &planes, &part, &part, &part,
-                          &part, &part, &part, &part))
+    if (!PyArg_ParseTuple(args, "sO!OOOOOOO", &path_name, &PyTuple_Type, &planes, &part, &part,
+                          &part, &part, &part, &part, &part))
         return NULL;
-    PyObject *source = PyTuple_GetSlice(args, 2, 9);
+    Path *path = find_path(path_name);
+    PyObject *source = path ? PyTuple_GetSlice(args, 2, 9) : NULL;
     if (!source)
         return NULL;
     Py_buffer views[4] = {{0}}; /* out, then the planes */
     int failed = read_window(source, views, &window, &mix, &mix_bytes) < 0 ||
                  read_planes(planes, views + 1, window.rows, window.columns, &window.job) < 0 ||
-                 read_mix(mix, mix_bytes, &window.job) < 0 || run(path, &window, 1, NULL, NULL) < 0;
+                 read_mix(mix, mix_bytes, &window.job) < 0 || run(path, &window.job) < 0;
     for (int i = 0; i < COUNT(views); i++)
         PyBuffer_Release(&views[i]);
     Py_DECREF(source);
@@ -273,23 +274,67 @@ static int read_windows(PyObject *sources, Py_buffer *views, Window *windows, De
     return (int)count;
 }
 
-static PyObject *draw_file(PyObject *Py_UNUSED(module), PyObject *args)
+typedef struct {
+    Py_buffer views[1 + MAX_WINDOWS]; /* the file, then each out */
+    Window windows[MAX_WINDOWS];
+    Decoding file;
+    int count, is_drawn;
+} Drawing;
+
+/* `source` is (data, size, reduction, windows). */
+static int read_drawing(PyObject *source, Drawing *drawing)
 {
-    const char *path;
-    PyObject *capsule, *sources;
-    Py_buffer views[1 + MAX_WINDOWS] = {{0}}; /* the file, then each out */
-    Window windows[MAX_WINDOWS] = {0};
-    Decoding file = {0};
-    if (!PyArg_ParseTuple(args, "sOy*(ii)iO!", &path, &capsule, views, &file.height, &file.width,
-                          &file.reduction, &PyTuple_Type, &sources))
+    PyObject *windows;
+    Decoding *file = &drawing->file;
+    if (!PyTuple_Check(source))
+        return refuse("a file must be a tuple");
+    if (!PyArg_ParseTuple(source, "y*(ii)iO!", drawing->views, &file->height, &file->width,
+                          &file->reduction, &PyTuple_Type, &windows))
+        return -1;
+    file->data = drawing->views[0].buf, file->bytes = drawing->views[0].len;
+    return drawing->count = read_windows(windows, drawing->views + 1, drawing->windows, file);
+}
+
+/* All in one release of the GIL. Gives a list that says of each whether it was drawn. */
+static PyObject *draw_all(Path *path, Decoder *decoder, Drawing *drawings, Py_ssize_t count)
+{
+    int status = 0;
+    Workspace *workspace = workspace_take();
+    if (!workspace)
+        return PyErr_NoMemory();
+    Py_BEGIN_ALLOW_THREADS
+    for (Drawing *one = drawings; one < drawings + count && status >= 0; one++)
+        one->is_drawn = status = draw(path, decoder, &one->file, one->windows, one->count, workspace);
+    Py_END_ALLOW_THREADS
+    workspace_give_back(workspace);
+    PyObject *answers = status < 0 ? PyErr_NoMemory() : PyList_New(count);
+    for (Py_ssize_t i = 0; answers && i < count; i++)
+        PyList_SetItem(answers, i, PyBool_FromLong(drawings[i].is_drawn));
+    return answers;
+}
+
+static PyObject *draw_files(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *path_name;
+    PyObject *capsule, *files;
+    if (!PyArg_ParseTuple(args, "sOO!", &path_name, &capsule, &PyTuple_Type, &files))
         return NULL;
-    file.data = views[0].buf, file.bytes = views[0].len;
-    Decoder *decoder = (Decoder *)PyCapsule_GetPointer(capsule, DECODER_CAPSULE);
-    int count = decoder ? read_windows(sources, views + 1, windows, &file) : -1;
-    int status = count < 0 ? -1 : run(path, windows, count, decoder, &file);
-    for (int i = 0; i < COUNT(views); i++)
-        PyBuffer_Release(&views[i]);
-    return status < 0 ? NULL : PyBool_FromLong(status);
+    Path *path = find_path(path_name);
+    Decoder *decoder = path ? (Decoder *)PyCapsule_GetPointer(capsule, DECODER_CAPSULE) : NULL;
+    if (!decoder)
+        return NULL;
+    Py_ssize_t count = PyTuple_Size(files), ready = 0;
+    Drawing *drawings = PyMem_Calloc(count, sizeof *drawings);
+    if (!drawings)
+        return PyErr_NoMemory();
+    while (ready < count && read_drawing(PyTuple_GetItem(files, ready), drawings + ready) >= 0)
+        ready++;
+    PyObject *answers = ready == count ? draw_all(path, decoder, drawings, count) : NULL;
+    for (Drawing *one = drawings; one < drawings + count; one++)
+        for (int i = 0; i < COUNT(one->views); i++)
+            PyBuffer_Release(&one->views[i]);
+    PyMem_Free(drawings);
+    return answers;
 }
 
 static PyObject *paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
@@ -312,7 +357,7 @@ static PyMethodDef methods[] = {
     {"collect_seconds", seconds, METH_NOARGS, "The CPU time of resampling since the last call."},
     {"paths", paths, METH_NOARGS, "The paths that this processor runs, fastest first."},
     {"resample", resample, METH_VARARGS, "Scale planes into a window of an output array."},
-    {"draw", draw_file, METH_VARARGS, "Decode a file into windows. False if it was declined."},
+    {"draw_files", draw_files, METH_VARARGS, "Decode files into windows. False for each declined."},
     {NULL, NULL, 0, NULL},
 };
 
