@@ -18,6 +18,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from wdsloader.basics.ragged import run_lengths
 from wdsloader.geometry.draws import Draws, mix
 from wdsloader.geometry.frames import Frames
 from wdsloader.geometry.scale import Area
@@ -25,7 +26,6 @@ from wdsloader.plan.costs import cells
 from wdsloader.plan.inputs import Cluster, PlanOptions, PlanSet
 from wdsloader.plan.planner import Planner
 from wdsloader.plan.summary import summarise
-from wdsloader.ragged import run_lengths
 
 IMAGE_SHARE = 0.3
 SETS = ((200, 8), (2_000, 8), (2_000, 64), (20_000, 64), (1_000_000, 64), (1_000_000, 1024))

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from wdsloader.lazy import export_lazily
+from wdsloader.basics.lazy import export_lazily
 
 if TYPE_CHECKING:
     from shard_tools.audit.audit import audit

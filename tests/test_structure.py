@@ -18,7 +18,7 @@ from wdsloader.fields.kinds import KINDS
 # A package or module imports only itself and those on earlier lines.
 LAYERS = [
     "errors",
-    "limits checks lazy ragged stopwatch threads",
+    "limits basics",
     "geometry storage tokens",
     "plan media",
     "fields",

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from wdsloader.threads import BackgroundCalls
+from wdsloader.basics.threads import BackgroundCalls
 
 
 def test_background_calls_keep_their_order_and_the_caller_near():

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from wdsloader.basics.lazy import export_lazily
 from wdsloader.errors import DataError
 from wdsloader.geometry.frames import Frames
 from wdsloader.geometry.geometry import Geometry
@@ -9,7 +10,6 @@ from wdsloader.geometry.pad import FitPad, SquarePad
 from wdsloader.geometry.policy import OneOf, ResizePolicy
 from wdsloader.geometry.scale import Area, Cover, SmallestSide, Smart, Stretch
 from wdsloader.geometry.template import Template
-from wdsloader.lazy import export_lazily
 
 if TYPE_CHECKING:
     from wdsloader.compat.varedit import WDSEditDataset

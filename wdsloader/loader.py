@@ -13,9 +13,9 @@ from typing import Any, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from wdsloader.basics.checks import Problems, check_int
 from wdsloader.catalog.catalog import Catalog
 from wdsloader.catalog.requests import describe, planned_keys, requests
-from wdsloader.checks import Problems, check_int
 from wdsloader.config.recipe_file import make_loader
 from wdsloader.dataset.shards import split_data, with_default_fields
 from wdsloader.integrations import accelerate, dataloader, torchdata

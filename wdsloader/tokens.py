@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from wdsloader.checks import check_ints, check_names
+from wdsloader.basics.checks import check_ints, check_names
 
 
 class _Entry(NamedTuple):

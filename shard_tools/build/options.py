@@ -17,7 +17,7 @@ from shard_tools.build.write.cuts import DEFAULT_SHARD_SIZE, parse_size
 from shard_tools.cli.conditions import WhereOption, parse_conditions
 from shard_tools.workers.engine import Part
 from wdsloader import limits
-from wdsloader.checks import check_int, check_positive
+from wdsloader.basics.checks import check_int, check_positive
 from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.limits import LossLimit
 from wdsloader.storage import is_remote

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from wdsloader.checks import check_int
+from wdsloader.basics.checks import check_int
 
 DataOrRecipe = Annotated[
     str | None,

@@ -6,7 +6,7 @@ from typing import Any
 from shard_tools.cli.flags import parse_field_options, parse_pairs
 from shard_tools.inspect.usual_fields import present_fields, shape_fields
 from wdsloader import Area, Field, Frames
-from wdsloader.checks import as_list
+from wdsloader.basics.checks import as_list
 from wdsloader.config import parse_option, read_config
 from wdsloader.dataset.open import Dataset
 from wdsloader.dataset.select.fields import settle_fields

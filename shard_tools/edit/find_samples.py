@@ -10,6 +10,7 @@ import numpy as np
 from shard_tools.cli.console import track
 from shard_tools.tables.listings import ABSENT, SampleList
 from wdsloader import DataError
+from wdsloader.basics.ragged import grouped
 from wdsloader.dataset.identity.names import (
     form_hash,
     forms_of_name,
@@ -21,7 +22,6 @@ from wdsloader.dataset.identity.names import (
 from wdsloader.dataset.identity.tombstones import TOMBSTONE, tombstone_entries
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.history import time_of_making
-from wdsloader.ragged import grouped
 from wdsloader.storage import Storage, file_name
 
 _ORIGINAL_KEY = "original_key"  # the input's, where `build` had to give another

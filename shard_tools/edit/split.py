@@ -11,7 +11,7 @@ import pyarrow as pa
 from shard_tools.edit.changing import change, set_folder
 from shard_tools.edit.copied_columns import check_not_a_copy
 from wdsloader import DataError, Field
-from wdsloader.checks import check_positive
+from wdsloader.basics.checks import check_positive
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.select.held_out import SPLIT
 from wdsloader.dataset.shards import PathOrUrl

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from wdsloader.checks import check_int
+from wdsloader.basics.checks import check_int
 from wdsloader.dataset.resolve.paths import folder_of
 from wdsloader.dataset.shards import PathOrUrl
 from wdsloader.dataset.versions.clean import clean_versions

@@ -14,11 +14,11 @@ from shard_tools.precompute.chunks import SampleChunk
 from shard_tools.precompute.origin import Origin
 from shard_tools.precompute.results import Encoded, split_rows
 from shard_tools.precompute.unpadding import on_device, unpadded
+from wdsloader.basics.threads import BackgroundCalls
 from wdsloader.dataset.computed.provenance import GEOMETRY_KEYS
 from wdsloader.errors import Skip
 from wdsloader.fields.table import BatchTable
 from wdsloader.geometry.draws import mix
-from wdsloader.threads import BackgroundCalls
 
 EncoderFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from wdsloader import DataError, Field, Shards
+from wdsloader.basics.checks import as_list
 from wdsloader.catalog.chosen import ChosenBatches
-from wdsloader.checks import as_list
 from wdsloader.dataset.computed.freshness import loose_tars
 from wdsloader.dataset.computed.provenance import (
     Provenance,

@@ -18,7 +18,7 @@ from shard_tools.precompute.parts import PartWriter, Receipt
 from shard_tools.precompute.publishing import publish
 from shard_tools.precompute.spot_check import check_same_encoder
 from wdsloader import DataError, Shards
-from wdsloader.checks import check_int, check_keywords
+from wdsloader.basics.checks import check_int, check_keywords
 from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.shards import PathOrUrl, absolute, split_data
 from wdsloader.dataset.takedown.computed_sets import follow_origin, register_computed

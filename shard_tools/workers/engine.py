@@ -14,7 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Self, TypeVar
 
-from wdsloader.checks import check_int
+from wdsloader.basics.checks import check_int
 from wdsloader.integrations.cores import own_cores
 
 T = TypeVar("T")

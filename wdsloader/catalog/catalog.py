@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from wdsloader.basics.checks import Problems
 from wdsloader.catalog.arrays import ArraySurvey, check_arrays
 from wdsloader.catalog.measurer import Measurer
 from wdsloader.catalog.planned_set import PlannedSet, upgrade_state
@@ -16,7 +17,6 @@ from wdsloader.catalog.rehearsal import rehearse
 from wdsloader.catalog.slow_paths import warn_of_slow_paths
 from wdsloader.catalog.splits import refuse_mixed_splits
 from wdsloader.catalog.suitability import find_unsuitable
-from wdsloader.checks import Problems
 from wdsloader.dataset.gather.chunk_cache import ChunkCache
 from wdsloader.dataset.open import Dataset, VersionNumbers
 from wdsloader.dataset.select.spelling import check_spelling

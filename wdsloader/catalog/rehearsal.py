@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from wdsloader.basics.checks import Problems
 from wdsloader.catalog.arrays import spread_places
 from wdsloader.catalog.planned_set import PlannedSet
-from wdsloader.checks import Problems
 from wdsloader.errors import DataError
 from wdsloader.geometry.frames import ALL_FRAMES
 from wdsloader.geometry.policy import StoredSize

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from wdsloader.checks import Problems, check_int
+from wdsloader.basics.checks import Problems, check_int
 from wdsloader.compat.grouping import group, lay_out
 from wdsloader.compat.intake import Arrival, Intake, stream_fields
 from wdsloader.compat.passes import PassCounter

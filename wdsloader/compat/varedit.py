@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from wdsloader.checks import check_int
+from wdsloader.basics.checks import check_int
 from wdsloader.dataset.format.tab_manifest import read_tab_manifest
 from wdsloader.dataset.shards import PathOrUrl, Shards, absolute, is_tar_name
 from wdsloader.errors import DataError

@@ -17,7 +17,7 @@ from typing import Any
 from yaml import MappingNode, Node, SequenceNode
 
 import wdsloader
-from wdsloader.checks import unknown
+from wdsloader.basics.checks import unknown
 from wdsloader.config.document import (
     UNQUOTED,
     KeyValue,

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from wdsloader.checks import Problems, check_keywords
+from wdsloader.basics.checks import Problems, check_keywords
 from wdsloader.config.converter import Converter, parameters
 from wdsloader.config.document import KeyValue, RecipeError, entries, parse
 from wdsloader.dataset.shards import Shards, split_data

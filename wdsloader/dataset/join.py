@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from wdsloader.basics.ragged import ranges
 from wdsloader.dataset.format.columns import KEY_HASH, LIVE, is_taken_down
 from wdsloader.dataset.resolve.named_tars import refuse_copies
 from wdsloader.dataset.resolve.resolver import Resolver
@@ -12,7 +13,6 @@ from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import ABSENT, TAKEN_DOWN, Join, Table
 from wdsloader.errors import DataError
 from wdsloader.legacy.digests import release_lineage
-from wdsloader.ragged import ranges
 from wdsloader.storage import Storage
 
 _ROW_NUMBER = re.compile(r"\d{9}", re.ASCII)  # the key that `build` makes up

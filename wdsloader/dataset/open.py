@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from wdsloader.basics.ragged import grouped
 from wdsloader.dataset.computed.draws import check_same_draws, with_encoded_texts
 from wdsloader.dataset.computed.freshness import check_fresh, columns_in_use
 from wdsloader.dataset.format.manifest import digest_of
@@ -27,7 +28,6 @@ from wdsloader.errors import DataError, Skip
 from wdsloader.fields.field import Field, parse_fields
 from wdsloader.fields.member_matching import leading_fields
 from wdsloader.fields.pairing import aligned_fields
-from wdsloader.ragged import grouped
 from wdsloader.storage import Storage, is_remote, redact
 
 _CHECKED_AT_OPEN = 2_000  # with more shards than this, each is checked when it is first read

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
-from wdsloader.checks import as_list, check_int
+from wdsloader.basics.checks import as_list, check_int
 from wdsloader.dataset.select.where import parse_where
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.geometry.frames import Frames, check_frames

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from wdsloader.basics.ragged import grouped, ranges, run_starts
 from wdsloader.dataset.format.column_types import common_type, type_of_values
 from wdsloader.dataset.format.columns import (
     IN_OWN_TAR,
@@ -23,7 +24,6 @@ from wdsloader.dataset.format.member_records import MemberRecords, assemble
 from wdsloader.dataset.format.shapes import EXTENT
 from wdsloader.dataset.format.table_files import SEGMENT_ROWS, concatenate, read_column
 from wdsloader.dataset.snapshot import Shard, Snapshot
-from wdsloader.ragged import grouped, ranges, run_starts
 from wdsloader.storage import Storage
 
 _MANY = 4096

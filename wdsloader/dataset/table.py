@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from wdsloader.basics.ragged import grouped
 from wdsloader.dataset.format.columns import (
     KEY_HASH,
     LIVE,
@@ -35,7 +36,6 @@ from wdsloader.fields.field import Field, Layout
 from wdsloader.fields.member_matching import find_members
 from wdsloader.geometry.draws import mix
 from wdsloader.media.members import Member
-from wdsloader.ragged import grouped
 from wdsloader.storage import Storage
 
 ABSENT, TAKEN_DOWN = -1, -2  # in place of a joined set's place

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsloader.checks import check_names, check_probability, settle
+from wdsloader.basics.checks import check_names, check_probability, settle
 from wdsloader.geometry.draws import Draws
 
 

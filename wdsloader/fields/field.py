@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
 
-from wdsloader.checks import check_choice, check_int, check_number, settle
+from wdsloader.basics.checks import check_choice, check_int, check_number, settle
 from wdsloader.geometry.pairs import Fit, Sync
 from wdsloader.media.masks import MaskMode, MaskReader
 

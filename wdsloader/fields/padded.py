@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsloader.basics.lazy import torch
 from wdsloader.fields.kind import BatchField
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.tensors import (
@@ -18,7 +19,6 @@ from wdsloader.fields.tensors import (
     normalised,
     to_tensor,
 )
-from wdsloader.lazy import torch
 from wdsloader.media.output import ARRAY_DTYPES, UINT8, PixelFormat
 from wdsloader.media.resample.scaling import channel_affine
 from wdsloader.plan.inputs import Shape

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from wdsloader.checks import check_choice, check_int, check_ints, check_names, settle
+from wdsloader.basics.checks import check_choice, check_int, check_ints, check_names, settle
 from wdsloader.geometry.draws import Draws
 from wdsloader.geometry.geometry import WHOLE, Geometry, Size
 from wdsloader.geometry.scale import Smart, Stretch

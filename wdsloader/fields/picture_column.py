@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsloader import stopwatch
+from wdsloader.basics import stopwatch
+from wdsloader.basics.lazy import torch
 from wdsloader.errors import SampleFault
 from wdsloader.fields.clips import UnopenedClip
 from wdsloader.fields.field import Field
@@ -22,7 +23,6 @@ from wdsloader.fields.recipe import PixelBuffer
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import PICTURE, blank_records
 from wdsloader.geometry.geometry import Box
-from wdsloader.lazy import torch
 from wdsloader.media.masks import MaskReader
 from wdsloader.media.output import UINT8, BoundCall, Output, PixelFormat
 from wdsloader.media.resample.scaling import resample

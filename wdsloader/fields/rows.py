@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from wdsloader.basics.lazy import torch
 from wdsloader.errors import DataError, SampleFault, Skip
 from wdsloader.fields.clips import Clips
 from wdsloader.fields.field import Field
 from wdsloader.fields.member_bytes import MemberBytes
 from wdsloader.fields.table import BatchTable, shown_rows
-from wdsloader.lazy import torch
 from wdsloader.plan.inputs import Shape
 
 # Gives an uninitialised array of this shape and dtype.

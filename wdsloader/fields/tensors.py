@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsloader.checks import check_ints
-from wdsloader.lazy import torch
+from wdsloader.basics.checks import check_ints
+from wdsloader.basics.lazy import torch
 
 
 class OnDevice(NamedTuple):

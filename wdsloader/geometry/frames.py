@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from wdsloader.checks import check_bool, check_choice, check_int, check_positive, settle
+from wdsloader.basics.checks import check_bool, check_choice, check_int, check_positive, settle
 from wdsloader.geometry.draws import Draws, mix
 from wdsloader.geometry.snapping import Snapper
 

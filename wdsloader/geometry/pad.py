@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsloader.checks import check_bool, check_int, check_positive, settle
+from wdsloader.basics.checks import check_bool, check_int, check_positive, settle
 from wdsloader.geometry.draws import Draws
 from wdsloader.geometry.geometry import ROTATION_BORDER, Geometry
 from wdsloader.geometry.policy import (

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from wdsloader.checks import check_bool, check_choice
+from wdsloader.basics.checks import check_bool, check_choice
 from wdsloader.geometry.geometry import Geometry, Size
 from wdsloader.geometry.policy import (
     Crop,

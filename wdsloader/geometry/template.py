@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from wdsloader.checks import check_choice, check_ints, check_positive, settle
+from wdsloader.basics.checks import check_choice, check_ints, check_positive, settle
 from wdsloader.geometry.geometry import Geometry, Size
 from wdsloader.geometry.policy import (
     Crop,

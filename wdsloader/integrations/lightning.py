@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from wdsloader.checks import check_int
+from wdsloader.basics.checks import check_int
 from wdsloader.integrations.accumulation import check_accumulation
 from wdsloader.integrations.callers import callers, module_of
 from wdsloader.runtime.cursor import Cursor

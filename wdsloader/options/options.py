@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
-from wdsloader.checks import Problems, check_keywords, settle
+from wdsloader.basics.checks import Problems, check_keywords, settle
 from wdsloader.dataset.shards import DataOption
 from wdsloader.fields.dropout import Dropout
 from wdsloader.fields.field import FieldsOption

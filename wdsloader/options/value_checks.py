@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, get_args
 
-from wdsloader.checks import (
+from wdsloader.basics.checks import (
     as_list,
     check_bool,
     check_choice,

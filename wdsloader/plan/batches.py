@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsloader.basics.ragged import offsets_in_runs, ranges, run_starts
 from wdsloader.plan.costs import tokens
 from wdsloader.plan.inputs import PlanOptions
 from wdsloader.plan.samples import Samples, concatenated
-from wdsloader.ragged import offsets_in_runs, ranges, run_starts
 
 
 class Delivered(NamedTuple):

@@ -6,12 +6,12 @@ from math import isqrt
 
 import numpy as np
 
+from wdsloader.basics.ragged import offsets_in_runs, ranges, run_lengths, run_starts
 from wdsloader.geometry.draws import mix
-from wdsloader.plan.bin_packing import Cut, evened
 from wdsloader.plan.costs import capacity, constant_rows, tokens_by_field
 from wdsloader.plan.inputs import PlanOptions
+from wdsloader.plan.packing import Cut, evened
 from wdsloader.plan.shuffling import noise, spread, stable_order
-from wdsloader.ragged import offsets_in_runs, ranges, run_lengths, run_starts
 
 # In a small set the same leftovers would meet in every epoch, so their aspects are jittered by up
 # to this many percent: less in larger windows, where it would only add padding.

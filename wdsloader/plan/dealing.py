@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from wdsloader.basics.ragged import offsets_in_runs, run_lengths
 from wdsloader.plan.inputs import PlanOptions, StepSlots
 from wdsloader.plan.shuffling import spread, stable_order
-from wdsloader.ragged import offsets_in_runs, run_lengths
 
 # Narrow classes of cost balance the ranks. Long ones give every node about its share of each step.
 _CLASS_WIDTH, _WIDEST_CLASS = 1.04, 1.25

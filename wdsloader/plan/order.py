@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from wdsloader.basics.ragged import offsets_in_runs, ranges, run_lengths
 from wdsloader.geometry.draws import mix
 from wdsloader.plan.shuffling import noise, spread, stable_order
-from wdsloader.ragged import offsets_in_runs, ranges, run_lengths
 
 _STRATA = 64
 _LARGEST_WHOLE_SHARD = 2048

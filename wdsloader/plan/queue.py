@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from wdsloader.basics.ragged import ranges, run_starts
 from wdsloader.errors import DataError
 from wdsloader.plan.inputs import PlanOptions, PlanSet
 from wdsloader.plan.order import are_set
 from wdsloader.plan.progress import PASS, Progress
 from wdsloader.plan.samples import Samples, check_fit, concatenated, measured
 from wdsloader.plan.spans import Spans
-from wdsloader.ragged import ranges, run_starts
 
 # `done` stays 0 until it can pass this many rows, so a small set's state names each delivered one.
 _FEWEST_DONE = 4096

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsloader.basics.ragged import ranges, run_starts
 from wdsloader.geometry.draws import mix
 from wdsloader.plan.batches import Batches, assemble, filled, joined
 from wdsloader.plan.buckets import in_whole_steps
@@ -21,7 +22,6 @@ from wdsloader.plan.samples import Samples, concatenated, lend_shape
 from wdsloader.plan.shuffling import noise, spread, stable_order
 from wdsloader.plan.spans import Spans
 from wdsloader.plan.windows import Windows
-from wdsloader.ragged import ranges, run_starts
 
 _STEPS_OF_LOSS_MEAN = 256  # A stream's shorter rounds share their mean with those before.
 _STEPS_OF_TINY_PASSES = 8  # Passes that hardly fill a step are planned together.

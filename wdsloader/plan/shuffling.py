@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from wdsloader.basics.ragged import offsets_in_runs
 from wdsloader.geometry.draws import mix
-from wdsloader.ragged import offsets_in_runs
 
 
 def stable_order(keys: np.ndarray) -> np.ndarray:

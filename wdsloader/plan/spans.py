@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from wdsloader.ragged import ranges
+from wdsloader.basics.ragged import ranges
 
 
 class Spans:

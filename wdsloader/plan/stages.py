@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from itertools import pairwise
 from typing import Any
 
-from wdsloader.checks import check_int, check_number, settle
+from wdsloader.basics.checks import check_int, check_number, settle
 from wdsloader.geometry.frames import Frames, check_frames
 from wdsloader.geometry.policy import ResizePolicy, as_policy
 

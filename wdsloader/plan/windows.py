@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsloader.basics.ragged import run_lengths, run_starts
 from wdsloader.geometry.draws import mix
-from wdsloader.plan.bin_packing import Cut, pack
 from wdsloader.plan.buckets import cut
 from wdsloader.plan.costs import constant_rows
 from wdsloader.plan.inputs import PlanOptions, StepSlots
 from wdsloader.plan.order import Pieces
+from wdsloader.plan.packing import Cut, pack
 from wdsloader.plan.progress import PASS
 from wdsloader.plan.samples import Samples
 from wdsloader.plan.shuffling import noise, spread, stable_order
-from wdsloader.ragged import run_lengths, run_starts
 
 SMALLEST_WINDOW = 2048
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from wdsloader import stopwatch
+from wdsloader.basics import stopwatch
 from wdsloader.errors import DataError
 from wdsloader.fields.kind import ALL_ROWS, BatchColumn, BatchField
 from wdsloader.fields.member_bytes import MemberBytes, MemberSource

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from wdsloader import stopwatch
+from wdsloader.basics import stopwatch
 from wdsloader.errors import DataError, Skip
 from wdsloader.fields.kind import ALL_ROWS, BatchColumn, BatchField
 from wdsloader.fields.member_bytes import MemberSource

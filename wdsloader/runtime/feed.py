@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from wdsloader import stopwatch
+from wdsloader.basics import stopwatch
 from wdsloader.media.resample.scaling import book_resizing
 from wdsloader.runtime.batch_job import BatchJob, BatchRequest, Outcome
 from wdsloader.runtime.buffers import Block, BufferPool

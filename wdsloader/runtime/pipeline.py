@@ -18,11 +18,11 @@ from typing import Any
 import threadpoolctl
 import torch
 
-from wdsloader import stopwatch
+from wdsloader.basics import stopwatch
+from wdsloader.basics.threads import CLOSE_SECONDS
 from wdsloader.runtime.batch_job import BatchJob
 from wdsloader.runtime.buffers import BufferPool
 from wdsloader.runtime.forking import between_forks
-from wdsloader.threads import CLOSE_SECONDS
 
 _ROWS_READ_AHEAD = 128  # and enough planned batches to hide the planning of the next round
 _BATCHES_READ_AHEAD = 12

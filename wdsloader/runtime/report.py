@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from wdsloader.checks import check_choice
+from wdsloader.basics.checks import check_choice
 from wdsloader.errors import DataError, Skip, logger
 from wdsloader.limits import LossLimit
 from wdsloader.runtime.batch_job import Outcome

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from wdsloader import stopwatch
+from wdsloader.basics import stopwatch
 from wdsloader.storage import faults
 from wdsloader.storage.local.direct_reads import reading_call
 from wdsloader.storage.local.read_ahead import FileCall

@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from wdsloader import stopwatch
+from wdsloader.basics import stopwatch
+from wdsloader.basics.threads import CLOSE_SECONDS
 from wdsloader.storage import faults
 from wdsloader.storage.filling import Filling
 from wdsloader.storage.local.files import LocalFiles
@@ -21,7 +22,6 @@ from wdsloader.storage.seekable import RangedFile
 from wdsloader.storage.session import Session
 from wdsloader.storage.transfer import ONE_WRITER, Transfer
 from wdsloader.storage.urls import is_remote, local_path, parent, scheme
-from wdsloader.threads import CLOSE_SECONDS
 
 if TYPE_CHECKING:
     from wdsloader.storage.remote.client import Remote

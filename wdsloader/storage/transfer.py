@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from wdsloader.checks import check_int, check_positive
+from wdsloader.basics.checks import check_int, check_positive
 
 # The storage option by which a user declares that one tool at a time changes a data set.
 ONE_WRITER = "one_writer"

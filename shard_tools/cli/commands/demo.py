@@ -8,7 +8,7 @@ import typer
 
 from shard_tools.cli import flags
 from shard_tools.cli.console import counted, print_json, printable, track
-from wdsloader.checks import check_int
+from wdsloader.basics.checks import check_int
 
 _SETS = {"demo-train": (120, 4), "demo-test": (12, 2)}  # samples, and every how many is a clip
 _BAR_WIDTH = 40

@@ -7,7 +7,7 @@ import typer
 from shard_tools.cli import flags, loader_flags
 from shard_tools.cli.console import counted, print_json, say
 from shard_tools.cli.notices import few_warnings
-from wdsloader.checks import check_int
+from wdsloader.basics.checks import check_int
 
 _SHAPES_SHOWN = 20
 _SHARES = {

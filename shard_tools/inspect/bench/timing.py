@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from shard_tools.cli.console import track
 from shard_tools.cli.loader_setup import describe
 from shard_tools.cli.notices import show_few_warnings
-from shard_tools.inspect.bench.bench_ranks import BenchRanks
 from shard_tools.inspect.bench.diagnosis import advice, cpu_shares
+from shard_tools.inspect.bench.ranks import BenchRanks
 from shard_tools.inspect.bench.usage import ResourceMeter
 from shard_tools.inspect.loader_facts import run_facts
 from wdsloader import DataError, Loader

@@ -8,7 +8,7 @@ from shard_tools.cli.console import warn
 from shard_tools.inspect.preview.cards import Section, Tile, Viewer
 from shard_tools.inspect.preview.choosing import on_any_side
 from wdsloader import Area, DataError, Frames, Loader, Shards
-from wdsloader.checks import as_list
+from wdsloader.basics.checks import as_list
 from wdsloader.dataset.computed.provenance import Provenance
 from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.shards import split_data

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsloader.checks import Problems
+from wdsloader.basics.checks import Problems
 from wdsloader.dataset.computed.provenance import Provenance, describe_files, describe_tables
 from wdsloader.dataset.computed.stamps import (
     Comparison,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from wdsloader.basics.ragged import grouped
 from wdsloader.dataset.format.columns import IN_OWN_TAR, KEY_HASH, LIVE, LOCATION, STATUS
 from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.index import ShardIndex
@@ -34,7 +35,6 @@ from wdsloader.dataset.format.table_files import (
 )
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Layout
-from wdsloader.ragged import grouped
 from wdsloader.storage import Storage, join, redact
 
 # The columns that are edited as NumPy arrays, and what they hold where a segment lacks them.

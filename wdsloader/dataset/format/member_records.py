@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsloader.basics.ragged import ranges, run_starts
 from wdsloader.fields.field import Field, Layout, Slot
 from wdsloader.fields.member_matching import find_members
-from wdsloader.ragged import ranges, run_starts
 
 _VARIANT_MARK = re.compile(r"^@(\d+)\.|@(\d+)(?=\.)")
 

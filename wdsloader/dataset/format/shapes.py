@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from wdsloader.basics.ragged import run_starts
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.member_records import MemberRecords, most_members
 from wdsloader.fields.field import Field, Layout
@@ -15,7 +16,6 @@ from wdsloader.fields.kinds import kind_of
 from wdsloader.fields.member_matching import leading_fields
 from wdsloader.fields.pairing import Pairing, aligned_fields, pair_samples
 from wdsloader.media.members import PICTURE_KINDS
-from wdsloader.ragged import run_starts
 
 # One member. `first_axis` is an array's, or -1 if its index did not record it.
 EXTENT = np.dtype(

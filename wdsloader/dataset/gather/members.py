@@ -4,13 +4,13 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from wdsloader.basics.ragged import ranges, run_starts
 from wdsloader.dataset.format.index import DTYPES, ShardIndex
 from wdsloader.dataset.format.member_records import MemberRecords, assemble, split_variant
 from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Indexed, Table
 from wdsloader.fields.table import form_of
 from wdsloader.geometry.draws import mix
-from wdsloader.ragged import ranges, run_starts
 from wdsloader.storage import Storage
 
 T = TypeVar("T")

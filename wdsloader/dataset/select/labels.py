@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from wdsloader.checks import Problems, as_list
+from wdsloader.basics.checks import Problems, as_list
 from wdsloader.dataset.select.held_out import SPLIT, is_held_out
 from wdsloader.dataset.select.where import Condition
 from wdsloader.dataset.table import Table

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from wdsloader.basics.lazy import torch
 from wdsloader.errors import DataError, SampleFault
 from wdsloader.fields.arrays.layout import ArrayLayout, ArrayShape
 from wdsloader.fields.arrays.values import (
@@ -27,7 +28,6 @@ from wdsloader.fields.read_plan import Destination, Wanted
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import Form, Reading
 from wdsloader.fields.tensors import to_array, to_tensor
-from wdsloader.lazy import torch
 from wdsloader.media.finite import is_finite
 from wdsloader.plan.costs import cells
 

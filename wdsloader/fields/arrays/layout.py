@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from wdsloader.basics.lazy import torch
 from wdsloader.fields.kind import BatchField
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.tensors import to_tensor
-from wdsloader.lazy import torch
 
 ArrayShape = tuple[int, ...]
 

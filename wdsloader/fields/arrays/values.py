@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from wdsloader.basics.lazy import torch
 from wdsloader.errors import SampleFault
 from wdsloader.fields.field import Field
 from wdsloader.fields.tensors import common_dtype, to_array, to_tensor
-from wdsloader.lazy import torch
 from wdsloader.media.finite import is_finite
 
 BFLOAT16 = np.dtype(np.uint16)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from wdsloader.basics.lazy import torch
 from wdsloader.errors import SampleFault
 from wdsloader.fields.arrays.columns import (
     PLAIN_DTYPES,
@@ -29,7 +30,6 @@ from wdsloader.fields.kind import ALL_ROWS, BatchColumn, BatchField, Candidates,
 from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.table import BatchTable, Form, Reading
 from wdsloader.fields.tensors import to_array, to_tensor
-from wdsloader.lazy import torch
 from wdsloader.legacy.array_axes import without_batch_axis
 from wdsloader.media.arrays import view_array
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from wdsloader.basics.lazy import torch
 from wdsloader.errors import SampleFault
 from wdsloader.fields.arrays.columns import TensorKind
 from wdsloader.fields.arrays.layout import ArrayShape
 from wdsloader.fields.field import Slot
 from wdsloader.fields.kind import BatchField, Candidates
 from wdsloader.fields.rows import BatchRows
-from wdsloader.lazy import torch
 
 _EXTENSIONS = frozenset(
     {"wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff", "mka", "wma", "ac3"}

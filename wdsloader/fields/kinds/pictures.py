@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from wdsloader.basics.lazy import torch
 from wdsloader.fields.field import DEFAULT_FIELDS, Field
 from wdsloader.fields.kind import BatchColumn, BatchField, Candidates, Kind, PlannedSamples
 from wdsloader.fields.pairing import aligned_fields
@@ -23,7 +24,6 @@ from wdsloader.geometry.draws import Draws
 from wdsloader.geometry.frames import ALL_FRAMES
 from wdsloader.geometry.geometry import WHOLE, Geometry
 from wdsloader.geometry.policy import as_policy
-from wdsloader.lazy import torch
 from wdsloader.media.members import PICTURE_KINDS
 from wdsloader.media.output import ARRAY_DTYPES, UINT8, PixelFormat
 from wdsloader.plan.sizing import planned_frames, planned_sizes

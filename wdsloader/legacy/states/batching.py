@@ -10,15 +10,15 @@ from math import isqrt
 
 import numpy as np
 
+from wdsloader.basics.ragged import ranges, run_lengths, run_starts
 from wdsloader.geometry.draws import mix
 from wdsloader.plan.batches import Batches, assemble, filled
-from wdsloader.plan.bin_packing import Cut, pack
 from wdsloader.plan.buckets import area_levels, by_other_fields, cut, cut_in_order
 from wdsloader.plan.costs import constant_rows
 from wdsloader.plan.inputs import PlanOptions, StepSlots
+from wdsloader.plan.packing import Cut, pack
 from wdsloader.plan.samples import Samples
 from wdsloader.plan.shuffling import noise, spread, stable_order
-from wdsloader.ragged import ranges, run_lengths, run_starts
 
 SMALLEST_WINDOW = 2048
 _GOLDEN_RATIO = 0x9E3779B9  # of 2**32

@@ -8,6 +8,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from wdsloader.basics.ragged import run_starts
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import Table
 from wdsloader.errors import DataError
@@ -28,7 +29,6 @@ from wdsloader.plan.resuming import shown_shares
 from wdsloader.plan.samples import Samples, measured
 from wdsloader.plan.spans import Spans
 from wdsloader.plan.state import Counters, Saved
-from wdsloader.ragged import run_starts
 from wdsloader.storage import Storage
 
 # The replay takes these from the state, so they may have changed.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsloader.basics.ragged import ranges, run_starts
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.member_records import MemberRecords, most_members
 from wdsloader.dataset.format.shapes import SHAPE
@@ -22,7 +23,6 @@ from wdsloader.legacy.sets import open_as_released
 from wdsloader.legacy.states.saved import Version
 from wdsloader.limits import MAX_MANIFEST_BYTES
 from wdsloader.plan.sizing import sample_draws
-from wdsloader.ragged import ranges, run_starts
 from wdsloader.storage import Storage, join
 
 TAG_PRIME = 2**31 - 1

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsloader.basics.ragged import ranges, run_lengths, run_starts
 from wdsloader.errors import DataError
 from wdsloader.geometry.draws import mix
 from wdsloader.legacy.states.batching import assembled, at_home_slots, completed, cut_windows
@@ -27,7 +28,6 @@ from wdsloader.plan.inputs import PlanOptions
 from wdsloader.plan.samples import Samples, concatenated, lend_shape
 from wdsloader.plan.shares import Shares
 from wdsloader.plan.shuffling import noise, spread, stable_order
-from wdsloader.ragged import ranges, run_lengths, run_starts
 
 _SLOWEST_WAIT = 16  # rounds; samples that would have waited longer were left to their next pass
 _MOST_UNUSABLE = 2**16  # in a row

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsloader.basics.ragged import ranges
 from wdsloader.legacy.states.batching import SMALLEST_WINDOW
 from wdsloader.legacy.states.data import OldSet
 from wdsloader.legacy.states.stream import OldStream, Slice, StreamStart, integer_shares
@@ -16,7 +17,6 @@ from wdsloader.plan.costs import constant_rows
 from wdsloader.plan.inputs import PlanOptions, StepSlots
 from wdsloader.plan.quotas import mean_rows
 from wdsloader.plan.samples import Samples, concatenated, lend_shape
-from wdsloader.ragged import ranges
 
 # Measures samples of one version of one data set, on their passes.
 OldMeasure = Callable[[int, OldSet, np.ndarray, np.ndarray], Samples]

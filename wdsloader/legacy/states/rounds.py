@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsloader.basics.ragged import ranges, run_starts
 from wdsloader.geometry.draws import mix
 from wdsloader.legacy.states.batching import (
     assembled,
@@ -27,7 +28,6 @@ from wdsloader.plan.inputs import StepSlots
 from wdsloader.plan.quotas import mean_rows
 from wdsloader.plan.samples import Samples, concatenated, lend_shape
 from wdsloader.plan.shuffling import noise, stable_order
-from wdsloader.ragged import ranges, run_starts
 
 _MOST_CLUSTER_CHANGES = 8  # After so many within a round, its order stayed.
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import PIL
 
-from wdsloader import stopwatch
+from wdsloader.basics import stopwatch
 from wdsloader.geometry.geometry import FILTERS, WHOLE, Box, Size
 from wdsloader.media.formats import Data
 from wdsloader.media.output import ARRAY_DTYPES, UINT8, BoundCall, Output, PixelFormat

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from wdsloader.basics.threads import BackgroundCalls
 from wdsloader.errors import SampleFault
 from wdsloader.media.compressed import gunzipped
 from wdsloader.media.formats import CLIP_FORMATS, Data, identify
@@ -20,7 +21,6 @@ from wdsloader.media.video.container_track import ContainerTrack
 from wdsloader.media.video.conversion import FrameConverter
 from wdsloader.media.video.decoding import FrameDecoder
 from wdsloader.media.video.track import Track
-from wdsloader.threads import BackgroundCalls
 
 MAX_CLIP_BYTES = 16 * 2**30  # of all frames at full size
 _MASK_FRAMES_SEEN = 16

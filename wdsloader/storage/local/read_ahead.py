@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from wdsloader import stopwatch
+from wdsloader.basics import stopwatch
+from wdsloader.basics.threads import PoolTask, ThreadPool
 from wdsloader.errors import DataError
 from wdsloader.storage import faults
 from wdsloader.storage.retries import Retries
 from wdsloader.storage.transfer import Transfer
-from wdsloader.threads import PoolTask, ThreadPool
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from wdsloader import stopwatch
+from wdsloader.basics import stopwatch
 from wdsloader.errors import DataError, logger
 from wdsloader.storage import faults
 from wdsloader.storage.cache.folder import Cache, key_of

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from wdsloader.threads import Executor
+from wdsloader.basics.threads import Executor
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ from heapq import heappop, heappush
 
 import numpy as np
 
+from wdsloader.basics.ragged import ranges, run_starts
 from wdsloader.plan.costs import work
 from wdsloader.plan.inputs import PlanOptions
 from wdsloader.plan.shuffling import noise, stable_order
-from wdsloader.ragged import ranges, run_starts
 
 _LOW = 2**32 - 1
 _MOST_DEALT_AFRESH = 2**16  # rows; past this, no longer tail is tried
