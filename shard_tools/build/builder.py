@@ -1,5 +1,6 @@
 """From an input to shards, their indexes and the manifests."""
 
+import gc
 import hashlib
 import inspect
 import uuid
@@ -21,6 +22,7 @@ from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.shards import PathOrUrl, absolute
 from wdsloader.storage import Storage, redact
 
+_OBJECTS_PER_COLLECTION = 100_000
 _Arguments = ParamSpec("_Arguments")
 
 
@@ -87,6 +89,9 @@ def _build(asked: BuildOptions) -> BuildResult:
     job = hashlib.sha256(run.encode()).hexdigest()[:12] if append or overwrite else ""
 
     with ExitStack() as exits:
+        if not asked.samples:  # Rows make no cycles, and looking for some took 6% of the time.
+            exits.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
         pool = exits.enter_context(Engine(asked.engine, asked.workers))
         storage = exits.enter_context(Storage(asked.storage_options))
         output = OutFolder.at(absolute(asked.out), storage, job)

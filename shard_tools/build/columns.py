@@ -38,6 +38,7 @@ class InputColumn:
     fewest: int = 0  # entries in a cell; 0 if the cells are no lists
     most: int = 0
     is_inner: bool = False  # a value inside another column, which is suggested but never assumed
+    is_shared: bool = False  # one file for many rows
     filled_in: set[int] = field(default_factory=set)  # the shapes of row that have it
 
     @property
@@ -50,7 +51,7 @@ class InputColumn:
 
     @property
     def is_constant(self) -> bool:
-        return len(self.examples) > 2 and len(set(self.examples)) == 1
+        return self.is_shared or (len(self.examples) > 2 and len(set(self.examples)) == 1)
 
     def __str__(self) -> str:
         looks = {"prose": "text", "word": "text"}.get(self.looks, self.looks)
@@ -216,12 +217,6 @@ def asks_for_edits(column: InputColumn) -> bool:
     return is_named_so or 2 * verbs > len(column.examples)
 
 
-def repeats(column: InputColumn, other: InputColumn) -> bool:
-    """Whether both name the same files, perhaps from other folders."""
-    pairs = zip(column.examples, other.examples, strict=False)
-    return column is not other and all(a.endswith(b) or b.endswith(a) for a, b in pairs)
-
-
 def names_splits(column: InputColumn) -> bool:
     name = plain_name(column.name)
     has_splits = bool(column.examples) and all(map(split_named, column.examples))
@@ -236,6 +231,12 @@ def is_split_flag(column: InputColumn) -> bool:
     if "valid" in words(column.selector):  # Where all say yes, it says that they are sound.
         return not all(answers)
     return bool(answers) or split != "train"
+
+
+def is_just_reference(column: InputColumn) -> bool:
+    """Unlike `ref0`, a list of references, or a trainer's own name for them."""
+    is_one = column.meaning.number is None and not column.fewest and "{n}" not in column.selector
+    return is_one and column.is_picture and column.meaning.core in ("ref", "reference")
 
 
 def is_wordy(column: InputColumn) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shard_tools.build.presets import (
     FILLER_WORDS,
+    HINT_NAMES,
     MEDIUM_WORDS,
     PICTURE_NAMES,
     RELATIVE_NAMES,
@@ -27,6 +28,7 @@ FILE_KINDS = {
 
 _PICTURE_ROLES = {name: role for role, names in PICTURE_NAMES.items() for name in names}
 RELATIVE_ROLES = {name: role for role, names in RELATIVE_NAMES.items() for name in names}
+_HINTS = RELATIVE_ROLES | {name: role for role, names in HINT_NAMES.items() for name in names}
 _TEXT_ROLES = {name: role for role, names in TEXT_NAMES.items() for name in names}
 _KNOWN_WORDS = {*FILLER_WORDS, *_PICTURE_ROLES, *_TEXT_ROLES}
 
@@ -70,9 +72,10 @@ def sides(name: str) -> set[str]:
     return {_PICTURE_ROLES[word] for word in hints if word in _PICTURE_ROLES}
 
 
+@functools.lru_cache(4096)
 def leanings(name: str) -> set[str]:
     """As `sides`, with the weaker hints such as that of `hazy_2`. They assign no role."""
-    return sides(name) | {RELATIVE_ROLES[word] for word in words(name) if word in RELATIVE_ROLES}
+    return sides(name) | {_HINTS[word] for word in words(name) if word in _HINTS}
 
 
 def extension_of(path: str) -> str:
@@ -86,6 +89,11 @@ def extension_of(path: str) -> str:
 
 def without_extension(path: str) -> str:
     return path.rpartition(".")[0] if extension_of(path) in FILE_KINDS else path
+
+
+def bare_stem(path: str) -> str:
+    """`a` for `captions/a.png.txt`."""
+    return without_extension(without_extension(path.rpartition("/")[2]))
 
 
 def file_kind(path: str) -> str | None:

@@ -41,6 +41,14 @@ RELATIVE_NAMES = {
     "chosen": ("w", "good", "better", "positive", "pos"),
     "rejected": ("l", "bad", "worse", "negative", "neg"),
 }  # fmt: skip
+# These assign no role. They show that two pictures may be a pair, and which is the likelier source.
+HINT_NAMES = {
+    "source": (
+        "day", "summer", "old", "dark", "gray", "grey", "bw", "sketch", "lineart", "edge", "canny",
+        "depth", "pose",
+    ),
+    "target": ("night", "winter", "new", "bright", "color", "colour", "rgb", "real"),
+}  # fmt: skip
 OPPOSITES = {"source": "target", "target": "source", "chosen": "rejected", "rejected": "chosen"}
 # An instruction says what to change, and a caption what a picture shows. A prompt may be either.
 TEXT_NAMES = {
@@ -103,7 +111,11 @@ PRESETS = (
     Preset("AnyEdit", ("image_file", "edited_file", "visual_input"), {"ref0": "visual_input"}),
     Preset("DiffSynth-Studio", ("image", "edit_image", "prompt"), _DIFFSYNTH),
     Preset("DiffSynth-Studio", ("image", "edit_image"), _DIFFSYNTH, is_doubtful=True),
-    Preset("Step1X-Edit", ("key", "ref_image_path", "caption"), {"source": "ref_image_path"}),
+    Preset(
+        "Step1X-Edit",
+        ("key", "ref_image_path", "caption"),
+        {"source": "ref_image_path", "target": "key"},
+    ),
     Preset("Cosmos", ("videos", "metas"), {"prompt": "metas"}),
     Preset(
         "BAGEL",

@@ -146,6 +146,8 @@ def check_options_fit(input: Input) -> None:
     has_paths = input.names_files or input.samples or any(s.pieces for s in input.streams)
     if input.asked.root and (not has_paths or input.is_folder):
         idle["root"] = "the input has no table of paths"
+    if choices.rename and input.is_folder:
+        idle["rename"] = "the input has no table of paths"
     if input.asked.allow and not has_paths:
         idle["allow"] = "the input names no files"
     if choices.decimal is not None and not any(stream.from_text for stream in input.streams):

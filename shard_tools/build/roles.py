@@ -12,12 +12,12 @@ from shard_tools.build import presets
 from shard_tools.build.columns import (
     InputColumn,
     asks_for_edits,
+    is_just_reference,
     is_split_flag,
     is_wordy,
     may_be,
     names_splits,
     prompt_order,
-    repeats,
     resolve_among,
     side_order,
     stands_in,
@@ -43,10 +43,20 @@ _PROMPT_RANKS = ("instruction", "prompt", "caption")
 
 
 class RoleChooser:
-    """`selectors` is by role or field, and `free` has the columns that nothing reads yet."""
+    """`selectors` is by role or field, and `free` has the columns that nothing reads yet.
 
-    def __init__(self, columns: Sequence[InputColumn], choices: Choices, resolve: Resolve) -> None:
-        self._columns, self._choices, self._resolve = columns, choices, resolve
+    `resolve` is for options that are no column's name. `caption_for` gives the target's caption.
+    """
+
+    def __init__(
+        self,
+        columns: Sequence[InputColumn],
+        choices: Choices,
+        resolve: Resolve | None = None,
+        caption_for: Callable[[str], list[InputColumn]] = lambda _: [],
+    ) -> None:
+        self._columns, self._choices = list(columns), choices
+        self._resolve = resolve or (lambda _, selector: resolve_among(columns, selector))
         self.free = list(columns)
         self.selectors: dict[str, str] = {}
         self.knows_options = True
@@ -59,6 +69,9 @@ class RoleChooser:
         self._name_pictures()
         self._name_other_members()
         self._guess_pictures()
+        captions = caption_for(self.selectors.get("target", ""))
+        self._columns += captions
+        self.free += [one for one in captions if one.selector not in self.selectors.values()]
         self._name_prompt()
         self._name_columns()
         self._doubt_window()
@@ -119,7 +132,10 @@ class RoleChooser:
     def _options(self, changes: dict[str, Any]) -> dict[str, Any]:
         moved = set(changes.values()) - {""}
         selectors = {n: own for n, own in self.selectors.items() if n in ROLES or own not in moved}
-        selectors |= changes
+        if "target" in changes and self._choices.prompt is None:
+            selectors.pop("prompt", None)  # The other target may have another caption.
+        blank = {column.selector for column in self._columns if column.looks == "blank"}
+        selectors = {name: own for name, own in selectors.items() if own not in blank} | changes
         options = {name: selectors.pop(name, None) for name in ROLES}
         return options | {"fields": selectors, "conversations": self._conversations}
 
@@ -221,8 +237,6 @@ class RoleChooser:
             self._assign_one("source", sources[:1])
             references = [column for column in sources if column in self.free]
         self._assign_one("source", sources)
-        for column in references + self._named("ref"):
-            self._assign(self._unused_name("ref", 0), column)
         targets = self._named("target") if self._is_open("target") else []
         for role in ("target", "mask", "rejected", "chosen"):
             self._assign_one(role, self._named(role))
@@ -237,6 +251,12 @@ class RoleChooser:
                 self._doubt_lists(plain[0])
             elif self._is_open("source") and plain[0].is_picture and plain[0] in self._spare():
                 self._assign("source", *plain)
+        references += self._named("ref")
+        # To some trainers, a lone `reference` is the source. In some sets it is the target.
+        lacks_side = self._is_open("source") or self._lacks_target()
+        if not (lacks_side and len(references) == 1 and is_just_reference(references[0])):
+            for column in references:
+                self._assign(self._unused_name("ref", 0), column)
 
     def _lacks_target(self) -> bool:
         others = (name for name in self.selectors if name.startswith(("chosen", "step")))
@@ -286,21 +306,19 @@ class RoleChooser:
         pictures = [column for column in self._columns if column.is_picture]
         best = max((column.form for column in pictures), default=0)
         spare = [c for c in self.free if c.is_picture and c.form >= best]
-        if len(pictures) > len(spare):
-            # A map's keys may be the targets, but more often only repeat a column.
-            keys = [c for c in spare if c.name in presets.KEY_NAMES]
-            if not self._lacks_target() or any(repeats(k, c) for k in keys for c in pictures):
-                return [column for column in spare if column not in keys]
-            return spare
-        return spare or [c for c in self.free if c.looks in ("path", "url")]
+        if not self._lacks_target():  # A map's keys may be the targets, or else repeat a column.
+            return [column for column in spare if column.name not in presets.KEY_NAMES]
+        return spare if pictures else [c for c in self.free if c.looks in ("path", "url")]
 
     def _guess_pictures(self) -> None:
         """Leaves the likeliest reading in `selectors`, and the others in `_others`."""
         spare = sorted(self._spare(), key=side_order)
         if spare and self._lacks_target() and not (self._choices.fields and self._choices.source):
             self._assign("target", last := spare.pop())
-            if spare or not (last.is_picture and last.name in presets.KEY_NAMES):
+            is_alone = [last] == [column for column in self._columns if column.is_picture]
+            if not (is_alone and last.name in presets.KEY_NAMES):
                 self._doubts.append(f"no name says that {last.selector} is the target")
+            self._offer_as_reference("target", last)
             if not (last.is_picture and last.form):
                 neither = {"source": self.selectors.get("source", ""), "target": ""}
                 self._others.append(("For a set with no target", neither))
@@ -310,6 +328,7 @@ class RoleChooser:
             source, target = spare.pop(0), self.selectors.get("target", "")
             self._assign("source", source)
             self._doubts.append(f"no name says whether {source.selector} is the source")
+            self._offer_as_reference("source", source)
             self._others.append(("For a set with no source", {"source": ""}))
             if target and not self._choices.target:
                 swapped = {"source": target, "target": source.selector}
@@ -322,6 +341,10 @@ class RoleChooser:
             names = [self._unused_name(_field_name(column)) for column in spare]
             self.selectors |= {n: column.selector for n, column in zip(names, spare, strict=True)}
             self._others.append(("To leave that out", dict.fromkeys(names, "")))
+
+    def _offer_as_reference(self, role: str, column: InputColumn) -> None:
+        if column.meaning.picture == "ref":
+            self._others.append(("If it is a reference", {role: "", "ref0": column.selector}))
 
     def _name_prompt(self) -> None:
         if not self._is_open("prompt") or any(n.startswith("turn") for n in self.selectors):
@@ -390,7 +413,7 @@ def _may_lead(column: InputColumn, template: str) -> bool:
 
 
 def _field_name(column: InputColumn) -> str:
-    name = "_".join(words(column.meaning.core))
+    name = "ref0" if column.meaning.picture == "ref" else "_".join(words(column.meaning.core))
     return name if _is_free(name) else "extra"
 
 

@@ -4,9 +4,11 @@ import json
 import re
 import shlex
 
+import numpy as np
 import pytest
 
 from shard_tools import build
+from shard_tools.build.cells import encode_array
 from shard_tools.cli.main import main
 from tests.media.made import clip, numbered_frames
 from tests.tools.making import picture, stored
@@ -16,6 +18,8 @@ from wdsloader import DataError
 def content(name):
     if name.endswith((".txt", ".caption")):
         return f"about {name}".encode()
+    if name.endswith(".npy"):
+        return encode_array(np.array(list(name.encode())))
     if name.endswith(".mp4"):
         return clip(numbered_frames(2 + sum(name.encode()) % 7))
     return picture(list(name.encode()), (8, 8), "PNG" if name.endswith(".png") else "JPEG")

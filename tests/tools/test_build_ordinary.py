@@ -47,6 +47,9 @@ FOLDERS = {
     "first and last": {"src": "{}/first.jpg", "tgt": "{}/last.jpg", "txt": "{}/prompt.txt"},
     "fal's two starts": {"src": "{}_start.png", "ref0": "{}_start2.png", "tgt": "{}_end.png"},
     "Cosmos": {"tgt": "videos/{}.mp4", "txt": "metas/{}.txt"},
+    "arrays": {"tgt": "{}.npy", "txt": "{}.txt"},
+    "a prefix in each folder": {"src": "rain/rain-{}.png", "tgt": "norain/norain-{}.png"},
+    "a reference beside a pair": {"src": "src/{}.png", "tgt": "tgt/{}.png", "ref0": "ref/{}.png"},
     "prompts alone": {"txt": "prompts/{}.txt"},
 }  # fmt: skip
 
@@ -170,6 +173,17 @@ def test_pictures_that_a_held_out_table_lists_stay_out(lists, tmp_path, out):
     check(out, {"src": "src/{}.png", "tgt": "tgt/{}.png", "txt": b"do {}"})
 
 
+@pytest.mark.parametrize(
+    "lists",
+    [{"test.txt": "t/c.png"}, {"splits/val.txt": "c"}, {"trainlist01.txt": "t/a.png 1\nt/b.png 2"}],
+)
+def test_lists_hold_out_the_rows_of_a_table_too(lists, tmp_path, out):
+    table = {"all.jsonl": jsonl({"src": S, "tgt": T, "prompt": P}, "abc")}
+    write_files(tmp_path / "in", files(S, T, stems="abc") | table | lists)
+    build(tmp_path / "in", out)
+    check(out, PAIR)
+
+
 def test_a_split_is_known_by_its_twin_for_training(tmp_path, out):
     write_files(tmp_path / "in", files("my_train_set/{}.png") | files("my_valid_set/c.png"))
     assert "validation split is left out" in build(tmp_path / "in", out).notes[0]
@@ -269,6 +283,7 @@ def test_a_source_with_several_targets(tmp_path, out):
     [
         ["cat_1", "cat_2", "dog_1", "dog_2"],
         ["cats/1", "cats/2", "dogs/1", "dogs/2"],
+        ["10_cat/a", "10_cat/b", "5_dog/a", "5_dog/b"],
         ["a", "a_1", "b", "c", "d", "e_final", "f_v2"],
     ],
 )
@@ -327,6 +342,16 @@ def test_magicbrushs_sessions_by_turn_or_whole(tmp_path, out):
     assert build(tmp_path / "in", tmp_path / "turns").samples == 6
     build(tmp_path / "in", out, conversations=True)
     check(out, members | {"turn0": b"0", "turn1": b"1"}, "123")
+
+
+def test_magicbrushs_rows_stay_pairs_that_know_their_session(tmp_path, out):
+    first, second, third = (content(f"{n}.png") for n in range(3))
+    names = "img_id", "turn_index", "source_img", "target_img", "instruction"
+    turns = ("7", 1, first, second, "one"), ("7", 2, second, third, "two")
+    rows = [dict(zip(names, turn, strict=True)) for turn in turns]
+    build(write_parquet(tmp_path / "in/t.parquet", rows), out)
+    assert stored(out)["000000001"] == {"src.png": second, "tgt.png": third, "txt": b"two"}
+    assert columns(out)["000000001"] == {"img_id": "7", "turn_index": 2}
 
 
 @pytest.mark.parametrize("name", ["split", "Split", "subset"])

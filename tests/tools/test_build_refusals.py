@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import shard_tools
 import wdsloader as wl
 from shard_tools import build
 from tests.tools.advice import check, commands_in, content, files, follow_advice, jsonl, run_command
@@ -38,6 +39,9 @@ def home(tmp_path):
         {"src": "trainA/{}_A.png", "tgt": "trainB/{}_B.png"},
         {"tgt": "{}_original.png"},
         {"src": "set_LR_bicubic/X2/{}x2.png", "tgt": "set_HR/{}.png"},
+        {"src": "reference/{}.png", "tgt": "images/{}.png"},
+        {"src": "raw/{}.png", "tgt": "reference/{}.png"},
+        {"src": "day_{}.png", "tgt": "night_{}.png"},
         {"src": "{}/NOISY_SRGB_010.png", "tgt": "{}/GT_SRGB_010.png"},
     ],
     ids=lambda members: " ".join(members.values()),
@@ -155,6 +159,72 @@ def test_each_side_has_a_caption_and_the_targets_counts(home, out):
     check(out, {"src": "{}_day.png", "tgt": "{}_night.png", "txt": "{}_night.txt"})
 
 
+@pytest.mark.parametrize(
+    ("source", "target", "stems"),
+    [
+        ("{}_day", "{}_night", "ab"),
+        ("day/{}", "night/{}", "12"),
+        ("day_{}", "night_{}", "12"),
+        ("one/{}", "two/{}", "xy"),
+        ("{}/a", "{}/b", "xyz"),
+        ("{}_canny", "{}", "xy"),
+        ("{}_0", "{}_1", "wxyz"),
+    ],
+)
+def test_pairs_with_a_caption_each_are_not_taken_for_singles(source, target, stems, home, out):
+    names = [f"{side}.{ending}" for side in (source, target) for ending in ("png", "txt")]
+    write_files(home, files(*names, stems=stems))
+    pairs, swapped, *_, singles = follow_advice(home, out)
+    check(pairs, {"src": names[0], "tgt": names[2], "txt": names[3]}, stems)
+    check(swapped, {"src": names[2], "tgt": names[0], "txt": names[1]}, stems)
+    assert len(stored(singles)) == 2 * len(stems)
+
+
+@pytest.mark.parametrize(
+    ("other", "role", "rest"), [("image", "src", "tgt"), ("input", "tgt", "src")]
+)
+def test_a_lone_reference_may_be_a_side_of_the_edit(other, role, rest, home, out):
+    write_files(home, files(S, T) | {"t.jsonl": jsonl({other: T, "reference": S})})
+    first, *others = follow_advice(home, out, "If it is a reference")
+    check(first, {role: S, rest: T})
+    assert {"ref0.png", f"{rest}.png"} in [set(stored(one)["000000000"]) for one in others]
+
+
+def test_one_prompt_for_all_does_not_hide_the_captions(home, out):
+    write_files(home, files("{}.png", "{}.txt") | {"prompt.txt": "a photo"})
+    check(follow_advice(home, out, "could each be")[0], {"tgt": "{}.png", "txt": "{}.txt"})
+
+
+def test_vimeos_lists_name_folders_of_frames(home, out):
+    clips = ["00001/0001", "00001/0002", "00001/0003", "00002/0002"]
+    frames = files(*(f"sequences/{{}}/im{n}.png" for n in "123"), stems=clips)
+    lists = {"tri_trainlist.txt": "00001/0001\n00002/0002\n", "tri_testlist.txt": "00001/0002\n"}
+    write_files(home, frames | lists)
+    as_clips, as_stills = follow_advice(home, out, "folders of frames")
+    assert sorted(stored(as_clips)) == ["sequences/00001/0001", "sequences/00002/0002"]
+    assert len(stored(as_stills)) == 6
+    build(home, out, fps=25, split="path", workers=1)
+    splits = [own["split"] for _, own in sorted(columns(out).items())]
+    assert splits == ["train", "test", "held_out", "train"]
+
+
+def test_a_window_that_fits_no_clip_is_not_advised(home, out):
+    """MSR-VTT's clips are cut already, and its times are those in the original videos."""
+    videos = [{"video_id": s, "start time": 137.7, "end time": 149.4} for s in "ab"]
+    sentences = [{"video_id": s, "caption": f"do {s}"} for s in "ab"]
+    table = json.dumps({"videos": videos, "sentences": sentences})
+    write_files(home, files("clips/{}.mp4") | {"info.json": table})
+    (whole,) = follow_advice(home, out, "may be a window")
+    assert [sample["tgt.mp4"] for _, sample in sorted(stored(whole).items())] == [
+        content(f"clips/{stem}.mp4") for stem in "ab"
+    ]
+
+
+def test_a_column_with_nothing_in_it_is_not_advised(home, out):
+    write_files(home, files(S, T) | {"t.jsonl": jsonl({"x": S, "y": T, "z": P, "mask": None})})
+    check(follow_advice(home, out)[0], PAIR)
+
+
 def test_two_unpaired_domains(home, out):
     write_files(home, files("trainA/{}.png") | files("trainB/{}.png", stems="xyz"))
     assert [len(stored(one)) for one in follow_advice(home, out)] == [3, 5]
@@ -262,6 +332,28 @@ def test_rows_without_a_source(home, out):
 def test_pythons_dicts_get_a_call_to_copy(out):
     with pytest.raises(wl.DataError, match=r"build\(samples, .*source='x', target='y'"):
         build([dict(zip("xy", files(T).values(), strict=True))], out)
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+@pytest.mark.parametrize(
+    ("row", "options", "count"),
+    [
+        ({"x": S, "y": T, "words": P}, {}, 4),
+        ({"video": "{}.mp4", "start": 70, "end": 80}, {}, 1),
+        ({"x": S, "y": T}, {"prompt": "promt"}, 3),
+        ({"tgt": T, "prompt": "Describe it.", "caption": P}, {}, 2),
+    ],
+)
+def test_each_call_for_pythons_dicts_works(row, options, count, kind, home, out):
+    write_files(home, files(S, T, "{}.mp4", stems="abc"))
+    rows = list(map(json.loads, jsonl(row, "abc").splitlines()))
+    with pytest.raises(wl.DataError) as refusal:
+        build(kind(rows), out, root=str(home), workers=1, **options)
+    calls = [line for line in str(refusal.value).splitlines() if "shard_tools.build(" in line]
+    assert len(calls) == count
+    for number, call in enumerate(calls):
+        call = call.replace(str(out), f"{out}-{number}")
+        assert eval(call, {"shard_tools": shard_tools, "samples": kind(rows)}).samples == 3
 
 
 @pytest.mark.parametrize("named", ["", "t.jsonl", "*.jsonl"])

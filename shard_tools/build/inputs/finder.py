@@ -21,7 +21,14 @@ from shard_tools.build.draft import FileName, FilePart
 from shard_tools.build.inputs.archives import Archive, find_archives, is_archive_name
 from shard_tools.build.inputs.frames import frames_in_order
 from shard_tools.build.inputs.listing import Listing
-from shard_tools.build.inputs.unpacking import Unpack, Unpacking, full_names, read_list, tidy
+from shard_tools.build.inputs.unpacking import (
+    Unpack,
+    Unpacking,
+    endings,
+    full_names,
+    read_list,
+    tidy,
+)
 from shard_tools.build.names import file_kind, sides
 from shard_tools.build.splits import splits_in
 from wdsloader import DataError
@@ -59,13 +66,13 @@ class WantedPaths:
     @classmethod
     def of(cls, texts: Sequence[str]) -> "WantedPaths":
         whole = np.unique(_hashes(texts))
-        endings = np.unique(_hashes(ending for text in texts for ending in _endings(text)))
-        return cls(whole, endings, hashlib.sha256(whole.tobytes()).hexdigest())
+        ends = np.unique(_hashes(ending for text in texts for ending in endings(text)))
+        return cls(whole, ends, hashlib.sha256(whole.tobytes()).hexdigest())
 
     def may_need(self, archive: Archive, name: str) -> bool:
         names = full_names(archive, name)
         names += [posixpath.dirname(own) for own in names]  # a folder of frames
-        own = _hashes(ending for full in names for ending in _endings(full))
+        own = _hashes(ending for full in names for ending in endings(full))
         return _has_any(self.whole, own) or _has_any(self.endings, _hashes(names))
 
 
@@ -231,7 +238,7 @@ class Finder:
         by_prefix: dict[str, dict[str, str]] = defaultdict(dict)
         seen = set()
         for path in itertools.chain(self.files, self._folders):
-            for text in (ending for ending in _endings(path) if ending in texts):
+            for text in (ending for ending in endings(path) if ending in texts):
                 copies = tuple(self._copies(group, text, path))
                 # A member has two names: with its archive as a folder, and without.
                 if self.may_be(group, text, path) and (text, copies) not in seen:
@@ -254,7 +261,7 @@ class Finder:
     def _with_prefix_dropped(self, group: Group, texts: set[str]) -> dict[str, str]:
         by_depth: dict[int, dict[str, str]] = defaultdict(dict)
         for text in texts:
-            for depth, rest in enumerate(_endings(text)):
+            for depth, rest in enumerate(endings(text)):
                 for path in dict.fromkeys((_from_root(group, rest), rest)):
                     if self._has(path) and self._may_drop(group, text, rest, path):
                         by_depth[depth].setdefault(text, path)
@@ -318,13 +325,6 @@ def _from_root(group: Group, text: str) -> str:
 def _fits_split(group: Group, text: str, splits: Sequence[str]) -> bool:
     """Whether a file in these splits can be meant by this path of this table."""
     return not splits or set(splits) <= set(splits_in(text) or [group.split or "train"])
-
-
-def _endings(path: str) -> Iterator[str]:
-    """The path, and what is left of it without each prefix."""
-    while path:
-        yield path
-        path = path.partition("/")[2]
 
 
 def _shape(name: str) -> str:

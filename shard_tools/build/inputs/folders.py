@@ -37,7 +37,6 @@ from shard_tools.build.roles import RoleChooser
 from shard_tools.build.selectors import natural_order, select, unpack
 from shard_tools.build.splits import BY_PATH
 from shard_tools.build.unclear import Fix, Unclear
-from shard_tools.cli.console import counted
 from shard_tools.tables.formats import Row, plain_name
 from wdsloader.storage import redact
 
@@ -52,16 +51,17 @@ class Folder:
 
     def __init__(self, tree: Tree, choices: Choices) -> None:
         self._tree, self._choices, self._label = tree, choices, redact(tree.root)
-        self._files = _listed(tree.names, bool(choices.fps))
+        self._files = _listed(tree, bool(choices.fps))
         asked = (choices.source, choices.target, choices.prompt, *choices.fields.values())
         named = {name.strip("/") for name in asked if name}
-        self._patterns = find_patterns(self._files, named, as_singles=self._takes_all)
+        kinds = {n: kind for n in self._files if (kind := tree.kinds.get(n) or file_kind(n))}
+        self._patterns = find_patterns(kinds, named, as_singles=self._takes_all)
         self._sides = SideTables(tree, self._patterns, choices)
         self._side_tables = self._sides.by_name
-        self.notes: list[str] = []
-        self._held_out: set[str] = set()  # keys
+        self._taken: list[FileName] = []
         self._columns = self._find_columns()
-        self.chooser = RoleChooser(self._columns, choices, self._resolve)
+        others = [column for column in self._columns if not _is_caption(column)]
+        self.chooser = RoleChooser(others, choices, self._resolve, self._caption_for)
 
     def stream(self) -> Stream:
         """Raises `Unclear` if the roles are in doubt."""
@@ -70,12 +70,9 @@ class Folder:
         if not any(name in mapping.selectors for name in ("target", "chosen")):
             self._check_no_target(mapping)
         rows = list(self._rows(mapping))
+        self._tree.used.update(one.text for file in self._taken for one in file.frames or [file])
         self._check_paired(mapping, rows)
         self._check_shared_prompt(mapping, rows)
-        if self._choices.split is None and self._held_out:
-            rows = [row for row in rows if row.place not in self._held_out]
-            count = counted(len(self._held_out), "sample")
-            self.notes.append(f"left out, as the lists of the splits say: {count}")
         # The rows hold each selector's value, and their stems.
         mapping = replace(mapping, roles={"key": "{stem}"} | dict(mapping.roles))
         return Stream(self._label, mapping, lambda: rows, self._tree.root, from_text=True)
@@ -110,10 +107,15 @@ class Folder:
         changes = {"target": numbered, "prompt": _LAST_NUMBER.sub("{n}", prompt) or None}
         return [Fix("If each number is a sample", {**reading.options, **changes, "fields": fields})]
 
+    @property
+    def homes(self) -> set[str]:
+        """The folders that have pictures."""
+        pictures = (pattern for pattern in self._patterns if pattern.kind in PICTURES)
+        return {path.rpartition("/")[0] for pattern in pictures for path in pattern.paths}
+
     def count(self) -> int:
         """About how many samples it has."""
-        most = max((len(p.stems) for p in self._patterns if p.kind in PICTURES), default=0)
-        return most - len(self._sides.held_out)
+        return max((len(p.stems) for p in self._patterns if p.kind in PICTURES), default=0)
 
     @property
     def _takes_all(self) -> bool:
@@ -121,6 +123,7 @@ class Folder:
 
     def _find_columns(self) -> list[InputColumn]:
         pictures = [p for p in self._patterns if p.kind in PICTURES]
+        leading = pictures or [p for p in self._patterns if p.kind == "array"]
         stems = Counter(stem for pattern in pictures for stem in pattern.stems)
         has_source = any(meaning(pattern.name).picture == "source" for pattern in pictures)
         columns: dict[tuple[str, str], InputColumn] = {}
@@ -134,22 +137,22 @@ class Folder:
             if pattern.kind == "json":
                 columns |= {(c.selector, ""): c for c in self._inside(pattern) if not is_apart}
             elif pattern.kind in PICTURES or not is_apart or pattern.subfolder:
-                column = self._column(pattern, len(pictures) == 1)
+                column = InputColumn(pattern.name, pattern.text, pattern.kind)
+                column.examples, column.is_shared = pattern.paths[:1], "{stem}" not in pattern.text
+                if [pattern] == leading and meaning(pattern.name).picture is None:
+                    column.name = "image"
                 if not (pictures and column.looks == "array" and not column.meaning.picture):
                     _add_column(columns, column, pattern)
-        own = self._with_one_caption(list(columns.values()))
-        return own + [column for table in self._side_tables.values() for column in table.columns]
+        of_tables = (column for table in self._side_tables.values() for column in table.columns)
+        return [*columns.values(), *of_tables]
 
-    def _with_one_caption(self, columns: list[InputColumn]) -> list[InputColumn]:
+    def _caption_for(self, target: str) -> list[InputColumn]:
         """Of the captions beside pictures, the target's counts; and `.txt` before `.caption`."""
-        captions = [c for c in columns if (c.name, c.looks) == ("caption", "text")]
-        if len(captions) < (1 if self._choices.target else 2):
-            return columns
-        self._columns = columns  # for `_resolve`
-        target = RoleChooser(columns, self._choices, self._resolve).selectors.get("target", "")
+        captions = list(filter(_is_caption, self._columns))
         counts = Counter({pattern.text: len(pattern.paths) for pattern in self._patterns})
         own = target.rpartition(".")[0] + ".txt"  # An option's pattern may be none of ours.
-        if own not in counts and any(map(pattern_regex(own).fullmatch, self._files)):
+        is_new = self._choices.target and own not in counts
+        if is_new and any(map(pattern_regex(own).fullmatch, self._files)):
             captions.append(InputColumn("caption", own, "text"))
 
         def merit(column: InputColumn) -> tuple[bool, bool, int, bool]:
@@ -158,13 +161,7 @@ class Folder:
             is_of_target = start == target.rpartition(".")[0]
             return is_of_target, not is_of_source, counts[column.selector], extension == "txt"
 
-        return [*(column for column in columns if column not in captions), max(captions, key=merit)]
-
-    def _column(self, pattern: Pattern, is_only_picture: bool) -> InputColumn:
-        name = pattern.name
-        if is_only_picture and pattern.kind in PICTURES and meaning(name).picture is None:
-            name = pattern.kind
-        return InputColumn(name, pattern.text, pattern.kind, examples=pattern.paths[:1])
+        return [max(captions, key=merit)] if captions else []
 
     def _inside(self, pattern: Pattern) -> list[InputColumn]:
         """The texts in JSON files."""
@@ -242,26 +239,26 @@ class Folder:
             if own := [selector for selector in selectors if _file_of(selector) == name]:
                 self._tree.used.add(name)
                 values.update(table.cells(names, own))
-        if (split := self._sides.split_of(names)) and self._choices.split != "":
-            values["split"] = split
-            self._held_out.add(values["{stem}"])
 
     def _row(self, key: str, lead: PatternMatch, lookups: Mapping[str, Lookup]) -> Row:
         values: dict[str, Any] = {"{stem}": key}
         for selector, lookup in lookups.items():
             found = lookup.find(lead)
-            files = [File(file) for match in found for file in self._files[match.path]]
-            if len(files) > len({without_extension(match.path) for match in found}):
-                both = " and ".join(_path_of(file) for file in files[:2])
+            files = [file for match in found for file in self._files[match.path]]
+            if len(files) == 1:
+                values[selector] = File(files[0])
+            elif len(files) == len({without_extension(match.path) for match in found}):
+                values[selector] = list(map(File, files))
+            else:
+                both = " and ".join(file.text for file in files[:2])
                 return Row(key, {}, f"is ambiguous: {both} have one stem")
-            values[selector] = files[0] if len(files) == 1 else files
+            self._taken += files
         return Row(key, values)
 
     def _read_inside(self, selector: str, rows: list[Row]) -> None:
         rows = [row for row in rows if isinstance(row.values.get(selector), File)]
         names = list({_path_of(row.values[selector]): None for row in rows})
         contents = dict(zip(names, self._tree.read(names), strict=True))
-        self._tree.used.update(names)
         inner = selector[len(_file_of(selector)) :]
         for row in rows:
             text = contents[_path_of(row.values[selector])].decode("utf-8-sig", "replace")
@@ -337,20 +334,18 @@ class Folder:
             )
 
 
-def _listed(names: list[str], has_rate: bool) -> dict[str, list[FileName]]:
+def _listed(tree: Tree, has_rate: bool) -> dict[str, list[FileName]]:
     """By their `listed_name`. A folder of frames is one file, and its caption lies beside it."""
-    clips = find_clips(names, has_rate)
+    clips = find_clips(tree.kinds, has_rate)
     files = defaultdict(list)
     for folder, frames in clips.items():
         clip = FileName(folder or ".", frames=tuple(map(FileName, frames)))
         files[listed_name(f"{folder or 'clip'}.{FRAMES}")].append(clip)
-    for name in names:
+    for name, kind in tree.kinds.items():
         folder, _, base = name.rpartition("/")
-        if folder not in clips:
-            files[listed_name(name)].append(FileName(name))
-        elif file_kind(name) == "text" and meaning(without_extension(base)).text:
+        if folder in clips and kind == "text" and meaning(without_extension(base)).text:
             files[listed_name(f"{folder or 'clip'}.txt")].append(FileName(name))
-        elif file_kind(name) != "image":
+        elif folder not in clips or kind != "image":
             files[listed_name(name)].append(FileName(name))
     return dict(files)
 
@@ -362,6 +357,10 @@ def _add_column(columns: dict[Any, InputColumn], column: InputColumn, pattern: P
         columns[key].selector += f"|{column.selector}"
     else:
         columns[(column.selector, "") if key in columns else key] = column
+
+
+def _is_caption(column: InputColumn) -> bool:
+    return (column.name, column.looks) == ("caption", "text")
 
 
 def _path_of(cell: File) -> str:

@@ -5,7 +5,7 @@ import posixpath
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from shard_tools.build.names import file_kind, meaning, without_extension
 from shard_tools.build.selectors import natural_order
@@ -57,17 +57,18 @@ def numbered_folders(names: Iterable[str]) -> dict[str, list[str]]:
     }
 
 
-def find_clips(names: Sequence[str], has_rate: bool) -> dict[str, list[str]]:
+def find_clips(kinds: Mapping[str, str | None], has_rate: bool) -> dict[str, list[str]]:
     """The frames of each folder that is a clip: it has one caption, or is named like a video."""
+    folders = {name.split("/")[-2] for name in kinds if "/" in name}
     wholes = set()
-    for name in (name for name in names if file_kind(name) in ("text", "video")):
+    for name in (name for name, kind in kinds.items() if folders and kind in ("text", "video")):
         folder, _, base = without_extension(name).rpartition("/")
-        is_for_folder = file_kind(name) == "text" and meaning(base).text
+        is_for_folder = kinds[name] == "text" and not base[-1:].isdigit() and meaning(base).text
         wholes.add(posixpath.basename(folder) if is_for_folder else base)
-    if not (has_rate or any(name.split("/")[-2] in wholes for name in names if "/" in name)):
+    if not (has_rate or wholes & folders):
         return {}
     clips = {}
-    for folder, stills in numbered_folders(names).items():
+    for folder, stills in numbered_folders(kinds).items():
         base = posixpath.basename(folder)
         is_role = meaning(base).picture is not None and meaning(base).number is None
         is_told = base in wholes and base and not is_role and len(stills) >= _FEWEST_FRAMES

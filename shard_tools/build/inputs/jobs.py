@@ -15,6 +15,7 @@ from shard_tools.build.inputs.missing import check_found
 from shard_tools.build.inputs.paths import Renaming, Roots
 from shard_tools.build.inputs.recognition import Recognised, Recogniser
 from shard_tools.build.inputs.samples import SampleReader
+from shard_tools.build.inputs.split_lists import SplitLists
 from shard_tools.build.inputs.stream import Stream
 from shard_tools.build.inputs.tables import FIRST_ROWS, InputTable, in_pieces
 from shard_tools.build.inputs.tars import side_table, tar_pieces
@@ -24,7 +25,7 @@ from shard_tools.build.options import BuildOptions
 from shard_tools.build.splits import BY_PATH, are_mixed
 from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.build.write.out_folder import OutFolder
-from shard_tools.cli.console import track
+from shard_tools.cli.console import counted, track
 from shard_tools.workers.engine import Engine
 from wdsloader.storage import file_name, redact
 
@@ -64,11 +65,15 @@ class Input:
         self.found = recogniser.recognise(asked.places)
         self.notes += dict.fromkeys(recogniser.notes)
         for found in self.found:
-            self.streams += self._table_streams(found)
-            if found.folder:
-                self.streams.append(found.folder.stream())
-                self.notes += found.folder.notes
-        self._find_files()
+            streams = [found.folder.stream()] if found.folder else list(self._table_streams(found))
+            if found.tree and found.lists:
+                self._heed(lists := SplitLists(found.lists, set(found.tree.names)), streams)
+                found.tree.used |= lists.used
+            self.streams += streams
+        if self.is_folder and not any(found.tree and found.tree.archives for found in self.found):
+            self.names_files = True  # They were listed, so they are there.
+        else:
+            self._find_files()
 
     @property
     def is_tars(self) -> bool:
@@ -120,6 +125,15 @@ class Input:
             if self.asked.root_folder:
                 table.root, table.base = self.asked.root_folder, ""
             yield from filter(None, [table.stream(self._most_rows)])
+
+    def _heed(self, lists: SplitLists, streams: list[Stream]) -> None:
+        """The rows that the lists hold out are left out, or marked."""
+        for stream in (one for one in streams if not (one.pieces or one.mapping.split)):
+            stream.listed = lists.held_out(stream.drafts())
+            stream.skips_listed = self.choices.split is None
+            if stream.listed and stream.skips_listed:
+                count = counted(len(stream.listed), "sample")
+                self.notes.append(f"left out, as the lists of the splits say: {count}")
 
     def _find_files(self) -> None:
         by_root: dict[str, dict[Group, set[str]]] = defaultdict(lambda: defaultdict(set))

@@ -16,7 +16,7 @@ _ANY_PICTURE = "|".join(ending for ending, kind in FILE_KINDS.items() if kind in
 
 
 class PatternMatch(NamedTuple):
-    """`slots` always has `stem`, with the folder in front, and `folder`."""
+    """`slots` always has `stem`, with the folder in front."""
 
     path: str
     slots: dict[str, str]
@@ -24,9 +24,10 @@ class PatternMatch(NamedTuple):
     def key(self, names: Collection[str]) -> str:
         if len(names) == 1 and "stem" in names:
             return self.slots["stem"]
+        slots = {"folder": self.slots["stem"].rpartition("/")[0]} | self.slots
         own = sorted(set(names) - {"folder"} if "stem" in names else names)
         own.sort(key=lambda name: name not in ("folder", "stem"))
-        return "_".join(self.slots.get(name, "") for name in own)
+        return "_".join(slots.get(name, "") for name in own)
 
 
 def slots_in(pattern: str) -> set[str]:
@@ -71,10 +72,10 @@ def _matching(regex: re.Pattern[str], paths: Collection[str]) -> list[PatternMat
     matches = []
     for found in filter(None, map(regex.fullmatch, paths)):
         slots = found.groupdict()
-        if "stem" in slots and "folder" in slots:
+        if "stem" not in slots:
+            slots["stem"] = found[0].rpartition(".")[0]
+        elif "folder" in slots:
             slots["stem"] = f"{slots['folder']}/{slots['stem']}"
-        stem = slots.setdefault("stem", found[0].rpartition(".")[0])
-        slots.setdefault("folder", stem.rpartition("/")[0])
         matches.append(PatternMatch(found[0], slots))
     return matches
 

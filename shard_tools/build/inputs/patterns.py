@@ -2,23 +2,29 @@
 
 They are the folder's columns. A subfolder is one if it is named after a role, or repeats the names
 in another. An ending or a prefix is one if the files pair up without it.
+
+Pictures that each have a caption and only count up, as `cat_1` and `cats/1` do, are no pairs.
 """
 
+import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
-from shard_tools.build.names import PICTURES, file_kind, leanings, meaning, words
+from shard_tools.build.names import PICTURES, leanings, meaning, words
 
 _DEEPEST = 4  # of the subfolders that are columns
 _MOST_COLUMNS = 16
+_FEWEST_COUNTED = 4  # captioned pairs such as `a_0` and `a_1`, that are no coincidence
 _LONGEST_ENDING = 3  # words
 _BREAK = re.compile(r"[._ /-]+|(?<=\d)(?=[A-Za-z]+\d?$)")
 _PREFIX = re.compile(r"([A-Za-z]+)(?:[._ -]+|(?=\d))")
 _NUMBER = re.compile(r"([._ -]+)\d{1,4}")
+_COUNTER = re.compile(r"\D*\d+\)?")
+_REPEATS = re.compile(r"\d+_.+")  # kohya's `10_cat`
 
 Affix = tuple[str, str]  # a prefix and an ending, each with its separator
 _NONE: Affix = ("", "")
@@ -61,29 +67,24 @@ class _Key(NamedTuple):
 
 
 def find_patterns(
-    paths: Iterable[str], named: Collection[str], *, as_singles: bool
+    kinds: Mapping[str, str], named: Collection[str], *, as_singles: bool
 ) -> list[Pattern]:
-    """`named` are subfolders that the options name. Files of no known kind are passed over.
+    """`kinds` is by path, and `named` are subfolders that the options name.
 
     With `as_singles`, the user has said that each picture is a sample.
     """
-    kinds = {path: kind for path in paths if (kind := file_kind(path))}
+    leading = {*PICTURES} & {*kinds.values()} or {"array"}
     depth = None if as_singles else _column_depth(kinds, named)
     files = [_parted(path, kind, depth) for path, kind in kinds.items()]
-    leading = [file for file in files if file.kind in PICTURES]
-    leading = leading or [file for file in files if file.kind == "array"]
-    others = [file for file in files if not leading or _is_other(file, leading[0])]
+    pictures = [file for file in files if file.kind in leading]
+    others = [file for file in files if file.kind not in leading]
     if not as_singles:
-        _find_affixes(leading, {file.name for file in others if file.kind in ("text", "json")})
-    _attach(others, {file.stem for file in leading})
-    return _patterns(files, leading, named)
+        _find_affixes(pictures, {file.name for file in others if file.kind in ("text", "json")})
+    _attach(others, {file.stem for file in pictures})
+    return _patterns(files, pictures, named)
 
 
-def _is_other(file: _File, leading: _File) -> bool:
-    return file.kind not in PICTURES and file.kind != leading.kind
-
-
-def _column_depth(kinds: dict[str, str], named: Collection[str]) -> int | None:
+def _column_depth(kinds: Mapping[str, str], named: Collection[str]) -> int | None:
     """The level of the subfolders that are columns."""
     folders = {path.rpartition("/")[0] for path in kinds} - {""}
     levels = [
@@ -97,7 +98,7 @@ def _column_depth(kinds: dict[str, str], named: Collection[str]) -> int | None:
         # `images` and `videos` are two sets if each picture has its own caption.
         return None if are_plain and not named and _are_all_captioned(kinds) else depth
     few = (depth for depth, level in enumerate(levels) if 1 < len(level) <= _MOST_COLUMNS)
-    return next((depth for depth in few if _repeat_names(kinds, depth)), None)
+    return next((depth for depth in few if _may_be_columns(kinds, depth)), None)
 
 
 def _is_role(folder: str) -> bool:
@@ -107,36 +108,35 @@ def _is_role(folder: str) -> bool:
     return bool(own.picture or own.text)
 
 
-def _repeat_names(kinds: dict[str, str], depth: int) -> bool:
-    """Whether these folders hold the same names or equally many bare pictures, or are named like
-    two sides; and are neither samples nor captioned sets."""
-    if _are_all_captioned(kinds):
-        return False
-    files = [_parted(path, kind, depth) for path, kind in kinds.items()]
-    homes = defaultdict(set)
-    for file in files:
-        homes[file.name].add(file.subfolder)
-    shared = [name for name, own in homes.items() if len(own) > 1]
-    if any(_is_role(name.rpartition("/")[2]) for name in shared[:_MOST_COLUMNS]):
-        return False
+def _may_be_columns(kinds: Mapping[str, str], depth: int) -> bool:
+    """Whether the folders at this level are neither samples nor sets of their own."""
+    files = [file for path, kind in kinds.items() if (file := _parted(path, kind, depth)).subfolder]
     first = [file.name for file in files if file.subfolder == files[-1].subfolder][:_MOST_COLUMNS]
-    if _has_both_sides(first):
+    if _has_both_sides(first) or any(_is_role(name.rpartition("/")[2]) for name in first):
         return False
-    sizes = Counter(file.subfolder for file in files if file.subfolder)
-    if _has_both_sides(sizes) or {"a", "b"} <= {word for n in sizes for word in words(n)[-1:]}:
-        return True
-    are_even = "text" not in kinds.values() and len(sizes) <= 3 and len(set(sizes.values())) == 1
-    shapes = {re.sub(r"\d+", "0", subfolder) for subfolder in sizes}
-    return len(shapes) > 1 and (are_even or 2 * len(shared) >= len(homes))
+    folders, is_captioned = {file.subfolder for file in files}, _are_all_captioned(kinds)
+    homes = Counter(name for name, _ in {(file.name, file.subfolder) for file in files})
+    are_repeated = 2 * sum(count > 1 for count in homes.values()) >= len(homes) >= len(folders)
+    sizes = Counter(file.subfolder for file in files if file.kind in PICTURES)
+    are_even = 1 < len(sizes) <= 3 and len(set(sizes.values())) == 1
+    if _has_both_sides(folders) or {"a", "b"} <= {word for n in folders for word in words(n)[-1:]}:
+        return are_even or are_repeated or not is_captioned
+    if len({re.sub(r"\d+", "0", folder) for folder in folders}) < 2:
+        return False
+    if is_captioned:
+        are_sets = all(map(_COUNTER.fullmatch, homes)) or all(map(_REPEATS.fullmatch, folders))
+        return are_repeated and not are_sets
+    with_texts = {file.subfolder for file in files if file.kind == "text"}
+    return are_repeated or (are_even and not with_texts >= sizes.keys())
 
 
-def _are_all_captioned(kinds: dict[str, str]) -> bool:
+def _are_all_captioned(kinds: Mapping[str, str]) -> bool:
     texts = {path.rpartition(".")[0] for path, kind in kinds.items() if kind == "text"}
     return all(path.rpartition(".")[0] in texts for path, kind in kinds.items() if kind in PICTURES)
 
 
 def _has_both_sides(names: Iterable[str]) -> bool:
-    hints = map(leanings, names)
+    hints = (leanings(name) or {meaning(name.rpartition("_")[2]).picture or ""} for name in names)
     return {"source", "target"} <= {side for own in hints if len(own) == 1 for side in own}
 
 
@@ -166,59 +166,46 @@ def _readings(file: _File) -> Iterator[tuple[Affix, str]]:
         yield ("", base), ""  # The folder is a single sample.
 
 
+@functools.lru_cache(4096)
 def _role_of(affix: Affix) -> str | None:
     return meaning("".join(affix)).picture
 
 
 def _find_affixes(pictures: list[_File], captioned: set[str]) -> None:
-    """Gives each picture the shortest affix without which it meets another, if that is usual."""
+    """Pictures go together by the stems that leave the most usual affixes."""
     homes = Counter(file.name for file in pictures)
-    alone = [file for file in pictures if homes[file.name] == 1]
-    readings = [list(_readings(file)) for file in alone]
     groups: dict[str, list[tuple[_File, Affix]]] = defaultdict(list)
-    for file, own in zip(alone, readings, strict=True):
-        for affix, stem in own:
-            groups[stem].append((file, affix))
     for file in pictures:
-        if homes[file.name] > 1 and file.name in groups:
-            groups[file.name].append((file, _NONE))
-    samples = {stem for stem, group in groups.items() if _is_sample(stem, group, captioned)}
-    counts = Counter(affix for own in readings for affix, _ in own)
-    sources = {
-        affix
-        for affix, count in counts.items()
-        if 2 * count >= len(pictures) and _role_of(affix) == "source"
-    }
-    bare = (name for name in captioned if name not in homes)
-    texts = {stem for name in bare for _, stem in _readings(_File("", "", "", "", name, ""))}
+        for affix, stem in _readings(file) if homes[file.name] == 1 else [(_NONE, file.name)]:
+            groups[stem].append((file, affix))
+    samples = {stem: own for stem, own in groups.items() if _is_sample(stem, own, captioned)}
+    counts = Counter(affix for own in samples.values() for _, affix in own if affix != _NONE)
 
-    def merit(reading: tuple[Affix, str], shortest: Affix) -> tuple[bool, bool, int]:
+    @functools.cache
+    def merit(*affixes: Affix) -> tuple[bool, int, int]:
         """In `before_a` the prefix says more, and `a/layer_0` goes with all of `a/`."""
-        is_as_usual = counts[reading[0]] >= counts[shortest]
-        return bool(_role_of(reading[0])), _is_named(reading), len(groups[reading[1]]) * is_as_usual
+        is_named = any(_role_of(affix) or leanings("".join(affix)) for affix in affixes)
+        return is_named, max(counts[affix] for affix in affixes), len(affixes)
 
-    for file, own in zip(alone, readings, strict=True):
-        met = [reading for reading in own if reading[1] in samples]
-        if len(met) > 1 and met[0][0] != _NONE:
-            met = [max(met, key=partial(merit, shortest=met[0][0]))]
-        if not met and file.name not in captioned:  # `a/image.png` with `a/caption.txt`
-            met = [r for r in own[1:] if r[1] in texts and len(groups[r[1]]) == 1 and _is_named(r)]
-        met = met or [reading for reading in own if reading[0] in sources]
-        if met:
-            file.affix, file.stem = met[0]
-    taken = Counter(file.stem for file in pictures)
-    for file, own in zip(alone, readings, strict=True):
-        # `GT_a_1` went by its prefix, so `NOISY_a_1` must too.
-        joining = [reading for reading in own if reading[1] in samples and taken[reading[1]]]
-        joining = [reading for reading in joining if reading[1] != file.stem]
-        if joining and taken[file.stem] == 1 and file.stem in samples:
-            taken.update({file.stem: -1, joining[0][1]: 1})
-            file.affix, file.stem = joining[0]
-    _drop_rare_affixes(pictures, captioned)
-
-
-def _is_named(reading: tuple[Affix, str]) -> bool:
-    return _role_of(reading[0]) is not None
+    merits = {stem: merit(*[affix for _, affix in own]) for stem, own in samples.items()}
+    met: set[str] = set()
+    for stem in sorted(samples, key=merits.__getitem__, reverse=True):
+        free = [(file, affix) for file, affix in samples[stem] if file.path not in met]
+        for file, affix in free if len(free) > 1 else ():
+            file.affix, file.stem = affix, stem
+            met.add(file.path)
+    columns = _usual_affixes(pictures, captioned)
+    # With no partner, `a_original` is still a source, and `a/image` goes with `a/caption`.
+    everywhere = Counter(affix for own in groups.values() for _, affix in own)
+    lacks_captions = bool(captioned) and captioned.isdisjoint(homes)
+    for affix in (affix for affix, count in everywhere.items() if 2 * count >= len(pictures)):
+        if _role_of(affix) == "source" or (_role_of(affix) == "" and affix[1] and lacks_captions):
+            columns |= {(file.subfolder, affix) for file in pictures}
+    for file in pictures:
+        if (file.subfolder, file.affix) not in columns:
+            own = () if file.path in met else _readings(file)
+            fitting = (reading for reading in own if (file.subfolder, reading[0]) in columns)
+            file.affix, file.stem = next(fitting, (_NONE, file.name))
 
 
 def _is_sample(stem: str, group: list[tuple[_File, Affix]], captioned: set[str]) -> bool:
@@ -227,32 +214,39 @@ def _is_sample(stem: str, group: list[tuple[_File, Affix]], captioned: set[str])
         return False
     if stem.isalpha() and meaning(stem).picture:  # `cat_original` and `dog_original`
         return False
-    if len({file.subfolder for file, _ in group}) > 1:
-        return True
     if any(_role_of(affix) in ("source", "target", "mask", "chosen") for _, affix in group):
         return True
-    if all(file.name in captioned for file, _ in group):
-        return False
-    is_series = all(re.fullmatch(r"\D*\d+", ending) for _, (_, ending) in group)
-    return not is_series or len(group) == 2 or stem in captioned
+    affixes = ["".join(affix) for _, affix in group]
+    if len({file.subfolder for file, _ in group}) > 1 or _has_both_sides(affixes):
+        return True
+    if all(_COUNTER.fullmatch(ending) for _, (_, ending) in group):
+        return len(group) == 2 or stem in captioned
+    is_set = affixes[0].startswith("/") and (_REPEATS.fullmatch(stem) or _is_role(stem))
+    are_counted = all(file.name[-1].isdigit() for file, _ in group)
+    return not ((is_set or are_counted) and all(file.name in captioned for file, _ in group))
 
 
-def _drop_rare_affixes(pictures: list[_File], captioned: set[str]) -> None:
-    """A few names that pair up by chance make no column."""
-    counts = Counter((file.subfolder, file.affix) for file in pictures)
-    stems = len({file.stem for file in pictures})
-    homes = Counter(file.subfolder for file in pictures)
+def _usual_affixes(pictures: list[_File], captioned: set[str]) -> set[tuple[str, Affix]]:
+    """With their subfolders. A few names that pair up by chance make no column."""
+    files = defaultdict(list)
+    for file in (file for file in pictures if file.affix != _NONE):
+        files[file.subfolder, file.affix].append(file)
+    usual = len({file.stem for file in pictures}) / 4
+    sizes = Counter(file.subfolder for file in pictures)
     numbered = Counter(file.subfolder for file in pictures if _NUMBER.fullmatch(file.affix[1]))
-    for file in pictures:
-        if file.affix == _NONE:
-            continue
-        count, role = counts[file.subfolder, file.affix], _role_of(file.affix)
-        is_usual = 4 * count >= stems and (count > 1 or bool(role))
-        is_extra = role in ("mask", "ref") or meaning(file.subfolder).picture == "source"
-        is_numbered = bool(file.subfolder and _NUMBER.fullmatch(file.affix[1]))
-        is_numbered &= 4 * numbered[file.subfolder] >= homes[file.subfolder]
-        if not (is_usual or is_numbered or (is_extra and file.name not in captioned)):
-            file.affix, file.stem = _NONE, file.name
+    are_captioned = all(file.name in captioned for file in pictures)
+
+    def is_column(subfolder: str, affix: Affix, own: list[_File]) -> bool:
+        role = _role_of(affix)
+        is_extra = role in ("mask", "ref") or meaning(subfolder).picture == "source"
+        if is_extra and own[0].name not in captioned:
+            return True
+        if subfolder and _NUMBER.fullmatch(affix[1]):  # the entries of a list, as musubi's controls
+            return 4 * numbered[subfolder] >= sizes[subfolder]
+        fewest = _FEWEST_COUNTED if are_captioned and _COUNTER.fullmatch(affix[1]) else 2
+        return len(own) >= max(usual, 1 if role else fewest)
+
+    return {key for key, own in files.items() if is_column(*key, own)}
 
 
 def _attach(others: list[_File], stems: set[str]) -> None:
@@ -260,10 +254,12 @@ def _attach(others: list[_File], stems: set[str]) -> None:
     folders = {stem.rpartition("/")[0] for stem in stems}
     names = Counter(file.name.rpartition("/")[2] for file in others)
     for file in others:
-        folder, slash, base = file.name.rpartition("/")
+        if file.name in stems:
+            continue
         if found := next((reading for reading in _readings(file) if reading[1] in stems), None):
             file.affix, file.stem = found
             continue
+        folder, slash, base = file.name.rpartition("/")
         is_generic = meaning(base).text or (names[base] > 1 and not base.isdecimal())
         if slash and folder in folders and is_generic and not file.subfolder:
             file.affix, file.stem = ("{folder}", f"/{base}"), ""

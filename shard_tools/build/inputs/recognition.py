@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from shard_tools.build.draft import Choices
 from shard_tools.build.inputs.archives import Archive, entries, find_archives, is_archive_name
@@ -21,26 +22,29 @@ from shard_tools.build.inputs.unpacking import Unpack, mount
 from shard_tools.build.names import (
     PICTURES,
     TABLE_EXTENSIONS,
+    bare_stem,
     extension_of,
     file_kind,
     meaning,
     sides,
-    without_extension,
 )
+from shard_tools.build.roles import RoleChooser
 from shard_tools.build.splits import BY_PATH, are_mixed, for_training, split_of
 from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.build.write.out_folder import OutFolder
-from shard_tools.tables.formats import names_a_picture
+from shard_tools.tables.formats import is_text_table, names_a_picture
 from wdsloader import DataError
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.index import INDEX_SUFFIX
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.format.tab_manifest import read_tab_manifest
+from wdsloader.dataset.select.held_out import SPLIT_WORD
 from wdsloader.dataset.shards import is_tar_name
 from wdsloader.storage import file_name, is_remote, join, parent, redact
 
 _PROBED_ROWS = 32
 _MOST_LISTS = 20
+_HAS_SPLIT_WORD = re.compile(SPLIT_WORD, re.IGNORECASE)
 
 
 @dataclass
@@ -53,6 +57,7 @@ class Recognised:
     folder: Folder | None = None
     tree: Tree | None = None
     is_packed: bool = False
+    lists: dict[str, InputTable] = field(default_factory=dict)  # of the splits, by name
 
     @property
     def named(self) -> list[str]:
@@ -72,8 +77,7 @@ class Recogniser:
         found = [self._place(place) for place in places]
         if len(found) > 1 and not (all(one.tables for one in found) or all(o.tars for o in found)):
             raise DataError("several inputs must all be tables, or all be tars")
-        if named := [url for one in found for url in one.named]:
-            self._check_one_split(named)
+        self._check_one_split([url for one in found for url in one.named])
         tables = [table for one in found if not one.tree for table in one.tables]
         if tables and all(table.is_lines for table in tables) and len(tables) <= _MOST_LISTS:
             if len(tables) == 1 and tables[0].lists_files and not is_remote(tables[0].root):
@@ -84,7 +88,7 @@ class Recogniser:
         return found
 
     def _check_one_split(self, urls: list[str]) -> None:
-        common = len(_common_folder(urls))
+        common = len(_common_folder(urls)) if urls else 0
         splits = {url: split_of(url[common:], by_file_name=True) for url in urls}
         if self._choices.split is None and are_mixed(splits.values()):
             training = [url for url, split in splits.items() if split in (None, "train")]
@@ -157,15 +161,16 @@ class Recogniser:
         everything = list(listing.walk())
         tree = Tree(root, [name for name in everything if not is_bookkeeping(name)], self._output)
         tables = self._tables(tree)
-        tars = _shallowest([name for name in tree.names if _may_be_shard(name)])
+        others = [name for name, kind in tree.kinds.items() if not kind]
+        tars = _shallowest(list(filter(_may_be_shard, others)))
         if tars and self._holds_samples(join(root, tars[0])):
             beside = {join(root, side_table(name)) for name in tars}
             has_rival = any(table.urls[0] not in beside for table in tables)
             if tars[0] + INDEX_SUFFIX in everything or not has_rival:
                 urls = [join(root, name) for name in self._training(tars, by_file_name=True)]
                 return Recognised(tars=Tars(urls), tree=tree)
-        packed = [name for name in tree.names if is_archive_name(name)]
-        pictures = sum(file_kind(name) in PICTURES for name in tree.names)
+        packed = list(filter(is_archive_name, others))
+        pictures = sum(kind in PICTURES for kind in tree.kinds.values())
         # `source.zip` stands for a folder, of which a table may give no more than the captions.
         has_sources = any("source" in sides(name) for name in packed) and not any(
             "source" in table.chooser(_PROBED_ROWS).roles() for table in tables[:1]
@@ -185,28 +190,44 @@ class Recogniser:
     def _tables_or_folder(self, tree: Tree, tables: list[InputTable]) -> Recognised:
         """Tables that name files win, unless they name one picture of each sample, and the
         folder has more of its roles."""
-        kinds = set(map(file_kind, tree.names))
+        kinds = set(tree.kinds.values())
         if not tables and kinds.isdisjoint((*PICTURES, "array")):
             tables = self._tables(tree, of_files=False)
         choosers = [table.chooser(_PROBED_ROWS) for table in tables[:_MOST_LISTS]]
         roles = {role for chooser in choosers for role in chooser.roles()}
         knows_options = any(chooser.knows_options for chooser in choosers)
         is_whole = knows_options and roles >= {"source", "prompt"}
+        lists = self._split_lists(tree)
         if tables and (is_whole or kinds.isdisjoint(PICTURES)):
-            return Recognised(tables, tree=tree)
-        own = replace(tree, names=self._training(tree.names, say=not tables), used=set())
+            return Recognised(tables, tree=tree, lists=lists)
+        own = tree.part(self._training(tree.names, say=not tables))
         folder = Folder(own, self._choices)
         if tables and (knows_options or not folder.chooser.knows_options):
-            is_fuller = folder.chooser.roles() > roles
-            if not (is_fuller and 1 <= _pictures_named(tables) / max(1, folder.count()) < 1.5):
-                return Recognised(tables, tree=tree)
-        return Recognised(folder=folder, tree=own)
+            named = _pictures_named([*tables, *lists.values()]) / max(1, folder.count())
+            if not (folder.chooser.roles() > roles and 1 <= named < 1.5):
+                return Recognised(tables, tree=tree, lists=lists)
+        self._check_one_split([join(tree.root, f"{home}/_") for home in folder.homes])
+        return Recognised(folder=folder, tree=own, lists=lists)
+
+    def _split_lists(self, tree: Tree) -> dict[str, InputTable]:
+        """The tables of text that are named after a split, unless that has a folder of its own."""
+        names = [n for n in tree.table_names if _HAS_SPLIT_WORD.search(n) and is_text_table(n)]
+        splits = {name: split_of(file_name(name), by_file_name=True) for name in names}
+        names = [name for name in names if splits[name]]
+        if not names or self._choices.split not in (None, BY_PATH):
+            return {}
+        _, in_folders = for_training(tree.names, by_file_name=False)
+        names = [name for name in names if splits[name] not in in_folders][:_MOST_LISTS]
+        lists = {name: replace(self._table_in(tree, name), split=splits[name]) for name in names}
+        return {name: table for name, table in lists.items() if self._chooser(table)}
+
+    def _table_in(self, tree: Tree, name: str) -> InputTable:
+        split, base = split_of(name, by_file_name=True), posixpath.dirname(name)
+        return InputTable([tree.url(name)], tree.root, base, self._choices, self._storage, split)
 
     def _tables(self, tree: Tree, *, of_files: bool = True) -> list[InputTable]:
         """The tables that name or hold files; or, if not `of_files`, those that have prompts."""
-        described = {_stem(n) for n in tree.names if file_kind(n) in PICTURES}
-        names = [name for name in tree.names if extension_of(name) in (*TABLE_EXTENSIONS, "txt")]
-        names = [name for name in names if not (file_kind(name) and _stem(name) in described)]
+        names = tree.table_names
         lists = [name for name in names if extension_of(name) == "txt"]
         if len(lists) > _MOST_LISTS:  # They are captions.
             names = [name for name in names if extension_of(name) != "txt"]
@@ -214,36 +235,34 @@ class Recogniser:
         for name in names:
             alike[name.count("/"), re.sub(r"\d+", "0", posixpath.basename(name))].append(name)
 
-        def table(name: str) -> InputTable:
-            split = split_of(name, by_file_name=True)
-            base = posixpath.dirname(name)
-            return InputTable(
-                [tree.url(name)], tree.root, base, self._choices, self._storage, split
-            )
-
+        table = partial(self._table_in, tree)
         fitting = [n for own in alike.values() if self._fits(table(own[0]), of_files) for n in own]
         names = self._training(_shallowest(fitting), by_file_name=True)
         tables = list(map(table, names))
         if not tables:
             return []
-        if self._choices.split is None and are_mixed(table.split for table in tables):
-            self._check_one_split([table.urls[0] for table in tables])
+        self._check_one_split([join(tree.root, name) for name in names])
         if all(table.lists_files for table in tables):
             homes = {table.base for table in tables}
             texts = [n for n in lists if posixpath.dirname(n) in homes and n not in fitting]
             texts = self._training(texts, by_file_name=True)
-            texts = [n for n in texts if meaning(_stem(n)).text] or texts[: len(texts) == 1]
+            texts = [n for n in texts if meaning(bare_stem(n)).text] or texts[: len(texts) == 1]
             names, tables = names + texts, self._joined(tables + list(map(table, texts)))
         tree.used.update(names)
         return tables
 
-    def _fits(self, table: InputTable, of_files: bool) -> bool:
+    def _chooser(self, table: InputTable) -> RoleChooser | None:
+        """None for a text or JSON file that is no table."""
         try:
-            chooser = table.chooser(_PROBED_ROWS)
+            return table.chooser(_PROBED_ROWS)
         except DataError:
             if extension_of(table.urls[0]) in ("json", "txt"):
-                return False
+                return None
             raise
+
+    def _fits(self, table: InputTable, of_files: bool) -> bool:
+        if not (chooser := self._chooser(table)):
+            return False
         if of_files:
             return table.lists_files or chooser.has_files()
         return "prompt" in chooser.roles() and (not table.is_lines or table.has_several_lines)
@@ -287,10 +306,6 @@ class Recogniser:
 def _pictures_named(tables: list[InputTable]) -> int:
     cells = (cell for table in tables for row in table.rows() for cell in row.values.values())
     return len({cell for cell in cells if isinstance(cell, str) and names_a_picture(cell)})
-
-
-def _stem(name: str) -> str:
-    return without_extension(without_extension(name.rpartition("/")[2]))
 
 
 def _common_folder(urls: list[str]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from shard_tools.build.columns import Profile, resolve_among
+from shard_tools.build.columns import Profile
 from shard_tools.build.draft import Choices, RowDraft
 from shard_tools.build.mapping import RowMapping, single_edits
 from shard_tools.build.roles import RoleChooser
@@ -36,8 +36,7 @@ class SampleReader:
             yield from self.mapping.drafts([row])
 
     def _choose(self, profile: Profile) -> None:
-        columns = profile.columns()
-        chooser = RoleChooser(columns, self._choices, lambda _, name: resolve_among(columns, name))
+        chooser = RoleChooser(profile.columns(), self._choices)
         self.mapping, self.chooser = chooser.mapping("the samples"), chooser
         chooser.check_target("the samples")
 

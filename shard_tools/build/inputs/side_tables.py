@@ -21,7 +21,7 @@ from shard_tools.build.names import (
     words,
 )
 from shard_tools.build.selectors import select
-from shard_tools.build.splits import split_of
+from shard_tools.build.splits import for_training
 from shard_tools.tables.column_kinds import is_scalar
 from wdsloader import DataError
 
@@ -68,10 +68,8 @@ class PictureNames:
 
 
 class SideTable:
-    """`split` is what its name says."""
-
     def __init__(self, name: str, rows: RowsByPicture) -> None:
-        self.name, self.rows, self.split = name, rows, split_of(name, by_file_name=True) or "train"
+        self.name, self.rows = name, rows
         self._own = named_by_looks(columns_of(row for own in rows.values() for row in own))
         self.columns = [self._outward(column) for column in self._own if not column.is_picture]
 
@@ -104,44 +102,21 @@ class SideTable:
 
 
 class SideTables:
-    """A folder's tables whose rows name its pictures.
-
-    Those of a held-out split, such as `val.txt`, give no captions: they say what is held out.
-    """
+    """A folder's tables whose rows name its pictures, and say more of them."""
 
     def __init__(self, tree: Tree, patterns: Sequence[Pattern], choices: Choices) -> None:
         pictures = [pattern for pattern in patterns if pattern.kind in PICTURES]
         candidates = _candidates(tree, patterns, pictures)
         self.names = PictureNames(pictures if candidates else [])
-        found = []
+        found = {}
         for name in candidates:
             table = InputTable([tree.url(name)], tree.root, "", choices, tree.output.storage)
             with suppress(DataError):  # It is then listed as not used.
-                if not table.is_lines or split_of(name, by_file_name=True):
-                    found.append(SideTable(name, self._by_picture(table, name)))
-        found = [table for table in found if table.rows]
-        training = [table for table in found if table.split == "train"]
-        self.by_name = {table.name: table for table in training or found}
-        tree.used.update(table.name for table in found if not table.columns)
-        lists = [table for table in training if split_of(table.name, by_file_name=True)]
-        self.held_out = {
-            picture: table.split
-            for table in found
-            if table.split != "train" and (training or self._lists_a_part(table, pictures))
-            for picture in table.rows
-            if not any(picture in other.rows for other in lists)
-        }
-        # A bare `train.txt` says which pictures are for training, and so which are not.
-        self._training = {name for table in lists if not table.columns for name in table.rows}
-
-    def split_of(self, names: Sequence[str]) -> str | None:
-        """That of a held-out sample, by the names of its files."""
-        told = next((self.held_out[name] for name in names if name in self.held_out), None)
-        return told or ("held_out" if self._training and self._training.isdisjoint(names) else None)
-
-    @staticmethod
-    def _lists_a_part(table: SideTable, pictures: Sequence[Pattern]) -> bool:
-        return not table.columns and len(table.rows) < max(len(own.stems) for own in pictures)
+                if not table.is_lines and (rows := self._by_picture(table, name)):
+                    found[name] = SideTable(name, rows)
+        tree.used.update(name for name, table in found.items() if not table.columns)
+        names, _ = for_training([name for name in found if found[name].columns], by_file_name=True)
+        self.by_name = {name: found[name] for name in names}
 
     def _by_picture(self, table: InputTable, name: str) -> RowsByPicture:
         def picture(cell: Any) -> str | None:
@@ -153,8 +128,8 @@ class SideTables:
         hits = defaultdict(set)
         for row in rows[:_ROWS_LOOKED_AT]:
             for column, cell in row.items():
-                may_name = is_scalar(cell) and (table.is_lines or _may_name(column, cell))
-                if may_name and (own := picture(cell)):
+                is_name = is_scalar(cell) and (not str(cell).isdecimal() or may_name(column))
+                if is_name and (own := picture(cell)):  # A score of 1 does not name `1.png`.
                     hits[column].add(own)
         found = defaultdict(list)
         if key := max(hits, key=lambda column: len(hits[column]), default=None):
@@ -179,6 +154,5 @@ def _candidates(tree: Tree, patterns: Sequence[Pattern], pictures: Sequence[Patt
     return sorted(names, key=lambda name: name.count("/"))[:_MOST_TABLES]
 
 
-def _may_name(column: str, cell: Any) -> bool:
-    """A score of 1 does not name `1.png`."""
-    return not str(cell).isdecimal() or not _NAMING_WORDS.isdisjoint(words(column))
+def may_name(column: str) -> bool:
+    return not _NAMING_WORDS.isdisjoint(words(column))

@@ -2,12 +2,14 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from shard_tools.build.draft import FilePart, Piece, RowDraft
 from shard_tools.build.inputs.archives import CHUNK_BYTES, Archive
 from shard_tools.build.mapping import RowMapping
+from shard_tools.build.names import PICTURES, TABLE_EXTENSIONS, bare_stem, extension_of, file_kind
 from shard_tools.build.roles import RoleChooser
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.tables.formats import Row
@@ -31,9 +33,15 @@ class Stream:
     pieces: Callable[[], Iterator[Piece]] | None = None
     urls: Sequence[str] = ()  # of its tables
     chooser: RoleChooser | None = None  # of a table's roles
+    listed: Mapping[str, str] = field(default_factory=dict)  # held-out splits, by place
+    skips_listed: bool = True
 
     def drafts(self) -> Iterator[RowDraft]:
-        return self.mapping.drafts(self.rows())
+        for draft in self.mapping.drafts(self.rows()):
+            if not (split := self.listed.get(draft.place)):
+                yield draft
+            elif not self.skips_listed:
+                yield draft._replace(columns={**draft.columns, "split": split})
 
 
 @dataclass
@@ -49,6 +57,25 @@ class Tree:
     archives: Sequence[Archive] = ()
     parts: dict[str, FilePart | None] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
+
+    @cached_property
+    def kinds(self) -> dict[str, str | None]:
+        return {name: file_kind(name) for name in self.names}
+
+    @cached_property
+    def table_names(self) -> list[str]:
+        """The files that may be tables or lists, as they are not named after a picture."""
+        others = (name for name, kind in self.kinds.items() if kind not in PICTURES)
+        names = [name for name in others if extension_of(name) in (*TABLE_EXTENSIONS, "txt")]
+        pictures = (name for name, kind in self.kinds.items() if kind in PICTURES)
+        described = {name.rpartition("/")[2].rpartition(".")[0] for name in pictures}
+        return [name for name in names if not (self.kinds[name] and bare_stem(name) in described)]
+
+    def part(self, names: list[str]) -> "Tree":
+        """With only these files, and none used yet."""
+        part = replace(self, names=names, used=set())
+        part.kinds = {name: self.kinds[name] for name in names}
+        return part
 
     def url(self, name: str) -> str:
         """Where the file can be opened. An archive's member is copied to a work file."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from shard_tools.build import presets
-from shard_tools.build.columns import InputColumn, columns_of, resolve_among, undoes
+from shard_tools.build.columns import InputColumn, columns_of, undoes
 from shard_tools.build.draft import Choices, Drafts, Piece, RowDraft
 from shard_tools.build.inputs.stream import Stream
 from shard_tools.build.mapping import RowMapping, single_edits
@@ -102,8 +102,7 @@ class InputTable:
         return named_by_looks(columns, self.is_lines)
 
     def chooser(self, most: int | None) -> RoleChooser:
-        columns = self.columns(most)
-        return RoleChooser(columns, self.choices, lambda _, name: resolve_among(columns, name))
+        return RoleChooser(self.columns(most), self.choices)
 
     def stream(self, most: int | None) -> Stream | None:
         """None if it has no rows. Raises `Unclear` if its roles are in doubt."""

@@ -214,6 +214,6 @@ def energon_tars(storage: Storage, folder: str) -> Tars | None:
     except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError) as error:
         raise DataError(f"{redact(urls[0])}: it names no train split ({error!r})") from None
     columns = [InputColumn(name, member) for name, member in members.items()]
-    selectors = RoleChooser(columns, Choices(), lambda *_: None).selectors
+    selectors = RoleChooser(columns, Choices()).selectors
     shards = [url for name in names if (url := join(folder, name)) not in excluded]
     return Tars(shards, selectors, excluded, list(parts))

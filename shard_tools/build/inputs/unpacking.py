@@ -41,6 +41,13 @@ def tidy(path: str) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(path.replace("\\", "/")))
 
 
+def endings(path: str) -> Iterator[str]:
+    """The path, and what is left of it without each prefix."""
+    while path:
+        yield path
+        path = path.partition("/")[2]
+
+
 def full_names(archive: Archive, name: str) -> list[str]:
     """A member's path from the root, if it were unpacked in place or into a folder of its own."""
     here, own = posixpath.join(posixpath.dirname(archive.name), name), f"{archive.stem}/{name}"

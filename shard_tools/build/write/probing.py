@@ -26,6 +26,7 @@ from wdsloader.storage import Storage, is_remote
 from wdsloader.storage.local.files import read_at
 
 DEFAULT_FPS = 25
+SMALL_BYTES = 2**14  # Such a file costs less to spool than to open again.
 
 _EXTENSIONS = {
     "jpeg": "jpg", "jpeg2000": "jp2", "matroska": "mkv", "mpegts": "ts", "mpeg": "mpg",
@@ -42,6 +43,7 @@ FileVersion = tuple[int, int] | None
 
 class Checked(NamedTuple):
     suffix: str
+    kind: str
     content: bytes | FilePart
     length: int
     checksum: int  # xxh3 of the bytes to store
@@ -141,7 +143,8 @@ class Checker:
             raise IsADirectoryError(0, "it is a folder", path)
         if not stat.S_ISREG(status.st_mode):
             raise SampleFault("is not a regular file")
-        return FilePart(path, 0, status.st_size)
+        part = FilePart(path, 0, status.st_size)
+        return _whole(part) if part.length <= SMALL_BYTES else part
 
     def _join_frames(self, member: str, frames: Iterable[FileName]) -> bytes:
         from shard_tools.build.write.pictures import join_frames
@@ -198,7 +201,7 @@ class Checker:
             decode_json(whole(), suffix)
         elif suffix.rpartition(".")[2] == "txt":
             decode_text(whole())
-        return Checked(suffix, content, length, checksum, described, sha256)
+        return Checked(suffix, member.kind, content, length, checksum, described, sha256)
 
     def _changed(self, checked: Checked, window: Window | None) -> Checked:
         """Cut to the window and scaled down, as far as it is of a kind that can be."""

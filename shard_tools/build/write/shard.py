@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from shard_tools.build.write.columns import column_arrays
 from shard_tools.build.write.out_folder import OutFolder
@@ -79,30 +78,21 @@ def _first_key(record: Record, entry: Any, writer: ShardWriter) -> str:
 
 def _copy_sample(writer: ShardWriter, key: str, record: Record, spool: int) -> None:
     for member in record.members:
-        path = member.path
-        fd = spool if path is None else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            chunks = _chunks(fd, member)
-            writer.add_member(key, member.suffix, member.length, chunks, member.described)
-        except _Changed:
+        suffix, data, path, _, length, checksum, described = member
+        chunks = _chunks(member, spool) if data is None else [data]
+        if writer.add_member(key, suffix, length, chunks, described) != checksum:
             raise DataError(
                 f"{path or 'a work file in .build'} has changed during the build ({record.place}). "
                 "Build again, with --overwrite."
-            ) from None
-        finally:
-            if path is not None:
-                os.close(fd)
+            )
 
 
-class _Changed(Exception):
-    pass
-
-
-def _chunks(fd: int, member: SpooledMember) -> Iterator[bytes]:
-    copied, end = xxhash.xxh3_64(), member.offset + member.length
-    for start in range(member.offset, end, _COPY_BYTES):
-        chunk = os.pread(fd, min(_COPY_BYTES, end - start), start)
-        copied.update(chunk)
-        yield chunk
-    if copied.intdigest() != member.checksum:
-        raise _Changed
+def _chunks(member: SpooledMember, spool: int) -> Iterator[bytes]:
+    fd = spool if member.path is None else os.open(member.path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        end = member.offset + member.length
+        for start in range(member.offset, end, _COPY_BYTES):
+            yield os.pread(fd, min(_COPY_BYTES, end - start), start)
+    finally:
+        if member.path is not None:
+            os.close(fd)

@@ -76,22 +76,24 @@ class ShardWriter:
         length: int,
         chunks: Iterable[bytes],
         described: Sequence[tuple[Any, ...]],
-    ) -> None:
-        """`described` has the fields of its `Member`s. Those of one sample follow each other."""
+    ) -> int:
+        """Returns the xxh3 of its bytes. `described` has the fields of its `Member`s.
+
+        Those of one sample follow each other.
+        """
         header = _header(f"{key}.{suffix}", length)
         self._write(bytes(-self.size % BLOCK) + header)
         place = self.size, length, zlib.crc32(header[-BLOCK:])
-        is_array = "array" in [fields[_KIND] for fields in described]
-        checksum, whole = xxhash.xxh3_64(), []
-        for chunk in chunks:
+        is_array = described[0][_KIND] == "array" or len(described) > 1
+        whole = b"".join(chunks) if is_array else None
+        copied = xxhash.xxh3_64()
+        for chunk in chunks if whole is None else [whole]:
             self._write(chunk)
-            checksum.update(chunk)
-            if is_array:
-                whole.append(chunk)
-        members = [_placed(fields, place, checksum.intdigest()) for fields in described]
-        if is_array:
-            members = with_checksum(members, b"".join(whole))
-        self.samples.setdefault(key, []).extend(members)
+            copied.update(chunk)
+        checksum = copied.intdigest()
+        members = [_placed(fields, place, checksum) for fields in described]
+        self.samples.setdefault(key, []).extend(with_checksum(members, whole) if whole else members)
+        return checksum
 
     def finish(self) -> tuple[ShardIndex, str]:
         """Ends the tar. Returns its index, which has no columns yet, and its SHA-256."""

@@ -21,12 +21,11 @@ from shard_tools.build.draft import TIE, Choices, FileName, RowDraft
 from shard_tools.build.inputs.jobs import Job
 from shard_tools.build.signatures import unsigned
 from shard_tools.build.write.out_folder import BUILD_VERSION, OutFolder
-from shard_tools.build.write.probing import Checked, Checker, file_version
+from shard_tools.build.write.probing import SMALL_BYTES, Checked, Checker, file_version
 from shard_tools.build.write.shard_writer import stored_size
 from shard_tools.build.write.tally import RowTally
 from wdsloader.dataset.identity.fingerprints import FINGERPRINT, field_of, fingerprint
 from wdsloader.errors import SampleFault
-from wdsloader.media.members import Member
 from wdsloader.storage import redact
 
 # All that the shuffle, the cuts and the match with a set's samples need to know of a row.
@@ -40,6 +39,7 @@ ENTRY = np.dtype(
 
 _MAX_KEY = 200
 _UNSAFE_IN_KEY = re.compile(r"[^\w/ +,=@()-]")
+_PLAIN_KEY = re.compile(rf"(?!_)[\w-]{{1,{_MAX_KEY}}}")
 _FETCHED_TOGETHER = 8  # rows
 _OPEN_SPOOLS = 64
 _as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
@@ -54,9 +54,13 @@ class Spooled(NamedTuple):
 
 
 class SpooledMember(NamedTuple):
-    """Its bytes lie in `path`, or in the spool if that is None. `checksum` is their xxh3."""
+    """`checksum` is the xxh3 of its bytes. A small one has them here, as `data`.
+
+    Those of a larger one lie at `offset` in `path`, or in the spool if that is None.
+    """
 
     suffix: str
+    data: bytes | None
     path: str | None
     offset: int
     length: int
@@ -121,7 +125,7 @@ def _fetched(drafts: Iterator[RowDraft], checker: Checker) -> Iterator[RowDraft]
 
 def _write(file: BinaryIO, path: str, job: Job, checker: Checker) -> Spooled:
     entries, rejects, tally, rows = [], [], RowTally(), 0
-    drafts = job.piece.drafts()
+    drafts, writer = job.piece.drafts(), _SpoolWriter(file)
     for rows, draft in enumerate(_fetched(drafts, checker) if job.roots.has_urls else drafts, 1):
         try:
             if draft.fault == TIE:
@@ -132,7 +136,7 @@ def _write(file: BinaryIO, path: str, job: Job, checker: Checker) -> Spooled:
             members = checker.check(draft)
             if len({member.suffix for member in members}) < len(members):
                 raise SampleFault("the sample has two members that get one name")
-            record, entry = _add(file, rows - 1, draft, members)
+            record, entry = writer.add(rows - 1, draft, members)
         except SampleFault as fault:
             rejects.append((unsigned(draft.place), unsigned(str(fault))))
             continue
@@ -145,34 +149,49 @@ def _write(file: BinaryIO, path: str, job: Job, checker: Checker) -> Spooled:
     return Spooled(path, rows, array, rejects, tally)
 
 
-def _add(file: BinaryIO, row: int, draft: RowDraft, members: list[Checked]) -> tuple[Record, Any]:
-    key, columns = draft.key and safe_key(draft.key), dict(draft.columns)
-    if key != draft.key:
-        columns["original_key"] = draft.key
-    try:
-        digest = hashlib.blake2b(_as_json([key, columns]).encode(), digest_size=8)
-    except UnicodeEncodeError:
-        raise SampleFault("the row has a name or a value that is not valid Unicode") from None
-    record = Record(draft.place, key, columns, [], {})
-    for (name, given), member in zip(draft.members.items(), members, strict=True):
-        suffix, content, length, checksum, described, original_hash = member
-        if isinstance(content, bytes):
-            place: tuple[str | None, int] = None, file.tell()
-            file.write(content)
-        else:
-            place = content.path, content.offset
-        record.members.append(SpooledMember(suffix, *place, length, checksum, described))
-        digest.update(f"{suffix} {checksum}".encode())
-        if field := field_of(suffix, described[0].kind):
-            record.identity[f"{field}_hash"] = original_hash
-            if path := draft.paths.get(name, given.text if isinstance(given, FileName) else None):
-                record.identity[f"{field}_path"] = _as_stored(path)
-    offset = file.tell()
-    length = file.write(msgpack.packb(record, default=str, unicode_errors="surrogatepass"))
-    size = sum([stored_size(key, member.suffix, member.length) for member in members])
-    hashes = *_fingerprint(record, members), int.from_bytes(digest.digest()), _twin(draft, members)
-    has = [name in draft.members for name in ("src.*", "tgt.*", "txt")]
-    return record, (0, row, offset, length, size, *hashes, *has, False)
+class _SpoolWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._size = file, 0
+        self._pack = msgpack.Packer(default=str, unicode_errors="surrogatepass").pack
+
+    def add(self, row: int, draft: RowDraft, members: list[Checked]) -> tuple[Record, Any]:
+        """Returns the row's record, and the fields of its `ENTRY`."""
+        key, columns = draft.key and safe_key(draft.key), dict(draft.columns)
+        if key != draft.key:
+            columns["original_key"] = draft.key
+        try:
+            facts = [_as_json([key, columns]).encode()]
+        except UnicodeEncodeError:
+            raise SampleFault("the row has a name or a value that is not valid Unicode") from None
+        record, size = Record(draft.place, key, columns, [], {}), 0
+        for (name, given), member in zip(draft.members.items(), members, strict=True):
+            suffix, kind, content, length, checksum, described, original_hash = member
+            data, file, offset = None, None, 0
+            if not isinstance(content, bytes):
+                file, offset = content.path, content.offset
+            elif length > SMALL_BYTES:
+                offset = self._write(content)
+            else:
+                data = content
+            record.members.append(
+                SpooledMember(suffix, data, file, offset, length, checksum, described)
+            )
+            facts.append(f"{suffix} {checksum}".encode())
+            size += stored_size(key, suffix, length)
+            if field := field_of(suffix, kind):
+                record.identity[f"{field}_hash"] = original_hash
+                if path := draft.paths.get(name, isinstance(given, FileName) and given.text):
+                    record.identity[f"{field}_path"] = _as_stored(path)
+        offset = self._write(packed := self._pack(record))
+        digest = int.from_bytes(hashlib.blake2b(b"".join(facts), digest_size=8).digest())
+        hashes = *_fingerprint(record, members), digest, _twin(draft, members)
+        has = "src.*" in draft.members, "tgt.*" in draft.members, "txt" in draft.members
+        return record, (0, row, offset, len(packed), size, *hashes, *has, False)
+
+    def _write(self, data: bytes) -> int:
+        """Returns where."""
+        self._size += self._file.write(data)
+        return self._size - len(data)
 
 
 def _as_stored(path: str) -> str:
@@ -182,7 +201,7 @@ def _as_stored(path: str) -> str:
 
 def _fingerprint(record: Record, members: list[Checked]) -> tuple[int, ...]:
     own = {name: value for name, value in record.columns.items() if value is not None}
-    files = [Member(m.suffix, 0, 0, 0, m.described[0].kind, checksum=m.checksum) for m in members]
+    files: list[Any] = members  # They have the suffix, kind and checksum of a `Member`.
     return fingerprint(record.key, record.identity | own, files)
 
 
@@ -196,6 +215,8 @@ def _twin(draft: RowDraft, members: list[Checked]) -> int:
 
 def safe_key(key: str) -> str:
     """WebDataset ends a key at its first dot, and skips names that start with two underscores."""
+    if _PLAIN_KEY.fullmatch(key):
+        return key
     parts = _UNSAFE_IN_KEY.sub("_", key[-_MAX_KEY:]).split("/")
     return "/".join(re.sub("^__+", "_", part) for part in parts if part) or "_"
 

@@ -35,7 +35,7 @@ class RowTally:
         counts = self.counts
         for name, member in zip(draft.members, members, strict=True):
             counts[f"member {name}"] += 1
-            counts[member.described[0].kind] += 1
+            counts[member.kind] += 1
         counts["empty prompts"] += draft.members.get("txt") == b""
         counts["several members"] += len(members) > 1
 
