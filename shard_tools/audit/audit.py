@@ -14,13 +14,14 @@ from shard_tools.audit.measuring import Workers, as_pair_hashes, pair_fields
 from shard_tools.audit.page import write_page
 from shard_tools.audit.perceptual_hash import PERCEPTUAL_HASH
 from shard_tools.audit.report import AuditResult, summarise
-from shard_tools.audit.tasks import MEASURES, PAIR_HASHES, PairFields
+from shard_tools.audit.tasks import MEASURES, PairFields
 from shard_tools.cli.console import counted
 from shard_tools.edit.changing import change, set_folder
 from shard_tools.inspect.usual_fields import present_fields
 from shard_tools.workers.engine import Engine, Part
 from wdsloader import DataError
 from wdsloader.dataset.format.column_types import values_differ
+from wdsloader.dataset.format.columns import PAIR_HASHES
 from wdsloader.dataset.resolve.resolver import open_set
 from wdsloader.dataset.select.drift import AUDIT
 from wdsloader.dataset.shards import PathOrUrl, absolute
@@ -156,8 +157,7 @@ def _write(
 
 def _stored_hashes(storage: Storage, table: Table) -> np.ndarray:
     hashes = np.zeros((table.rows, 2), PERCEPTUAL_HASH)
-    for group in table.groups():
-        places = table.places(group)
+    for places in table.grouped_places():
         hashes[places] = as_pair_hashes(
             table.stored_column(storage, places, PAIR_HASHES).cast(pa.binary())
         )

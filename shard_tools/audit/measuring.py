@@ -11,11 +11,13 @@ import xxhash
 
 from shard_tools.audit import tasks
 from shard_tools.audit.perceptual_hash import PERCEPTUAL_HASH
-from shard_tools.audit.tasks import PAIR_HASHES, RESULTS, MeasuringTask, PairFields
+from shard_tools.audit.tasks import RESULTS, MeasuringTask, PairFields
 from shard_tools.cli.console import track
 from shard_tools.inspect.usual_fields import present_fields, shape_fields
 from shard_tools.workers.engine import Engine
 from wdsloader import DataError
+from wdsloader.dataset.format.columns import PAIR_HASHES
+from wdsloader.dataset.format.own_folder import OWN_FOLDER
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.fields.member_matching import describe_suffixes
@@ -46,7 +48,7 @@ def pair_fields(table: Table, label: str, fields: FieldsOption | None = None) ->
 
 def work_folder(folder: str, table: Table, fields: PairFields) -> str:
     what = repr([table.lineage, *(field.member for field in fields)])
-    return join(folder, f"_wdsloader/audit/{xxhash.xxh3_64_hexdigest(what.encode())}")
+    return join(folder, f"{OWN_FOLDER}/audit/{xxhash.xxh3_64_hexdigest(what.encode())}")
 
 
 def unmeasured(storage: Storage, table: Table) -> np.ndarray:
@@ -101,11 +103,11 @@ class Workers:
     def hashes(self, table: Table, label: str, fields: PairFields) -> np.ndarray:
         """Of the sources and targets of a set that is only compared with. It is not changed."""
         results = self.measure(table, unmeasured(self.storage, table), fields, None)
-        for result in results.filter(results["fault"].is_valid()).slice(0, 1).to_pylist():
-            place = np.array([result["place"]])
-            key = table.read_columns(self.storage, place, ["key"])["key"][0]
+        failed = results.filter(results["fault"].is_valid())
+        if len(failed):
+            (key,) = table.keys(self.storage, np.asarray(failed["place"][:1]))
             raise DataError(
-                f"{label}: sample {key}: {result['fault']}. Its copies could not be found, so "
+                f"{label}: sample {key}: {failed['fault'][0]}. Its copies could not be found, so "
                 "mend or remove it first."
             )
         columns = [results[PAIR_HASHES]]

@@ -87,7 +87,7 @@ def summarise(
         result.source_groups = len(groups)
         result.groups_on_both_sides = int((np.asarray(groups["split_count_distinct"]) > 1).sum())
     bad = results.filter(results["fault"].is_valid())
-    keys = table.read_columns(storage, np.asarray(bad["place"]), ["key"])["key"]
+    keys = table.keys(storage, np.asarray(bad["place"]))
     result.faults = [
         f"sample {key}: {fault}" for key, fault in zip(keys, bad["fault"], strict=True)
     ]

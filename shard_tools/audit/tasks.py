@@ -13,16 +13,16 @@ from shard_tools.audit.pair import Findings, measure_pair
 from shard_tools.audit.perceptual_hash import PERCEPTUAL_HASH
 from shard_tools.audit.pictures import StoredPicture
 from wdsloader import Field
+from wdsloader.dataset.format.columns import PAIR_HASHES
 from wdsloader.dataset.snapshot import Tar
+from wdsloader.dataset.stored_members import first_member
 from wdsloader.dataset.table import Table
 from wdsloader.errors import SampleFault
-from wdsloader.fields.member_matching import find_members
 from wdsloader.geometry.pairs import DRIFT_COLUMNS
 from wdsloader.limits import MAX_INDEX_BYTES
 from wdsloader.media.members import PICTURE_KINDS, Member
 from wdsloader.storage import Storage, join
 
-PAIR_HASHES = "wds:audit"  # the source's and then the target's, with zeros for one that is absent
 MEASURES = pa.schema(
     {
         **dict.fromkeys(("drift", *DRIFT_COLUMNS, "edited_share", "tint"), pa.float64()),
@@ -65,9 +65,7 @@ def stored_pairs(
     revisions = table.revisions(storage, places)
     for positions, tar, index, rows in table.indexed(storage, places):
         for position, row in zip(positions.tolist(), rows.tolist(), strict=True):
-            members, layout = index.members(row), index.layouts[index.layout_ids[row]]
-            found = [[members[at] for at in find_members(field, layout)] for field in fields]
-            source, target = (next(iter(own), None) for own in found)
+            source, target = (first_member(index, row, field) for field in fields)
             yield StoredPair(places.item(position), revisions.item(position), tar, source, target)
 
 

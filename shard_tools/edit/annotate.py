@@ -19,7 +19,7 @@ from shard_tools.tables.column_kinds import TwoReadings, column_types, is_scalar
 from shard_tools.tables.formats import plain_name
 from shard_tools.tables.listings import ABSENT, SampleList, Source
 from wdsloader import DataError
-from wdsloader.dataset.format.column_types import common_type
+from wdsloader.dataset.format.column_types import common_type, is_number_type
 from wdsloader.dataset.format.columns import LIVE, is_hidden
 from wdsloader.dataset.format.find_index import index_url, is_current, stored_indexes
 from wdsloader.dataset.format.index import OWN_COLUMNS
@@ -261,8 +261,7 @@ class _Annotation:
     def _repeats_shapes(
         self, table: Table, name: str, places: np.ndarray, values: pa.Array
     ) -> bool:
-        is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
-        if name in self._asked or not is_number:
+        if name in self._asked or not is_number_type(values.type):
             return False
         shapes = leading_shapes(table.shapes(self._storage, places), shape_fields(table.layouts))
         return not (abs(shapes[name] - values.to_numpy(zero_copy_only=False)) > 0.01).any()

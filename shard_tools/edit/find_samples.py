@@ -102,9 +102,7 @@ def _search(
     wanted = [column]
     if names_a_picture(column):
         wanted.append(hash_column(column))
-    groups = list(table.groups())
-    for group in track(groups, "Matching", len(groups)):
-        places = table.places(group)
+    for places in track(table.grouped_places(), "Matching", len(list(table.groups()))):
         values = {n: c.to_pylist() for n, c in table.read_columns(storage, places, wanted).items()}
         for row, value in enumerate(values[column]):
             if value is None:

@@ -23,6 +23,7 @@ from wdsloader.dataset.format.index import (
     member_faults,
 )
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
+from wdsloader.dataset.format.own_folder import OWN_FOLDER
 from wdsloader.dataset.format.scan import scan_shard, stat_shard
 from wdsloader.dataset.resolve.paths import folder_of, locate
 from wdsloader.dataset.shards import PathOrUrl, absolute, is_tar_name
@@ -170,7 +171,7 @@ def _in_folder(storage: Storage, root: str, set_folder: str, listed: set[str]) -
 
 
 def _is_private(path: str) -> bool:
-    return "/." in f"/{path}" or "/_wdsloader/" in f"/{path}"
+    return "/." in f"/{path}" or f"/{OWN_FOLDER}/" in f"/{path}"
 
 
 def _matching(storage: Storage, pattern: str) -> dict[str, str]:

@@ -177,7 +177,7 @@ class _Removal:
             )
 
     def _shown(self, table: Table, places: np.ndarray) -> str:
-        keys = table.stored_column(self.storage, places[:_EXAMPLES], "key").to_pylist()
+        keys = table.keys(self.storage, places[:_EXAMPLES])
         more = ["..."] if len(places) > _EXAMPLES else []
         return ", ".join([key or "one that is purged" for key in keys] + more)
 
@@ -190,8 +190,7 @@ def _scan_pictures(
         return np.zeros(0, np.int64), 0
     pictures = set(matches.picture[matches.picture != 0].tolist())
     copies, unsearched = [], 0
-    for group in table.groups():
-        places = table.places(group)
+    for places in table.grouped_places():
         status = table.status(storage, places)
         columns = table.read_columns(storage, places, filter(names_a_picture, table.columns))
         is_described = np.any([np.asarray(one.is_valid()) for one in columns.values()], axis=0)

@@ -13,12 +13,13 @@ from shard_tools.edit.copied_columns import check_not_a_copy
 from wdsloader import DataError, Field
 from wdsloader.basics.checks import check_positive
 from wdsloader.dataset.format.columns import LIVE
+from wdsloader.dataset.select.fields import is_present
 from wdsloader.dataset.select.held_out import SPLIT
 from wdsloader.dataset.shards import PathOrUrl
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.split_rule import SOURCE, SplitRule, apply_rule
-from wdsloader.fields.member_matching import describe_suffixes, find_members
+from wdsloader.fields.member_matching import describe_suffixes
 from wdsloader.media.members import PICTURE_KINDS
 from wdsloader.storage import Storage
 
@@ -95,7 +96,7 @@ def _check_grouping(table: Table, rule: SplitRule) -> None:
         )
 
     def has(suffix: str) -> bool:
-        return any(find_members(Field(suffix, kind="bytes"), layout) for layout in table.layouts)
+        return is_present(Field(suffix, kind="bytes"), table.layouts)
 
     has_pairs = any(sum(slot.kind in PICTURE_KINDS for slot in one) > 1 for one in table.layouts)
     needs_source = rule.source != SOURCE or (has_pairs and not rule.group and not has("tgt"))

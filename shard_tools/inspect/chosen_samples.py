@@ -15,7 +15,7 @@ from wdsloader.dataset.select.where import Filter, parse_where
 from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Table
 from wdsloader.fields.field import FieldsOption, Slot, parse_fields
-from wdsloader.fields.member_matching import describe_suffixes, find_members
+from wdsloader.fields.member_matching import describe_suffixes
 from wdsloader.storage import Storage, parent, redact
 
 
@@ -66,10 +66,3 @@ def _as_first_variant(index: ShardIndex) -> ShardIndex:
 
     layouts = [tuple(map(unmarked, layout)) for layout in index.layouts]
     return ShardIndex(index.table, layouts, index.tar, index.digest, index.format)
-
-
-def member_places(index: ShardIndex, field: Field) -> np.ndarray:
-    """For each sample, the place of the field's first member in `index.numbers`, or -1."""
-    firsts = np.array([(*find_members(field, layout), -1)[0] for layout in index.layouts], int)
-    places = firsts[index.layout_ids]
-    return np.where(places < 0, -1, index.starts[:-1] + places)

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wdsloader.dataset.format.column_types import is_number_type
+
 _MAX_CATEGORIES = 50
 _PERCENTS = (1, 5, 25, 50, 75, 95, 99)
 _MOST_KEPT = 2_000_000  # numbers of one column; past that, quantiles come from a random share
@@ -25,7 +27,7 @@ class ColumnSummary:
         if len(column) or not self._samples:
             self._type = str(column.type)
         self._samples += len(column)
-        if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        if is_number_type(column.type):
             numbers = np.asarray(column)
             numbers = numbers[np.isfinite(numbers)]
             if len(numbers):

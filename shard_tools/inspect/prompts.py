@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from shard_tools.inspect.chosen_samples import member_places
 from shard_tools.inspect.usual_fields import present_fields
 from wdsloader import Field
 from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.snapshot import Tar
+from wdsloader.dataset.stored_members import first_member
 from wdsloader.dataset.table import Table
 from wdsloader.errors import SampleFault
 from wdsloader.fields.kinds.text import follow_path
@@ -34,11 +34,10 @@ class StoredPrompts:
         prompts: list[str | None] = [None] * len(index)
         if self._field is None:
             return prompts
-        places = member_places(index, self._field)
-        rows = np.flatnonzero(places >= 0).tolist()
-        members = [index.members(row)[places[row] - index.starts[row]] for row in rows]
-        spans = map(tar.range_of, members)
-        for row, member, pending in zip(rows, members, self._storage.fetch(spans), strict=True):
+        found = (first_member(index, row, self._field) for row in range(len(index)))
+        members = {row: member for row, member in enumerate(found) if member}
+        reads = self._storage.fetch(map(tar.range_of, members.values()))
+        for (row, member), pending in zip(members.items(), reads, strict=True):
             data = bytes(pending.result())
             try:
                 prompts[row] = _decode(data, member, self._field.path)

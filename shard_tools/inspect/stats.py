@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shard_tools.cli.conditions import WhereOption
-from shard_tools.inspect.chosen_samples import chosen_samples, measured_fields, member_places
+from shard_tools.inspect.chosen_samples import chosen_samples, measured_fields
 from shard_tools.inspect.column_summary import ColumnSummary
 from shard_tools.inspect.usual_fields import present_fields
 from wdsloader import Field
@@ -158,7 +158,7 @@ def _compare_pairs(result: Stats, index: ShardIndex, leading: Sequence[Field]) -
         hashes = (index.table[name].cast(pa.string()) for name in ("source_hash", "target_hash"))
         flagged["identical_pairs"] = np.asarray(pc.equal(*hashes).fill_null(False))
     if len(leading) == 2:
-        places = np.array([member_places(index, one) for one in leading])
+        places = np.array([_member_places(index, one) for one in leading])
         one, other = index.numbers[places]
         shortest = np.where(places.min(axis=0) < 0, 0, np.minimum(one["frames"], other["frames"]))
         differs = (one["height"] != other["height"]) | (one["width"] != other["width"])
@@ -233,3 +233,10 @@ def _picture_digests(table: pa.Table, columns: list[str]) -> np.ndarray:
         else:
             digests.append(bytes(8))
     return np.frombuffer(b"".join(digests), np.uint64)
+
+
+def _member_places(index: ShardIndex, field: Field) -> np.ndarray:
+    """For each sample, the place of the field's first member in `index.numbers`, or -1."""
+    firsts = np.array([(*find_members(field, layout), -1)[0] for layout in index.layouts], int)
+    places = firsts[index.layout_ids]
+    return np.where(places < 0, -1, index.starts[:-1] + places)

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from wdsloader import Field
+from wdsloader.dataset.select.fields import is_present
 from wdsloader.fields.field import DEFAULT_FIELDS, FieldsOption, Layout, parse_fields
-from wdsloader.fields.member_matching import find_members, leading_fields, settle_kind
+from wdsloader.fields.member_matching import leading_fields, settle_kind
 from wdsloader.media.members import PICTURE_KINDS
 
 
@@ -31,8 +32,4 @@ def shape_fields(layouts: Iterable[Layout], fields: FieldsOption | None = None) 
 def present_fields(fields: dict[str, Field], layouts: list[Layout]) -> dict[str, Field]:
     """The fields that some sample has, with their kinds settled."""
     settled = {name: settle_kind(name, field, layouts) for name, field in fields.items()}
-    return {
-        name: field
-        for name, field in settled.items()
-        if any(find_members(field, layout) for layout in layouts)
-    }
+    return {name: field for name, field in settled.items() if is_present(field, layouts)}

@@ -1,7 +1,6 @@
 """Calls the encoder on the loader's own batches, and gathers each sample's variants."""
 
 import itertools
-import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from wdsloader.dataset.computed.provenance import GEOMETRY_KEYS
 from wdsloader.errors import Skip
 from wdsloader.fields.table import BatchTable
 from wdsloader.geometry.draws import mix
+from wdsloader.plan.costs import cells
 
 EncoderFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -141,6 +141,5 @@ def _most_rows(origin: Origin, size: Sequence[int]) -> int:
     rows, budget = origin.options.batch_size, origin.options.max_tokens
     if budget is None:
         return rows or 1
-    (frames, height, width), (t, h, w) = map(int, size), origin.options.token_size
-    tokens = (1 + math.ceil((frames - 1) / t)) * math.ceil(height / h) * math.ceil(width / w)
+    tokens = cells(*map(int, size), cell=origin.options.token_size)
     return max(1, min(rows or budget, budget // max(tokens, 1)))

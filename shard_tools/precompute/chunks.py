@@ -43,7 +43,7 @@ class SampleChunk:
     def __init__(self, origin: Origin, places: np.ndarray) -> None:
         self._origin, self.places, self.work = origin, places, origin.work_ids[places]
         storage, table, inputs = origin.storage, origin.table, origin.inputs
-        self._keys = table.read_columns(storage, places, ["key"])["key"].to_pylist()
+        self._keys = table.keys(storage, places)
         samples = members_of(storage, table, places)
         self._stamps, self._drawn_at = inputs.stamps(places, samples), drawn_at(origin, places)
         copied = [None, *(n for n, field in origin.fields.items() if field.kind in TEXT_KINDS)]

@@ -10,6 +10,7 @@ from shard_tools.build.write.out_folder import REJECTS_NAME, OutFolder
 from shard_tools.precompute.origin import Origin, check_same_recipe
 from shard_tools.precompute.parts import Receipt, write_receipt
 from wdsloader import DataError, limits
+from wdsloader.basics.ragged import are_among
 from wdsloader.dataset.computed.freshness import compare_results
 from wdsloader.dataset.computed.provenance import Provenance
 from wdsloader.dataset.format.columns import LIVE, PURGED, is_taken_down
@@ -105,7 +106,7 @@ class Inventory:
     def _is_for_another_call(self, receipt: Receipt) -> bool:
         places = self._places_of(receipt.all_work)
         places = places[self.origin.inputs.status[places] == LIVE]
-        return bool(len(places)) and not _are_among(places, self._work).any()
+        return bool(len(places)) and not are_among(places, self._work).any()
 
     def _is_sound(self, receipt: Receipt) -> bool:
         """A part that holds a purged sample is never listed, and a purge may have deleted it."""
@@ -217,7 +218,3 @@ class Inventory:
 def _owners(pixels: np.ndarray, world_size: int) -> np.ndarray:
     work = np.maximum(pixels, 1).astype(np.float64)
     return ((np.cumsum(work) - work / 2) * world_size // max(work.sum(), 1)).astype(np.int64)
-
-
-def _are_among(places: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    return np.searchsorted(ordered, places) < np.searchsorted(ordered, places, "right")

@@ -20,6 +20,7 @@ from shard_tools.precompute.spot_check import check_same_encoder
 from wdsloader import DataError, Shards
 from wdsloader.basics.checks import check_int, check_keywords
 from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.format.own_folder import OWN_FOLDER
 from wdsloader.dataset.shards import PathOrUrl, absolute, split_data
 from wdsloader.dataset.takedown.computed_sets import follow_origin, register_computed
 from wdsloader.dataset.versions.history import read_newest
@@ -124,7 +125,7 @@ class _RankCall:
             raise DataError(f"{origin.label}: no sample is left to encode")
         inventory = Inventory(output, origin, origin.wanted)
         if inventory.manifest.number:
-            output.storage.check_changeable(output.file("_wdsloader"))
+            output.storage.check_changeable(output.file(OWN_FOLDER))
         inventory.check_same_work(origin.provenance(output.folder, self._encoder))
         check_same_encoder(inventory, fn)
         for folder in origin.folders:  # first, so that no takedown can miss what is written

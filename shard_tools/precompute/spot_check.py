@@ -45,8 +45,7 @@ def check_same_encoder(inventory: Inventory, fn: EncoderFunction) -> None:
         differing = [at for at, cause in causes.items() if cause]
         # Where no batch was recorded, the pixels may have been made otherwise too.
         if differing and (stored.batches[differing].any() or len(differing) == len(causes)):
-            place = stored.places[differing[:1]]
-            (key,) = origin.table.read_columns(origin.storage, place, ["key"])["key"].to_pylist()
+            (key,) = origin.table.keys(origin.storage, stored.places[differing[:1]])
             raise DataError(
                 f"{inventory.output.label}: it was computed by another encoder or recipe. Sample "
                 f"{key} was encoded again, and {causes[differing[0]]}. Use the same weights and "

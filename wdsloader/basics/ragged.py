@@ -35,3 +35,10 @@ def grouped(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(labels)]
     for start, stop in itertools.pairwise(edges):
         yield ordered.item(start), order[start:stop]
+
+
+def are_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """As `np.isin`, but faster, since `ordered` is sorted already."""
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    return ordered.take(np.searchsorted(ordered, values), mode="clip") == values

@@ -100,7 +100,7 @@ def _match(storage: Storage, base: Table, label: str, other: Table, name: str) -
 
 
 def _repeated_key(storage: Storage, table: Table, label: str, place: int) -> DataError:
-    key = table.stored_column(storage, np.array([place]), "key")[0].as_py()
+    (key,) = table.keys(storage, np.array([place]))
     return DataError(
         f"{label}: several samples have the key {key!r}, so it can't be joined. "
         "`wdsloader build` repacks a set with unique keys."

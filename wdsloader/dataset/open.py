@@ -19,6 +19,7 @@ from wdsloader.dataset.join import JoinedSets
 from wdsloader.dataset.select.drift import read_drift
 from wdsloader.dataset.select.exclude import excluded_places
 from wdsloader.dataset.select.fields import check_fields, settle_fields
+from wdsloader.dataset.select.prompts import reads_txt
 from wdsloader.dataset.select.selection import Bits, RowSelection, measure
 from wdsloader.dataset.select.where import parse_where
 from wdsloader.dataset.shards import Shards
@@ -98,7 +99,7 @@ class Dataset:
     def _check_results(self, storage: Storage, shards: Shards, fields: Mapping[str, Field]) -> None:
         """Those of `precompute`, which must fit their inputs and each other."""
         columns = columns_in_use(shards, fields, training=self._training)
-        reads_prompt = any("txt" in field.suffixes.split(";") for field in fields.values())
+        reads_prompt = any(map(reads_txt, fields.values()))
         check_fresh(storage, self.table, columns, reads_prompt, shards.version is not None)
         check_same_draws(self.table, fields)
 

@@ -10,6 +10,8 @@ from wdsloader.dataset.format.index import ShardIndex
 from wdsloader.dataset.format.keys import is_whole_file
 from wdsloader.dataset.snapshot import Tar
 from wdsloader.dataset.table import Table
+from wdsloader.fields.field import Field
+from wdsloader.fields.member_matching import find_members
 from wdsloader.media.members import Member
 from wdsloader.storage import Storage
 
@@ -27,6 +29,12 @@ Members = Mapping[str, StoredMember]  # of one sample, by suffix
 
 def members_in(tar: Tar, index: ShardIndex, row: int) -> dict[str, StoredMember]:
     return {member.suffix: StoredMember(tar, member) for member in index.members(row)}
+
+
+def first_member(index: ShardIndex, row: int, field: Field) -> Member | None:
+    """The one that a field reads of a sample, or the first of a pattern's."""
+    found = find_members(field, index.layouts[index.layout_ids[row]])
+    return index.members(row)[found[0]] if found else None
 
 
 def members_of(storage: Storage, table: Table, places: np.ndarray) -> list[dict[str, StoredMember]]:

@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -73,6 +74,14 @@ class StoredRows:
         for _, positions in grouped(run_starts(self.samples[chosen]) // SEGMENT_ROWS):
             yield chosen[positions].tolist()
 
+    def grouped_places(self, numbers: Sequence[int] | None = None) -> Iterator[np.ndarray]:
+        """The places of one of those `groups` at a time."""
+        return map(self.places, self.groups(numbers))
+
+    def keys(self, storage: Storage, places: np.ndarray) -> list[Any]:
+        """The key of each, or None if it is purged."""
+        return self.stored_column(storage, places, "key").to_pylist()
+
     def stored_column(self, storage: Storage, places: np.ndarray, name: str) -> pa.ChunkedArray:
         if not _are_successive(places):
             return self._scattered_column(storage, places, name)
@@ -123,16 +132,14 @@ class StoredRows:
 
     def live_places(self, storage: Storage) -> Iterator[np.ndarray]:
         """Those of one of its `groups` at a time."""
-        for group in self.groups():
-            places = self.places(group)
+        for places in self.grouped_places():
             yield places[self.stored_status(storage, places) == LIVE]
 
     def places_taken_down(self, storage: Storage) -> np.ndarray:
         """Those that are removed or purged. Only the shards that have any are read."""
         touched = [number for number, shard in enumerate(self.shards) if shard.record.removed]
         found = [np.zeros(0, np.int64)]
-        for group in self.groups(touched):
-            places = self.places(group)
+        for places in self.grouped_places(touched):
             found.append(places[is_taken_down(self.stored_status(storage, places))])
         return np.concatenate(found)
 
@@ -142,7 +149,7 @@ class StoredRows:
 
     def column_type(self, storage: Storage, name: str) -> pa.DataType:
         """One type for all its values, though appended shards may have a wider one or none."""
-        parts = (self.stored_column(storage, self.places(group), name) for group in self.groups())
+        parts = (self.stored_column(storage, places, name) for places in self.grouped_places())
         return common_type(name, map(type_of_values, parts))
 
     def places_in_other_tars(self, storage: Storage) -> dict[int, np.ndarray]:
@@ -150,8 +157,7 @@ class StoredRows:
         if not self.has_column(LOCATION):
             return {}
         found = defaultdict(list)
-        for group in self.groups():
-            places = self.places(group)
+        for places in self.grouped_places():
             tars = self.locations(storage, places)[0]
             are_away = tars != self._numbers[self.locate(places)[0]]
             for tar, positions in grouped(tars[are_away]):

@@ -188,8 +188,7 @@ def _running_loop() -> Any:
 
 
 def _is_endless(cursor: Cursor) -> bool:
-    options = cursor.planner.options
-    return options.resampled and not options.batches_per_epoch
+    return cursor.planner.options.is_endless
 
 
 def _loaders_of(loop: Any) -> list[LightningSupport]:

@@ -76,6 +76,10 @@ class PlanOptions:
     def is_endless(self) -> bool:
         return self.resampled and not self.batches_per_epoch
 
+    @property
+    def stage_steps(self) -> list[int]:
+        return [stage.step for stage in self.stages]
+
     def in_stage(self, number: int) -> "PlanOptions":
         """Stage 0 is the time before the first."""
         if number == 0:

@@ -22,11 +22,10 @@ class RunSetup:
 
     def __init__(self, sets: Sequence[PlanSet], options: PlanOptions) -> None:
         self._sets, self._options = sets, options
-        self.stage_steps = [stage.step for stage in options.stages]
 
     def stages_begun(self, step: int, micro: int) -> int:
         """A stage begins with the first batch of its step, so until then it may still change."""
-        return bisect_left(self.stage_steps, _first_unbegun(step, micro))
+        return bisect_left(self._options.stage_steps, _first_unbegun(step, micro))
 
     def stages_checksum(self, count: int) -> int:
         # Data sets may be renamed, so weights are compared by their places.

@@ -56,7 +56,7 @@ class Rounds:
         self.sets, self.options, self.cluster = sets, options, cluster
         self.slots = StepSlots.of(cluster)
         self.epoch_steps = -(-(options.batches_per_epoch or 0) // cluster.accumulate)
-        self.stage_steps = [stage.step for stage in options.stages]
+        self.stage_steps = options.stage_steps
         self._mixtures: dict[int, Mixture] = {}
         self._last: tuple[RoundStart, Round] | None = None
 

@@ -86,10 +86,10 @@ class Storage:
 
     def list_folder(self, url: str) -> list[str]:
         """The files directly in a folder, sorted."""
-        return self._place(_not_a_command(url, "listed")).list_folder(url)
+        return self._place(_listable(url)).list_folder(url)
 
     def glob(self, pattern: str) -> list[str]:
-        return self._place(_not_a_command(pattern, "listed")).glob(pattern)
+        return self._place(_listable(pattern)).glob(pattern)
 
     def read_file(self, url: str, limit: int) -> bytes | None:
         """A whole file of at most `limit` bytes, or None if there is no such file."""
@@ -312,7 +312,7 @@ def _fits(wanted: ByteRange) -> bool:
     return inside and wanted.offset >= 0 and wanted.length >= 0
 
 
-def _not_a_command(url: str, action: str) -> str:
+def _listable(url: str) -> str:
     if scheme(url) == "pipe":
-        raise faults.fault(url, f"is a command, so it can't be {action}")
+        raise faults.fault(url, "is a command, so it can't be listed")
     return url

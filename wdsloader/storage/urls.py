@@ -35,7 +35,7 @@ def is_http(url: str) -> bool:
     return scheme(url) in ("http", "https")
 
 
-def origin(url: str) -> str:
+def server_of(url: str) -> str:
     """The scheme and the host or bucket."""
     return "/".join(url.split("/", 3)[:3])
 

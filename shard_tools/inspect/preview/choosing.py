@@ -25,7 +25,7 @@ def narrowed(options: dict[str, Any], keys: list[str] | None, where: WhereOption
     sets, missing = [], set(keys or ())
     with Storage(options.get("storage_options"), options.get("transfer")) as storage:
         for shards in split_data(options["data"]):
-            table = _open(storage, shards)
+            table = open_shards(storage, shards)
             conditions = [*parse_where(shards.where), *(parse_conditions(where) or ())]
             conditions += on_any_side(table)
             if keys:
@@ -54,11 +54,11 @@ def _stored_keys(storage: Storage, data: Table, keys: list[str]) -> dict[str, st
     listing = SampleList(storage, keys, None, ["key"], bare=True)
     matches = find_samples(storage, data, listing, ["key"])
     matches = matches.take(data.status(storage, matches.place) == LIVE)
-    stored = data.stored_column(storage, matches.place, "key").to_pylist()
+    stored = data.keys(storage, matches.place)
     return {key: keys[name] for key, name in zip(stored, matches.name.tolist(), strict=True)}
 
 
-def _open(storage: Storage, shards: Shards) -> Table:
+def open_shards(storage: Storage, shards: Shards) -> Table:
     return open_set(storage, shards.data, version=shards.version, index=shards.index)
 
 
@@ -67,7 +67,7 @@ class ColumnFinder:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._storage = Storage(options.get("storage_options"), options.get("transfer"))
-        sets = [_open(self._storage, shards) for shards in split_data(options["data"])]
+        sets = [open_shards(self._storage, shards) for shards in split_data(options["data"])]
         self._shards = {redact(url): (one, n) for one in sets for n, url in enumerate(one.urls)}
 
     def __call__(self, shard: str, key: str) -> dict[str, Any]:

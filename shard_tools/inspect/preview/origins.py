@@ -6,7 +6,7 @@ from typing import Any
 
 from shard_tools.cli.console import warn
 from shard_tools.inspect.preview.cards import Section, Tile, Viewer
-from shard_tools.inspect.preview.choosing import on_any_side
+from shard_tools.inspect.preview.choosing import on_any_side, open_shards
 from wdsloader import Area, DataError, Frames, Loader, Shards
 from wdsloader.basics.checks import as_list
 from wdsloader.dataset.computed.provenance import Provenance
@@ -21,7 +21,7 @@ class OriginFinder:
         self._origins: list[tuple[set[str], Shards]] = []  # each with the shards that it is for
         with Storage(options.get("storage_options"), options.get("transfer")) as storage:
             for shards in split_data(options["data"]):
-                own = open_set(storage, shards.data, version=shards.version, index=shards.index)
+                own = open_shards(storage, shards)
                 sets = [own, *(open_set(storage, place) for place in shards.joined)]
                 found = (_origin_of(storage, one.shards[0]) for one in sets if one.shards)
                 if origin := next(filter(None, found), None):

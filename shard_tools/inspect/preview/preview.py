@@ -19,8 +19,8 @@ def preview(
     samples: int,
     step: int,
     side: int,
-    columns_of: ColumnsOf | None,
-    origins: OriginFinder | None = None,
+    columns_of: ColumnsOf,
+    origins: OriginFinder,
 ) -> list[dict[str, Any]]:
     """Write a PNG or HTML file of `samples` rows from the Loader's position, which is `step`."""
     is_sheet = out.suffix.lower() == ".png"
@@ -33,8 +33,7 @@ def preview(
         for count, batch in enumerate(track(loader, "Drawing batches")):
             number = step + count // accumulate
             section = viewer.section(f"Step {number:,}", batch, samples - len(shown))
-            if origins:
-                section = origins.illustrated(section, viewer)
+            section = origins.illustrated(section, viewer)
             shown.extend(
                 {"step": number, "key": card.key, "shard": card.shard, "valid": card.valid}
                 for card in section.cards

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from wdsloader.dataset.computed.provenance import Provenance
-from wdsloader.dataset.select.prompts import takes_mended_prompts
+from wdsloader.dataset.select.prompts import reads_txt, takes_mended_prompts
 from wdsloader.dataset.table import Table
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field
@@ -33,7 +33,7 @@ def with_encoded_texts(
                     f"{label}: it has the embedding of one text of each list, and no record of "
                     f"which. Run `precompute` again, or leave {name!r} out of the fields."
                 )
-            if drawn and (field.member == drawn["member"] or "txt" in field.suffixes.split(";")):
+            if drawn and (field.member == drawn["member"] or reads_txt(field)):
                 _check_weights(label, name, field, drawn["weights"])
                 fields[name] = replace(field, member=drawn["stored"], weights=None)
     return fields

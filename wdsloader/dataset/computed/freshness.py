@@ -18,7 +18,7 @@ from wdsloader.dataset.computed.stamps import (
 from wdsloader.dataset.format.columns import KEY_HASH, LIVE, REVISION, STATUS
 from wdsloader.dataset.join import JoinedSets
 from wdsloader.dataset.resolve.paths import locate_each, together
-from wdsloader.dataset.select.prompts import takes_mended_prompts, with_mended_prompts
+from wdsloader.dataset.select.prompts import has_txt, takes_mended_prompts, with_mended_prompts
 from wdsloader.dataset.select.where import parse_where
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.snapshot import Snapshot
@@ -59,7 +59,7 @@ def check_fresh(
 ) -> None:
     """`columns` are those that the reader uses. A set that `is_pinned` is read as it once was."""
     problems = Problems()
-    with_prompt = [one for one in table.sets if _has_prompt(one)]
+    with_prompt = [one for one in table.sets if has_txt(one.own_layouts)]
     origins: dict[str, Table] = {}  # by lineage. Joined sets must fit one copy of their origin.
     for own in table.sets:
         used = set(columns)
@@ -68,7 +68,7 @@ def check_fresh(
         shows_prompt = reads_prompt and any(own is one for one in with_prompt[-1:])
         for snapshot in own.snapshots:
             if provenance := Provenance.of(snapshot.manifest, redact(snapshot.folder)):
-                origin = _joined_origin(storage, table, provenance)
+                origin = _joined_origin(table, provenance)
                 copies = Copies(used, shows_prompt, samples=origin is None)
                 if origin is None and not (is_pinned and own is table):
                     origin = _origin_on_storage(storage, snapshot, provenance)
@@ -84,11 +84,7 @@ def _own_columns(table: Table) -> set[str]:
     return {name for snapshot in table.snapshots for name in snapshot.manifest.columns}
 
 
-def _has_prompt(table: Table) -> bool:
-    return any(slot.suffix == "txt" for layout in table.own_layouts for slot in layout)
-
-
-def _joined_origin(storage: Storage, table: Table, provenance: Provenance) -> Table | None:
+def _joined_origin(table: Table, provenance: Provenance) -> Table | None:
     """The origin, if the results are read beside it. They must then fit that very version."""
     for own in table.sets:
         if own.lineage == provenance.lineage and not provenance.join:
@@ -171,8 +167,7 @@ def _read_columns(provenance: Provenance) -> set[str]:
 def _outlives(storage: Storage, results: Table, origin: Table) -> bool:
     """Whether a result has the key of a sample that is gone. Takes little memory."""
     gone = [np.zeros(0, np.uint64)]
-    for group in origin.groups():
-        places = origin.places(group)
+    for places in origin.grouped_places():
         places = places[origin.status(storage, places) != LIVE]
         if len(places):
             gone.append(origin.hashes(storage, places, KEY_HASH))

@@ -73,8 +73,7 @@ class Inputs:
         if {"key", *self.table.columns}.isdisjoint(names):
             return np.full(len(self.places), self._hash_values(dict.fromkeys(names)), np.uint64)
         hashes = []
-        for group in self.table.groups():
-            places = self.table.places(group)
+        for places in self.table.grouped_places():
             rows = zip(*(self.column(places, name).to_pylist() for name in names), strict=True)
             hashes += [self._hash_values(dict(zip(names, row, strict=True))) for row in rows]
         return np.array(hashes, np.uint64)

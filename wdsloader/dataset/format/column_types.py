@@ -8,6 +8,14 @@ import pyarrow as pa
 from wdsloader.errors import DataError
 
 
+def is_number_type(type: pa.DataType) -> bool:
+    return pa.types.is_integer(type) or pa.types.is_floating(type)
+
+
+def is_text_type(type: pa.DataType) -> bool:
+    return type in (pa.string(), pa.large_string())
+
+
 def common_type(name: str, types: Iterable[pa.DataType]) -> pa.DataType:
     """The type that holds the values of all parts, so that one filter can compare them.
 
@@ -19,9 +27,9 @@ def common_type(name: str, types: Iterable[pa.DataType]) -> pa.DataType:
         return next(iter(distinct), pa.null())
     if all(map(pa.types.is_integer, distinct)):
         return pa.int64()
-    if all(pa.types.is_integer(type) or pa.types.is_floating(type) for type in distinct):
+    if all(map(is_number_type, distinct)):
         return pa.float64()
-    if distinct == {pa.string(), pa.large_string()}:
+    if all(map(is_text_type, distinct)):
         return pa.string()
     if distinct == {pa.date32(), pa.timestamp("us")}:
         return pa.timestamp("us")

@@ -28,10 +28,12 @@ LOCATION = "wds:location"
 IN_OWN_TAR = -1  # at the row of the same number
 NOWHERE = -2
 
+# The perceptual hashes of the source and then the target, with zeros for one that is absent.
+PAIR_HASHES = "wds:audit"
 # What `audit` measures from a sample's pictures. They are emptied when those are replaced.
 MEASURED_COLUMNS = (
     *DRIFT_COLUMNS, "drift", "edited_share", "tint", "mirrored", "source_group", "overlap",
-    "wds:audit",
+    PAIR_HASHES,
 )  # fmt: skip
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from wdsloader.basics.ragged import are_among
 from wdsloader.dataset.format.columns import KEY_HASH, LIVE
 from wdsloader.dataset.format.hashes import name_hash
 from wdsloader.dataset.identity.names import SAVED_NUMBER
@@ -45,7 +46,7 @@ def excluded_places(
         if not found:
             unknown.append(key)
     if unknown and table.rows and len(unknown) > count_nameless(storage, table):
-        first = table.stored_column(storage, np.arange(min(table.rows, 100)), "key").to_pylist()
+        first = table.keys(storage, np.arange(min(table.rows, 100)))
         example = next(filter(None, first), "")
         raise DataError(
             f"{label}: no sample has {len(unknown):,} of the keys in exclude, such as "
@@ -59,7 +60,7 @@ def excluded_places(
 def _check_unique(storage: Storage, table: Table, label: str, places: np.ndarray) -> None:
     """A tar that is listed twice holds the same samples twice."""
     shards, rows = table.locate(places)
-    keys = table.stored_column(storage, places, "key").to_pylist()
+    keys = table.keys(storage, places)
     samples: dict[str, tuple[str, int]] = {}
     for key, shard, row in zip(keys, shards.tolist(), rows.tolist(), strict=True):
         sample = table.shards[shard].url, row
@@ -81,12 +82,11 @@ def _spellings(key: str) -> list[int]:
 
 def _rows_with(storage: Storage, table: Table, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The places of the rows whose keys have any of these hashes, and those hashes."""
-    ordered = np.sort(np.append(wanted, np.uint64(1)))
+    ordered = np.sort(wanted)
     places, hashes = [np.zeros(0, np.int64)], [np.zeros(0, np.uint64)]
-    for group in table.groups():
-        own = table.places(group)
+    for own in table.grouped_places():
         found = table.hashes(storage, own, KEY_HASH)
-        is_wanted = ordered.take(np.searchsorted(ordered, found), mode="clip") == found
+        is_wanted = are_among(found, ordered)
         places.append(own[is_wanted])
         hashes.append(found[is_wanted])
     return np.concatenate(places), np.concatenate(hashes)

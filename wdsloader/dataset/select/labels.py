@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from wdsloader.basics.checks import Problems, as_list
+from wdsloader.dataset.format.column_types import is_text_type
 from wdsloader.dataset.select.held_out import SPLIT, is_held_out
 from wdsloader.dataset.select.where import Condition
 from wdsloader.dataset.table import Table
@@ -16,7 +17,6 @@ from wdsloader.storage import Storage
 _SAMPLED_ROWS = 2048  # of each group of shards
 _MOST_LABELS = 256  # More texts than this are names or captions, which may well be nearly alike.
 _SHOWN_VALUES = 12
-_TEXT_TYPES = (pa.string(), pa.large_string())
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|\S")
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[ _-](?=[^\W\d_])")
 # In shorter words, such a change too often makes another word: `horse` and `house`.
@@ -36,7 +36,7 @@ class LabelCheck:
     def note(self, columns: Mapping[str, pa.ChunkedArray]) -> None:
         for name in {_column_of(one) for one in self._conditions if self._unseen(one)}:
             column = columns.get(name)
-            if column is None or column.type not in _TEXT_TYPES:
+            if column is None or not is_text_type(column.type):
                 continue
             if len(self._seen[name]) > _MOST_LABELS:
                 continue
@@ -91,8 +91,8 @@ def _stored_among(storage: Storage, table: Table, name: str, texts: list[str]) -
     found: set[str] = set()
     if not texts:
         return found
-    for group in table.groups():
-        column = table.read_columns(storage, table.places(group), [name])[name]
+    for places in table.grouped_places():
+        column = table.read_columns(storage, places, [name])[name]
         found |= set(texts).intersection(column.unique().to_pylist())
         if len(found) == len(texts):
             break

@@ -4,7 +4,7 @@ An input may also have had a column of that name that `build` did not take for `
 nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,10 +13,18 @@ from wdsloader.dataset.format.columns import LAST_INPUT, LIVE
 from wdsloader.dataset.format.hashes import value_hashes
 from wdsloader.dataset.table import Table
 from wdsloader.errors import DataError
-from wdsloader.fields.field import Field
+from wdsloader.fields.field import Field, Layout
 from wdsloader.storage import Storage, redact
 
 _COMPARED_SHARDS = 8  # whose indexes tell where a column `prompt` comes from
+
+
+def reads_txt(field: Field) -> bool:
+    return "txt" in field.suffixes.split(";")
+
+
+def has_txt(layouts: Iterable[Layout]) -> bool:
+    return any(slot.suffix == "txt" for layout in layouts for slot in layout)
 
 
 def takes_mended_prompts(fields: Mapping[str, Field]) -> bool:
@@ -44,8 +52,7 @@ def has_mended_prompts(storage: Storage, table: Table, *, refuse_mixed: bool = F
     if "prompt" not in table.columns:
         return False
     numbers = [n for n, one in enumerate(table.shards) if one.record.live and one.snapshot.folder]
-    has_txt = any(slot.suffix == "txt" for layout in table.layouts for slot in layout)
-    if not (numbers and has_txt):
+    if not (numbers and has_txt(table.layouts)):
         return True
     spread = np.linspace(0, len(numbers) - 1, _COMPARED_SHARDS).astype(int)
     places = table.places([numbers[position] for position in np.unique(spread)])

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from wdsloader.basics.ragged import run_starts
 from wdsloader.dataset.format.columns import LIVE
 from wdsloader.dataset.format.member_records import MemberRecords, split_variant
 from wdsloader.dataset.format.shapes import sample_shapes
@@ -126,7 +127,7 @@ class RowSelection:
     ) -> None:
         filled = np.array(group)[self._table.samples[group] > 0]
         lengths = self._table.samples[filled]
-        firsts = np.cumsum(lengths) - lengths
+        firsts = run_starts(lengths)
         self.counts[filled] = np.add.reduceat(selected, firsts, dtype=np.int64)
         chosen_counts = np.add.reduceat(chosen, firsts, dtype=np.int64)
         self.unusable_counts[filled] = chosen_counts - self.counts[filled]

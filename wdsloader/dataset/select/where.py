@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from wdsloader.dataset.format.column_types import is_number_type, is_text_type
 from wdsloader.errors import DataError
 
 _COMPARISONS = {
@@ -159,7 +160,7 @@ def _comparable(column: pa.ChunkedArray, values: list[Any]) -> tuple[pa.ChunkedA
     is_dated = pa.types.is_date(column.type) or pa.types.is_timestamp(column.type)
     if values and (is_dated or any(isinstance(value, date) for value in values)):
         moments = [_moment(value) for value in values]
-        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        if is_text_type(column.type):
             texts = column.combine_chunks().dictionary_encode()
             parsed = [_instant(_moment(text)) for text in texts.dictionary.to_pylist()]
             column = pa.array(parsed, pa.timestamp("us")).take(texts.indices)
@@ -169,8 +170,11 @@ def _comparable(column: pa.ChunkedArray, values: list[Any]) -> tuple[pa.ChunkedA
             return column.cast(pa.date32(), safe=False), pa.array(moments, pa.date32())
         instants = pa.array(map(_instant, moments), pa.timestamp("us"))
         return column.cast(instants.type, safe=False), instants
-    is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-    if is_number and values and all(isinstance(value, bool | np.bool_) for value in values):
+    if (
+        is_number_type(column.type)
+        and values
+        and all(isinstance(value, bool | np.bool_) for value in values)
+    ):
         return column.cast(pa.bool_()), pa.array(values)  # flags that were saved as 0 and 1
     # In the column's own precision, so that a stored float32 0.7 is >= 0.7.
     are_floats = pa.types.is_floating(column.type) and all(isinstance(v, float) for v in values)

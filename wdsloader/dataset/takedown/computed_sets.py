@@ -27,8 +27,7 @@ from wdsloader.dataset.versions.history import read_newest
 from wdsloader.errors import DataError
 from wdsloader.legacy.unregistered import unregistered_results
 from wdsloader.storage import Storage, join, redact
-from wdsloader.storage.urls import origin as server_of
-from wdsloader.storage.urls import scheme
+from wdsloader.storage.urls import scheme, server_of
 
 _BEGUN = f"{OWN_FOLDER}/begun"
 _STORES = ("file", "memory", "s3", "s3a", "gs", "gcs")

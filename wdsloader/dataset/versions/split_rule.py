@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from wdsloader.dataset.format.column_types import is_text_type
 from wdsloader.dataset.format.columns import PURGED, REVISION
 from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.select.fields import is_present
 from wdsloader.dataset.select.held_out import SPLIT, are_held_out
+from wdsloader.dataset.stored_members import first_member
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.errors import DataError
 from wdsloader.fields.field import Field
-from wdsloader.fields.member_matching import find_members
 from wdsloader.storage import Storage
 
 TRAIN, VAL = "train", "val"
@@ -140,8 +142,7 @@ def apply_rule(
 
 def _splits(storage: Storage, table: Table) -> pa.ChunkedArray:
     splits = table.stored_column(storage, table.places(), SPLIT)
-    is_text = pa.types.is_string(splits.type) or pa.types.is_large_string(splits.type)
-    if not is_text and splits.null_count < len(splits):
+    if not is_text_type(splits.type) and splits.null_count < len(splits):
         raise DataError(
             f"the column {SPLIT!r} holds values of {splits.type}, so nothing tells which samples "
             "are for testing. With `wdsloader annotate`, set it to train, val or test."
@@ -188,13 +189,13 @@ def _source_digests(
 ) -> list[str | None]:
     """What `build` would have kept as `source_hash`, for tars that were only indexed."""
     digests: list[str | None] = [None] * len(places)
-    if not any(find_members(source, layout) for layout in table.layouts):
+    if not is_present(source, table.layouts):
         return digests
     for positions, tar, index, rows in table.indexed(storage, places):
         wanted = []
         for position, row in zip(positions.tolist(), rows.tolist(), strict=True):
-            for slot in find_members(source, index.layouts[index.layout_ids[row]])[:1]:
-                wanted.append((position, tar.range_of(index.members(row)[slot])))
+            if member := first_member(index, row, source):
+                wanted.append((position, tar.range_of(member)))
         for start in range(0, len(wanted), _READ_TOGETHER):
             some, spans = zip(*wanted[start : start + _READ_TOGETHER], strict=True)
             for position, read in zip(some, storage.fetch(spans), strict=True):

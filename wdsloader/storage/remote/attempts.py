@@ -16,7 +16,7 @@ from wdsloader.storage.faults import Absent
 from wdsloader.storage.remote.failures import Transient, verdict
 from wdsloader.storage.retries import Retries
 from wdsloader.storage.transfer import Transfer
-from wdsloader.storage.urls import origin, redact
+from wdsloader.storage.urls import redact, server_of
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Attempts:
         self, url: str, attempt: Attempt[T], *, hedge_after: float = 0, extra_time: float = 0
     ) -> T:
         """The first good result of `attempt`. A slow kind of request raises `hedge_after`."""
-        queued, server = time.monotonic(), origin(url)
+        queued, server = time.monotonic(), server_of(url)
         async with self._slots:
             # Those that queued through an outage don't each wait out a timeout of their own.
             gave_up, reason = self._outages.get(server, (0.0, ""))

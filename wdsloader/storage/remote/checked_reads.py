@@ -19,7 +19,7 @@ from wdsloader.storage.remote.attempts import AttemptProgress, Attempts
 from wdsloader.storage.remote.backend import Reader, Reply
 from wdsloader.storage.remote.failures import Transient
 from wdsloader.storage.remote.loop import gather
-from wdsloader.storage.urls import origin
+from wdsloader.storage.urls import server_of
 
 PIECE_BYTES = 8 * 2**20  # the most that one request asks for, and so the most that a retry repeats
 PIECES_AT_ONCE = 4
@@ -105,12 +105,12 @@ class CheckedReads:
 
     async def read(self, url: str, size: int, part: range) -> memoryview:
         """Raises `RangeIgnored`, with content at most once for each file."""
-        if not self._honours_range[origin(url)]:
+        if not self._honours_range[server_of(url)]:
             # One read of a file goes first, or each might be answered with the whole of it.
             async with self._turn(url):
                 if url in self._seen.unranged:
                     raise RangeIgnored(None)
-                if not self._honours_range[origin(url)]:
+                if not self._honours_range[server_of(url)]:
                     return await self._read_pieces(url, size, part)
         return await self._read_pieces(url, size, part)
 
@@ -153,7 +153,7 @@ class CheckedReads:
                     elif reply.part is None:
                         raise await self._ignored(url, reply._replace(size=size), progress)
                     else:
-                        self._honours_range[origin(url)] = True
+                        self._honours_range[server_of(url)] = True
                     sent = reply.part
                     if not sent or sent.start != rest.start or sent.stop > rest.stop:
                         raise Transient("the response holds other bytes than were asked for")
@@ -164,7 +164,7 @@ class CheckedReads:
         return await self._attempts.run(url, attempt)
 
     async def _ignored(self, url: str, reply: Reply, progress: AttemptProgress) -> RangeIgnored:
-        self._honours_range[origin(url)] = False
+        self._honours_range[server_of(url)] = False
         content = None
         if (reply.size or 0) <= PIECE_BYTES and url not in self._seen.unranged:
             chunks: list[bytes] = []

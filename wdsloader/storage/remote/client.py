@@ -26,7 +26,7 @@ from wdsloader.storage.remote.checked_reads import CheckedReads, RangeIgnored
 from wdsloader.storage.remote.loop import Loop, gather
 from wdsloader.storage.remote.services import Service, service_for
 from wdsloader.storage.transfer import Transfer
-from wdsloader.storage.urls import join, origin, scheme
+from wdsloader.storage.urls import join, scheme, server_of
 
 T = TypeVar("T")
 Fetched = dict[ByteRange, memoryview]  # a range that is left out is among the whole files
@@ -156,7 +156,7 @@ class Remote:
 
     def _service(self, url: str) -> Service:
         """Callers' threads come here first, so that the loop is not held up by an import."""
-        if (server := origin(url)) not in self._services:
+        if (server := server_of(url)) not in self._services:
             self._services.setdefault(server, service_for(url, self._options))
         return self._services[server]
 
