@@ -84,6 +84,7 @@ __all__ = [
 
 
 def _apply_policy(*arguments: Any) -> Any:
+    """Calling a policy resizes a picture. That takes `media`, which `geometry` can't import."""
     from wdsloader.media.resample.standalone import apply_policy
 
     return apply_policy(*arguments)

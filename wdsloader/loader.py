@@ -1,4 +1,8 @@
-"""`wl.Loader`: its options, and its place in the plan."""
+"""`wl.Loader`: its options, and its place in the plan.
+
+A `Catalog` opens the data, its `Planner` says which samples make each batch, a `Cursor` keeps the
+position in that plan, and a `Feed` reads and decodes the batches that come next.
+"""
 
 import hashlib
 import os
@@ -109,19 +113,27 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         sets = [with_default_fields(shards, given.fields) for shards in split_data(given.data)]
         Problems(find_conflicts(given, sets)).refuse()
         self._resources = make_resources(given)
-        self._member = Membership(given.rank, given.world_size, given.ranks_per_node, given.group)
-        self._has_delivered = False
-        self._peers = Peers(members_of(given.group), [(s.data, s.where, s.fields) for s in sets])
-        self._reporter, self._wait = Reporter(given.on_error, given.max_errors), RecentWait()
+
+        # The ranks find each other first, so that all of them open one version of the data.
+        self._membership = Membership(
+            given.rank, given.world_size, given.ranks_per_node, given.group
+        )
+        asked_for = [(shards.data, shards.where, shards.fields) for shards in sets]
+        self._peers = Peers(members_of(given.group), asked_for)
         given = replace(given, group=None)  # A group can't be pickled for workers.
+
+        self._reporter = Reporter(given.on_error, given.max_errors)
         with Storage(given.storage_options, given.transfer) as storage:
             self._catalog = Catalog(storage, given, sets, self._reporter, self._peers.first_version)
-        planner = self._catalog.planner(Cluster(*self._member.ranks, given.accumulate))
+        planner = self._catalog.planner(Cluster(*self._membership.ranks, given.accumulate))
         self._peers.publish(planner)
-        self._place = Cursor(planner, given.new_mix)
-        self._place.link.listen(self._receive)
-        self._feed: Feed | None = None
-        self._feed_at: Position | None = None
+
+        self._cursor_as_is = Cursor(planner, given.new_mix)
+        self._cursor_as_is.link.listen(self._receive)
+        self._has_delivered = False
+        self._recent_wait = RecentWait()
+        self._feed: Feed | None = None  # the threads that make batches ahead
+        self._feed_at: Position | None = None  # the position that its next batch follows
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -130,37 +142,47 @@ class Loader(LightningSupport, IterableDataset[Batch]):
 
     @property
     def _cursor(self) -> Cursor:
-        """The process group may start, and other ranks restart, after the loader is made."""
-        if not self._has_delivered or self._member.has_new_group:
+        """The cursor, after a look at the ranks that `_cursor_as_is` goes without.
+
+        The process group may start, and other ranks restart, after the loader is made.
+        """
+        if not self._has_delivered or self._membership.has_new_group:
             self._meet_ranks()
-        return self._place
+        return self._cursor_as_is
 
     def _meet_ranks(self) -> None:
-        catalog, planner = self._catalog, self._place.planner
-        cluster = Cluster(*self._member.update(), planner.cluster.accumulate)
-        if has_new_peers := self._peers.join():
+        """Plan again if the ranks, or the version of the data that they agree on, have changed."""
+        cursor = self._cursor_as_is
+        old_planner = cursor.planner
+        cluster = Cluster(*self._membership.update(), old_planner.cluster.accumulate)
+        has_new_peers = self._peers.join()
+        catalog = self._catalog
+        if has_new_peers:
             catalog = catalog.agreed(self._peers.first_version, self._reporter)
-        if cluster != planner.cluster or catalog is not self._catalog:
+        if cluster != old_planner.cluster or catalog is not self._catalog:
             self.close()
             self._catalog = catalog
-            self._place.change_planner(catalog.planner(cluster))
-        if has_new_peers or self._place.planner is not planner:
-            self._peers.publish(self._place.planner)
+            cursor.change_planner(catalog.planner(cluster))
+        if has_new_peers or cursor.planner is not old_planner:
+            self._peers.publish(cursor.planner)
 
     def _take_rank(self, rank: int, world_size: int) -> None:
-        self._member.follow_trainer(rank, world_size)
+        self._membership.follow_trainer(rank, world_size)
         self._meet_ranks()
 
     def __iter__(self) -> Iterator[Batch]:
-        cursor, worker = self._cursor, get_worker_info()
-        self._member.refuse_wrong_guess()
+        cursor = self._cursor
+        worker = get_worker_info()
+        self._membership.refuse_wrong_guess()
         dataloader.refuse_batching_twice()
-        if (accumulated := accelerate.accumulation()) > 1:  # At 1, the loop may do it by itself.
+        accumulated = accelerate.accumulation()
+        if accumulated > 1:  # At 1, the loop may do it by itself.
             check_accumulation(cursor.planner, "Accelerate", accumulated)
         for dataset in self._catalog.datasets:
             dataset.begin_epoch()
         if worker is None:
-            return torchdata.ResumablePass(self._iterate(cursor, cursor.begin_pass()), cursor)
+            done_epoch = cursor.begin_pass()
+            return torchdata.ResumablePass(self._iterate(cursor, done_epoch), cursor)
         if self._resources.device is not None:
             raise ValueError(
                 "DataLoader workers can't deliver on a device: drop device or the workers"
@@ -169,6 +191,11 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         return self._iterate_in_worker(cursor, cursor.begin_turn(), worker.num_workers)
 
     def _iterate(self, cursor: Cursor, done_epoch: int | None) -> Generator[Batch, None, None]:
+        """One pass in the trainer's process. It is empty if it stands for a `done_epoch`.
+
+        A batch waits in a `box` and is popped as it is yielded, so that this frame doesn't keep
+        its buffers from being used again.
+        """
         if done_epoch is not None:
             cursor.book(done_epoch + 1)
             return
@@ -177,30 +204,40 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         try:
             while not ended:
                 position = cursor.position
-                if not self._feed or self._feed.is_inherited or self._feed_at != position:
-                    self.close()
-                    self._feed = self._new_feed(cursor.planner.batches(position), position.epoch)
-                feed, self._feed_at = self._feed, position
+                feed = self._feed_from(cursor.planner, position)
                 if not (delivery := feed.take(position.epoch)):
                     return
                 box = [self._with_planned_keys(delivery.batch, delivery.tag)]
-                self._feed_at, ended = delivery.tag.after, delivery.tag.ends_epoch
-                self._wait.add(delivery.tally.wait_seconds)
-                self._count_batch(delivery.tally, cursor.handed, box[0]["state"], ended)
-                cursor.advance(delivery.tag.after, box[0]["state"])
+                state, ended = box[0]["state"], delivery.tag.ends_epoch
+                self._feed_at = delivery.tag.after
+                self._recent_wait.add(delivery.tally.wait_seconds)
+                self._count_batch(delivery.tally, cursor.handed, state, ended)
+                cursor.advance(delivery.tag.after, state)
                 del delivery
-                yield box.pop()  # Popped, so that this frame doesn't hold the buffers.
+                yield box.pop()
         finally:
             if not is_exiting():
                 cursor.tell_workers()
-                if feed and feed is self._feed and not (ended and feed.pause()):
-                    self.close()
+                if feed and feed is self._feed:
+                    waits_for_next_epoch = ended and feed.pause()
+                    if not waits_for_next_epoch:
+                        self.close()
+
+    def _feed_from(self, planner: Planner, position: Position) -> Feed:
+        """The running feed if it goes on from there, or else a new one."""
+        if not self._feed or self._feed.is_inherited or self._feed_at != position:
+            self.close()
+            self._feed = self._new_feed(planner.batches(position), position.epoch)
+        self._feed_at = position
+        return self._feed
 
     def _iterate_in_worker(self, cursor: Cursor, turn: WorkerTurn, workers: int) -> Iterator[Any]:
+        """This worker's share of a pass. Its counts reach `_receive` along with each batch."""
         if turn.position.epoch != turn.epoch:
             return
         planned = workers_share(cursor.planner.batches(turn.position), turn.skip, workers)
-        feed, number = self._new_feed(planned, turn.epoch), turn.skip
+        feed = self._new_feed(planned, turn.epoch)
+        number = turn.skip
         try:
             while delivery := feed.take(turn.position.epoch):
                 cursor.turn = turn = WorkerTurn(delivery.tag.after, turn.epoch, workers - 1)
@@ -220,7 +257,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         """In the trainer's process, for its own batches and those of workers."""
         self._has_delivered = True
         self._reporter.total.add(tally)
-        self._peers.compare(self._place.planner, number, state, ends_epoch)
+        self._peers.compare(self._cursor_as_is.planner, number, state, ends_epoch)
 
     def _receive(self, tally: Tally, number: int, state: str, ends_epoch: bool) -> None:
         """A worker's batch has arrived. Workers come and go, so the run's losses are kept here."""
@@ -229,10 +266,12 @@ class Loader(LightningSupport, IterableDataset[Batch]):
 
     def take(self, count: int) -> list[Batch]:
         """This rank's first batches of epoch 0, the same every time. The position doesn't move."""
-        planner, batches = self._cursor.planner, []
-        planned = islice(to_epoch_end(planner.batches(planner.start(0))), check_int("count", count))
+        planner = self._cursor.planner
+        first_epoch = to_epoch_end(planner.batches(planner.start(0)))
+        planned = islice(first_epoch, check_int("count", count))
+        batches = []
         with closing(self._new_feed(planned, 0, self._reporter.anew())) as feed:
-            while delivery := feed.take(1):
+            while delivery := feed.take(epoch=1):  # so that it waits for no trainer
                 batches.append(self._with_planned_keys(delivery.batch, delivery.tag))
         return batches
 
@@ -250,18 +289,20 @@ class Loader(LightningSupport, IterableDataset[Batch]):
             for storage in storages:
                 storage.close()
 
-        in_worker = get_worker_info() is not None
-        resources = self._settled_resources()
         return Feed(
-            requests(catalog, gated(batches, epoch)), resources, reporter or self._reporter,
-            interrupt, crosses=in_worker, on_pause=catalog.storage.finish_reads,
-        )  # fmt: skip
+            requests(catalog, gated(batches, epoch)),
+            self._settled_resources(),
+            reporter or self._reporter,
+            interrupt,
+            crosses=get_worker_info() is not None,
+            on_pause=catalog.storage.finish_reads,
+        )
 
     def _with_planned_keys(self, batch: Any, planned: PlannedBatch) -> Batch:
-        return batch | planned_keys(self._catalog, planned, self._place.planner.encode)
+        return batch | planned_keys(self._catalog, planned, self._cursor_as_is.planner.encode)
 
     def _settled_resources(self) -> Resources:
-        threads = self._resources.threads or default_threads(self._member.given_per_node)
+        threads = self._resources.threads or default_threads(self._membership.given_per_node)
         return self._resources._replace(threads=threads)
 
     def __len__(self) -> int:
@@ -269,7 +310,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         if (length := self._length_for_lightning()) is not None:
             return length
         position = self._cursor.known_position()
-        return self._place.planner.epoch_length(position.epoch, position)
+        return self._cursor_as_is.planner.epoch_length(position.epoch, position)
 
     def __bool__(self) -> bool:
         return True  # or `if loader:` would ask an endless stream for its length
@@ -277,7 +318,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._place.known_position().epoch
+        return self._cursor_as_is.known_position().epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Jump to the start of an epoch. Does nothing if that is the current one.
@@ -322,12 +363,13 @@ class Loader(LightningSupport, IterableDataset[Batch]):
     def fingerprint(self) -> str:
         """A digest of the data, options and position. Ranks that hold one plan give the same."""
         planner = self._cursor.planner
-        facts = planner.encode(self._place.known_position()), cluster_shape(planner)
+        facts = planner.encode(self._cursor_as_is.known_position()), cluster_shape(planner)
         return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
 
     def plan(self) -> Iterator[dict[str, Any]]:
         """This rank's batches to the epoch's end, with no sample read and no position moved."""
-        planner, position = self._cursor.planner, self._place.known_position()
+        planner = self._cursor.planner
+        position = self._cursor_as_is.known_position()
         return describe(self._catalog, to_epoch_end(planner.batches(position)), planner.encode)
 
     def shapes(self) -> list[tuple[Any, ...]]:
@@ -337,7 +379,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         references, or (L,) for an array. Packed batches give (B, tokens).
         """
         position = self._cursor.known_position()
-        found = self._place.planner.shapes(position.epoch, position)
+        found = self._cursor_as_is.planner.shapes(position.epoch, position)
         return sorted(set(map(self._catalog.measurer.shown, found)))
 
     def stats(self, *, flat: bool = False) -> dict[str, Any]:
@@ -346,7 +388,10 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         `flat` gives numbers alone, under names such as `loader/wait_share`, for a logger.
         """
         stats = self._reporter.total.summary()
-        stats |= {"wait_share": self._wait.share(), "threads": self._settled_resources().threads}
+        stats |= {
+            "wait_share": self._recent_wait.share(),
+            "threads": self._settled_resources().threads,
+        }
         return flattened(stats, "loader") if flat else stats
 
     def close(self) -> None:
@@ -364,12 +409,12 @@ class Loader(LightningSupport, IterableDataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask for its rank or its share of the cores.
-        settled = {"_place": copy(self._cursor), "_resources": self._settled_resources()}
+        settled = {"_cursor_as_is": copy(self._cursor), "_resources": self._settled_resources()}
         return self.__dict__ | settled | {"_feed": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._place.link.listen(self._receive)
+        self._cursor_as_is.link.listen(self._receive)
 
 
 def booked_seconds(loader: Loader) -> Counter[str]:

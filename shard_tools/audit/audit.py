@@ -61,7 +61,8 @@ def audit(
     if part is not None and (against or page):
         raise ValueError("--against and --page belong to the call with --merge, not to a --part")
     with storage, Engine(engine, workers) as pool:
-        folder, runner = set_folder(storage, data), Workers(storage, storage_options, pool)
+        folder = set_folder(storage, data)
+        runner = Workers(storage, storage_options, pool)
         storage.check_changeable(folder)
         table = open_set(storage, folder)
         pair = _fields_of(table, redact(folder), fields)
@@ -117,7 +118,8 @@ def _read_others(
     if isinstance(against, str | os.PathLike):
         against = [against]
     for place in against or ():
-        table, label = open_set(runner.storage, place), redact(absolute(place))
+        table = open_set(runner.storage, place)
+        label = redact(absolute(place))
         if table.urls == own.urls:
             raise ValueError(f"--against names the set itself: {label}")
         fields = pair

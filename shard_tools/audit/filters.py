@@ -31,7 +31,8 @@ def grown(planes: np.ndarray, reach: int = 1) -> np.ndarray:
 
 def _neighbours(planes: np.ndarray, reach: int, axis: int) -> tuple[np.ndarray, ...]:
     """The planes moved each way along an axis, and as they are. Their edges repeat."""
-    first, last = planes.take([0] * reach, axis), planes.take([-1] * reach, axis)
+    first = planes.take([0] * reach, axis)
+    last = planes.take([-1] * reach, axis)
     padded = np.concatenate([first, planes, last], axis).swapaxes(0, axis)
     length = planes.shape[axis]
     return padded[:length].swapaxes(0, axis), planes, padded[-length:].swapaxes(0, axis)

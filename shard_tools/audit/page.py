@@ -57,7 +57,8 @@ def _worst(storage: Storage, table: Table) -> dict[str, np.ndarray]:
     if not parts:
         return {}
     found = pa.concat_tables(parts)
-    places, drift = np.asarray(found["place"]), np.asarray(found["drift"].fill_null(0))
+    places = np.asarray(found["place"])
+    drift = np.asarray(found["drift"].fill_null(0))
     furthest = np.argsort(-drift, kind="stable")[:16]
     return {
         "Furthest off": places[furthest[drift[furthest] > VISIBLE_DRIFT]],
@@ -71,7 +72,8 @@ def _card(storage: Storage, table: Table, pair: StoredPair) -> str:
     (row,) = pa.table(table.read_columns(storage, np.array([pair.place]), names)).to_pylist()
     source, target = read_pair(storage, pair)
     assert source and target
-    size, instant = working_size(source.size, _SIDE), [0.5 * (source.is_clip and target.is_clip)]
+    size = working_size(source.size, _SIDE)
+    instant = [0.5 * (source.is_clip and target.is_clip)]
     (before,), (after,) = decode(source, size, instant), decode(target, size, instant)
     pictures = {"source": before, "target": after}
     facts = f"{row['edited_share']:.1%} edited"

@@ -57,7 +57,8 @@ def _candidates(bits: np.ndarray) -> Iterator[np.ndarray]:
     """
     if not len(bits):
         return
-    coarse, rng = np.ascontiguousarray(bits[:, 0]), np.random.default_rng(0)
+    coarse = np.ascontiguousarray(bits[:, 0])
+    rng = np.random.default_rng(0)
     keys, starts = np.empty_like(coarse), range(0, len(bits), _AT_ONCE)
     for number in range(_ROUNDS):
         leading = _shuffling(rng) >> np.uint64(_FINE_BITS_SORTED) << np.uint64(_FINE_BITS_SORTED)

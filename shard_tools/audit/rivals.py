@@ -20,7 +20,8 @@ class Rivals:
         self._source = _levelled(halved(source_detail))
         self._size = height, width = self._source.shape
         self._target = _levelled(fit.transform.warp(halved(target_detail), self._size))
-        self._down, self._across = np.fft.fftfreq(height)[:, None], np.fft.fftfreq(width)
+        self._down = np.fft.fftfreq(height)[:, None]
+        self._across = np.fft.fftfreq(width)
         is_own = (abs(self._down) * height <= _OWN_PEAK) & (abs(self._across) * width <= _OWN_PEAK)
         self._others = ~is_own & (abs(self._down) <= _REACH) & (abs(self._across) <= _REACH)
 

@@ -15,10 +15,11 @@ _VALUE = rf"(?:{_QUOTED}|{_WORD}(?: +(?!(?:and|or)\b){_WORD})*)"
 _VALUES = rf"{_VALUE}(?:\s*,\s*{_VALUE})*"
 _CONDITION = re.compile(
     rf"\s*(?P<column>{_QUOTED}|{_WORD})"
-    rf"(?:\s*(?P<op>==|!=|<=|>=|<|>|=)\s*(?P<value>{_VALUE})"
+    rf"(?:\s*(?P<op>==|!=|<=|>=|<|>|=)\s*(?P<value>{_VALUE})"  # score >= 0.5
+    # task not in (add, remove), where the brackets may be left out
     rf"|\s+(?P<not_in>not\s+)?in\b\s*[(\[]?\s*(?P<values>{_VALUES})\s*,?\s*[)\]]?"
-    r"|\s+is\s+(?P<not_null>not\s+)?null)"
-    r"(?:\s+and\s+(?=\S)|\s*$)",
+    r"|\s+is\s+(?P<not_null>not\s+)?null)"  # banned is not null
+    r"(?:\s+and\s+(?=\S)|\s*$)",  # then another condition, or the end
     re.IGNORECASE,
 )
 _NUMBER = re.compile(r"[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
@@ -52,7 +53,8 @@ def _parse(text: str) -> list[Any]:
     while not conditions or start < len(text):
         if not (found := _CONDITION.match(text, start)):
             raise _malformed(text)
-        column, start = found["column"].strip("'\""), found.end()
+        column = found["column"].strip("'\"")
+        start = found.end()
         if found["op"]:
             conditions.append((column, found["op"], _value(found["value"])))
         elif found["values"]:

@@ -63,6 +63,7 @@ def cluster(
         found["world_size"] = check_int("--ranks", ranks)
     if ranks_per_node is not None:
         found["ranks_per_node"] = check_int("--ranks-per-node", ranks_per_node)
-    if not 0 <= rank < (count := found["world_size"]):
+    count = found["world_size"]
+    if not 0 <= rank < count:
         raise ValueError(f"with --ranks {count}, --rank is from 0 to {count - 1}, not {rank}")
     return found | {"rank": rank, "device": None}

@@ -70,7 +70,8 @@ def parse_settings(settings: list[str] | None) -> dict[str, Any]:
 def _look_at_data(options: dict[str, Any]) -> tuple[list[Layout], dict[str, Field]]:
     """Which members the samples have, and the fields that a Loader would read by default."""
     anything = {"target": Field("tgt", optional=True)}
-    layouts, defaults = [], parse_fields(DEFAULT_FIELDS)
+    layouts = []
+    defaults = parse_fields(DEFAULT_FIELDS)
     with Storage(options.get("storage_options"), options.get("transfer")) as storage:
         for shards in split_data(options["data"]):
             dataset = Dataset(storage, replace(shards, fields=anything, where=None))

@@ -26,7 +26,8 @@ class _FirstFew(logging.Handler):
 
 def show_few_warnings() -> logging.Handler:
     """Unless a handler is there already, as in a forked worker."""
-    logger, handler = logging.getLogger("wdsloader"), _FirstFew()
+    logger = logging.getLogger("wdsloader")
+    handler = _FirstFew()
     if not any(isinstance(other, _FirstFew) for other in logger.handlers):
         logger.addHandler(handler)
     return handler

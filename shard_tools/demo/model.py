@@ -17,7 +17,8 @@ class Editor(nn.Module):
         super().__init__()
         self.words = nn.EmbeddingBag(_WORDS, _WIDTH)
         self.modulation = nn.Linear(_WIDTH, 2 * _WIDTH)
-        self.first, self.second = nn.Linear(3, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self.first = nn.Linear(3, _WIDTH)
+        self.second = nn.Linear(_WIDTH, _WIDTH)
         self.last = nn.Linear(_WIDTH, 3)
 
     def forward(self, source: torch.Tensor, prompts: Sequence[str]) -> torch.Tensor:

@@ -58,7 +58,8 @@ def _scene(random: np.random.Generator, length: int, height: int, width: int) ->
     centres = random.uniform(0.2, 0.8, (3, 2)) * (width, height)
     speeds = random.uniform(-0.03, 0.03, (3, 2)) * (width, height)
     radii = random.uniform(0.18, 0.3, 3) * min(height, width)
-    corners, turns = random.choice([3, 4, 6, 48], 3), random.uniform(0, 360, 3)
+    corners = random.choice([3, 4, 6, 48], 3)
+    turns = random.uniform(0, 360, 3)
     frames = []
     for time in range(length):
         picture = background.copy()

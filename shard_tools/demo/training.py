@@ -55,7 +55,9 @@ def _train(
         batches_per_epoch=steps,
         device=device,
     )
-    every, losses, began = -(-steps // _REPORTS), [], time.perf_counter()
+    every = -(-steps // _REPORTS)
+    losses = []
+    began = time.perf_counter()
     with loader:
         for step, batch in enumerate(loader, 1):
             error = (parallel(batch["source"], batch["prompt"]) - batch["target"]).square()
@@ -95,7 +97,8 @@ def _evaluate(model: Editor, folder: Path) -> dict[str, Any]:
         bucket=False,
         shuffle=False,
     )
-    errors, pixels = dict.fromkeys(("right_prompt", "wrong_prompt", "unedited"), 0.0), 0
+    errors = dict.fromkeys(("right_prompt", "wrong_prompt", "unedited"), 0.0)
+    pixels = 0
     with loader:
         batches: list[Any] = list(loader)
     prompts = sorted({prompt for batch in batches for prompt in batch["prompt"]})

@@ -181,7 +181,8 @@ class _Annotation:
     def plan(self, table: Table) -> tuple[AnnotateResult, list[_Edit]]:
         storage, listing = self._storage, self.listing
         every = find_samples(storage, table, listing, [self._on])
-        unknown, matches = every.unmatched(listing), self._one_row_each(table, every)
+        unknown = every.unmatched(listing)
+        matches = self._one_row_each(table, every)
         proofs = [name for name in proof_columns(table, listing) if name not in self._asked]
         if self._on == "key":
             check_same_samples(storage, table, listing, matches, proofs)
@@ -204,13 +205,14 @@ class _Annotation:
         listing = self.listing
         matches = matches.take(table.status(self._storage, matches.place) == LIVE)
         # A value of the user's own may stand for many samples, as a scene's name does.
-        if self._on == "key" or names_a_picture(self._on):
-            for name, _ in matches.ambiguous():
-                raise DataError(
-                    f"{listing.label}: several samples have the {self._on} "
-                    f"{listing.names[name].text!r}, so it is ambiguous. Give whole paths, hashes, "
-                    "or keys with a column `shard` that has each tar's name."
-                )
+        must_be_unique = self._on == "key" or names_a_picture(self._on)
+        if must_be_unique and (ambiguous := next(matches.ambiguous(), None)):
+            name, _ = ambiguous
+            raise DataError(
+                f"{listing.label}: several samples have the {self._on} "
+                f"{listing.names[name].text!r}, so it is ambiguous. Give whole paths, hashes, "
+                "or keys with a column `shard` that has each tar's name."
+            )
         again = np.flatnonzero(np.diff(matches.place) == 0) + 1
         for one, other in zip(matches.name[again - 1], matches.name[again], strict=True):
             columns = (listing.columns[name] for name in self._kinds)
@@ -225,7 +227,8 @@ class _Annotation:
         """None if the column only repeats what the samples themselves hold, as `export`'s do."""
         cells = self.listing.columns[name]
         matches = matches.take(np.array([cell is not ABSENT for cell in cells])[matches.name])
-        places, given = matches.place, [cells[row] for row in matches.name.tolist()]
+        places = matches.place
+        given = [cells[row] for row in matches.name.tolist()]
         is_new = name not in table.columns
         if name == "prompt" and name not in self._asked:
             # A copy would hide the stored prompt, also after `build --overwrite` has mended that.

@@ -84,11 +84,13 @@ def find_samples(
         for place, name, picture, is_exact in _search(storage, table, listing, column):
             found.extend((place, name, picture, is_exact and may_be_exact))
     rows = np.array(found, np.uint64).reshape(-1, 4)
+    places, names, _, exactness = rows.T
+    is_kept = np.ones(len(rows), bool)
     if "key" in on:
-        rows = rows[_are_in_named_shard(storage, table, listing, rows[:, 0], rows[:, 1])]
-    are_exact = rows[:, 3] > 0
-    rows = rows[are_exact | ~np.isin(rows[:, 1], rows[are_exact, 1])]
-    places, names, pictures = np.unique(rows[:, :3], axis=0).T
+        is_kept = _are_in_named_shard(storage, table, listing, places, names)
+    are_exact = is_kept & (exactness > 0)
+    is_kept &= are_exact | ~np.isin(names, names[are_exact])
+    places, names, pictures = np.unique(rows[is_kept, :3], axis=0).T
     return Matches(places.astype(np.int64), names.astype(np.int64), pictures)
 
 
@@ -127,7 +129,8 @@ def _are_in_named_shard(
     if not any(name.shard for name in listing.names):
         return np.ones(len(places), bool)
     places = places.astype(np.int64)
-    numbers, tars = table.locate(places)[0].tolist(), table.locations(storage, places)[0].tolist()
+    numbers = table.locate(places)[0].tolist()
+    tars = table.locations(storage, places)[0].tolist()
     closeness = np.full(len(places), 2)
     for position, name in enumerate(names.tolist()):
         if named := listing.names[name].shard:
@@ -162,9 +165,9 @@ def check_same_samples(
             if not value or given in (ABSENT, None, ""):
                 continue
             is_proven = True
-            if given != value and not {*forms_of_name(column, given)} & {
-                *forms_of_value(column, value)
-            }:
+            if given == value:
+                continue
+            if set(forms_of_name(column, given)).isdisjoint(forms_of_value(column, value)):
                 raise DataError(
                     f"{listing.label}: it seems to be about another build of this data set. Its "
                     f"{column} for the key {listing.names[matches.name[position]].text} is "

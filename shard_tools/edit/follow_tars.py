@@ -110,7 +110,8 @@ class TarFollower:
 
     def _retire(self, number: int) -> None:
         draft, path = self._draft, self._draft.records[number].path
-        own, lying = draft.base.places([number]), draft.places_in_tar(number)[0]
+        own = draft.base.places([number])
+        lying = draft.places_in_tar(number)[0]
         self._lost_rows[path] = np.union1d(lying, own[is_taken_down(draft.status(own))])
         draft.retire_tar(number)
         if path not in self._tars:

@@ -177,7 +177,8 @@ def _is_private(path: str) -> bool:
 def _matching(storage: Storage, pattern: str) -> dict[str, str]:
     """URLs by path, with as many folders in the paths as it takes to tell them apart."""
     urls = list(dict.fromkeys(locate(storage, pattern).shards))
-    paths, folders = [file_name(url) for url in urls], [parent(url) for url in urls]
+    paths = [file_name(url) for url in urls]
+    folders = [parent(url) for url in urls]
     while len(set(paths)) < len(paths):
         if folders == (above := [parent(folder) for folder in folders]):
             raise DataError(f"{redact(pattern)}: its tars differ only in their host or query")
@@ -190,7 +191,9 @@ def _index_shards(
     pool: Engine, settings: _IndexSettings, tasks: list[_IndexTask]
 ) -> tuple[IndexResult, list[FoundTar]]:
     """Goes through all of them before it raises for one that can't be read."""
-    result, errors, indexed = IndexResult(shards=len(tasks)), [], []
+    result = IndexResult(shards=len(tasks))
+    errors = []
+    indexed = []
     outcomes = pool.map(partial(_index_shard, settings), tasks)
     for outcome in track(outcomes, "Indexing", len(tasks)):
         if isinstance(outcome, str):

@@ -76,7 +76,8 @@ def _split(storage: Storage, given: dict[str, Any], draft: Draft) -> SplitResult
     is_live = table.status(storage, table.places()) == LIVE
     live_sides = pa.array(sides[is_live], pa.string())
     check_not_a_copy(storage, draft, np.flatnonzero(is_live), SPLIT, live_sides)
-    held_out, val = int((is_live & is_out).sum()), int((is_live & (sides == "val")).sum())
+    held_out = int((is_live & is_out).sum())
+    val = int((is_live & (sides == "val")).sum())
     result = SplitResult(table.live, table.live - held_out, val, held_out - val)
     if not result.train:
         raise DataError(

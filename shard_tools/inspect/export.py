@@ -66,11 +66,13 @@ def export(
     result.notes += [
         f"the column {name!r} is written as {new!r}" for name, new in names.items() if name != new
     ]
-    leading, prompts = measured_fields(source, fields), StoredPrompts(storage, source, stored)
+    leading = measured_fields(source, fields)
+    prompts = StoredPrompts(storage, source, stored)
 
     def parts() -> Iterator[pa.Table]:
         for number, tar, found in chosen_samples(storage, source, where, leading):
-            texts, shapes = prompts.in_tar(tar, found), stored_shapes(found, leading)
+            texts = prompts.in_tar(tar, found)
+            shapes = stored_shapes(found, leading)
             if is_mended:
                 pairs = zip(found.table["prompt"].to_pylist(), texts, strict=True)
                 texts = [mended if (mended or "").strip() else text for mended, text in pairs]

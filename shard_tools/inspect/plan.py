@@ -21,7 +21,7 @@ _STATE_BYTES = 2**26
 def cluster_of(state: str) -> dict[str, int]:
     """The Loader's options for the cluster that saved a state."""
     text = _read_state(state)
-    if open_state(text)[0] == FORMAT:
+    if open_state(text).format == FORMAT:
         head = read_state(text).head
         slots, accumulate = head.slots, head.accumulate
     else:

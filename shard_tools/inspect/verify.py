@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections import Counter
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -116,7 +116,8 @@ def verify(
             held += outcome.held
             if outcome.columns is not None:
                 columns[redact(outcome.url)] = outcome.columns
-    for usual, _ in Counter(columns.values()).most_common(1):
+    if columns:
+        usual = statistics.mode(columns.values())
         result.faults += [
             f"{label}: the index has the columns [{own}], and other shards have [{usual}]"
             for label, own in columns.items()
@@ -248,7 +249,9 @@ def _expected(
 
 
 def _check(settings: _VerifySettings, task: _TarToCheck) -> _TarReport:
-    storage, label, record = settings.storage, redact(task.url), task.record
+    storage = settings.storage
+    label = redact(task.url)
+    record = task.record
     faults: list[str] = []
     outcome = _TarReport(task.url, faults, bool(record and record.sha256))
     stored, index_faults = None, []

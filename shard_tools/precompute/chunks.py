@@ -26,7 +26,8 @@ _LARGEST_CHUNK = 4096  # samples times variants
 
 
 def chunks_of(origin: Origin, places: np.ndarray) -> Iterator[np.ndarray]:
-    shards, length = origin.table.locate(places)[0], max(1, _LARGEST_CHUNK // origin.variants)
+    shards = origin.table.locate(places)[0]
+    length = max(1, _LARGEST_CHUNK // origin.variants)
     for of_shard in np.split(places, np.flatnonzero(np.diff(shards)) + 1):
         for start in range(0, len(of_shard), length):
             yield of_shard[start : start + length]
@@ -45,7 +46,8 @@ class SampleChunk:
         storage, table, inputs = origin.storage, origin.table, origin.inputs
         self._keys = table.keys(storage, places)
         samples = members_of(storage, table, places)
-        self._stamps, self._drawn_at = inputs.stamps(places, samples), drawn_at(origin, places)
+        self._stamps = inputs.stamps(places, samples)
+        self._drawn_at = drawn_at(origin, places)
         copied = [None, *(n for n, field in origin.fields.items() if field.kind in TEXT_KINDS)]
         texts = ({s: own[s] for s in inputs.suffixes(own, copied)} for own in samples)
         self._texts = list(read_files(storage, texts))
@@ -115,7 +117,8 @@ class SampleChunk:
         table = self._origin.table
         shard = redact(table.urls[table.locate(self.places[[position]])[0][0]])
         for variant in variants:
-            for name in sorted(variant.tensors.keys() ^ variants[0].tensors.keys()):
+            if uneven := variant.tensors.keys() ^ variants[0].tensors.keys():
+                name = min(uneven)
                 return Skip(shard, self._keys[position], name, "is in only some of the variants")
             for name, tensor in variant.tensors.items():
                 if not tensor.isfinite().all():

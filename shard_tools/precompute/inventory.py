@@ -89,11 +89,10 @@ class Inventory:
 
     def _check_ours(self) -> None:
         output = self.output
-        tars = [name for name in output.names() if is_tar_name(name)]
         if self.provenance:
-            tars = []
-        is_other_set = self.manifest.shards and not self.provenance
-        if is_other_set or unclaimed(output.storage, output.folder, tars):
+            return
+        tars = [name for name in output.names() if is_tar_name(name)]
+        if self.manifest.shards or unclaimed(output.storage, output.folder, tars):
             raise DataError(
                 f"{output.label}: holds a data set that `precompute` did not make. "
                 "Choose another folder."
@@ -201,7 +200,8 @@ class Inventory:
     @property
     def rejects(self) -> list[dict[str, Any]]:
         """Of all samples that the data still has, and that still have no result."""
-        by_work, places = self._rejects(self.parts), self.without_result(self._rejected(self.parts))
+        by_work = self._rejects(self.parts)
+        places = self.without_result(self._rejected(self.parts))
         places = places[self.origin.inputs.status[places] == LIVE]
         kept = [by_work[work] for work in self.origin.work_ids[places].tolist()]
         return sorted(kept, key=lambda one: (one["shard"], one["key"]))

@@ -136,7 +136,8 @@ class Origin:
         """About how many the recipe makes of each sample: a measure of its work."""
         if not self.dataset.leading:
             return np.ones(len(places), np.int64)
-        recipe, shapes = self.reader.recipe, self.dataset.shapes(self.storage, places)
+        recipe = self.reader.recipe
+        shapes = self.dataset.shapes(self.storage, places)
         draws = Draws(self.work_ids[places])
         return planned_sizes(shapes, recipe.policy, recipe.frames, lambda: draws)[:, 3]
 

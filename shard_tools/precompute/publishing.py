@@ -123,12 +123,10 @@ def _copy_columns(draft: Draft, inventory: Inventory, places: np.ndarray, rows: 
 def _delete_leftovers(inventory: Inventory, manifest: Manifest) -> None:
     """Parts that were not needed or never got a receipt, and half-written files."""
     output = inventory.output
-    names = [
-        name for name in output.names() if inventory.parts and name.startswith(inventory.prefix)
-    ]
-    tars = {name.partition(".")[0] + ".tar" for name in names} | {
-        one.tar for one in inventory.spent
-    }
+    tars = {receipt.tar for receipt in inventory.spent}
+    if inventory.parts:
+        of_this_call = [name for name in output.names() if name.startswith(inventory.prefix)]
+        tars |= {name.partition(".")[0] + ".tar" for name in of_this_call}
     for tar in tars - {record.path for record in manifest.shards}:
         output.storage.delete_file(output.file(tar))
         output.storage.delete_file(index_url(output.file(tar)))

@@ -54,8 +54,8 @@ def split_rows(result: Any, count: int) -> list[dict[str, torch.Tensor]]:
                 named = {name: value}
             else:
                 named = {} if value is None else {name: _copy(name, value)}
-            for twice in row.keys() & named.keys():
-                raise ValueError(f"fn returned {twice!r} twice: by that name, and in a list")
+            if twice := row.keys() & named.keys():
+                raise ValueError(f"fn returned {min(twice)!r} twice: by that name, and in a list")
             for own, tensor in named.items():
                 _check_batch_axis(own, tuple(tensor.shape))
             row |= named

@@ -72,7 +72,8 @@ def _of_part(inventory: Inventory) -> StoredResults | None:
             continue
         index = finished_index(inventory.output, url)
         if index and PIXELS in index.columns:
-            rows, tar = np.flatnonzero(places >= 0), Tar(url, index.tar.size, False)
+            rows = np.flatnonzero(places >= 0)
+            tar = Tar(url, index.tar.size, False)
             batches, drawn, pixels = (index.table[name].to_numpy()[rows] for name in _RECORDED)
             members = partial(_in_part, tar, index, rows)
             return StoredResults(places[rows], batches, drawn, pixels, members)

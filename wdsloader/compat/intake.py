@@ -112,7 +112,8 @@ class Intake:
                 f"this stage takes webdataset's dicts of bytes, not a {type(sample).__name__}: "
                 "put it before to_tuple() and batched()"
             )
-        key, url = str(sample.get("__key__", self._count)), str(sample.get("__url__", "stream"))
+        key = str(sample.get("__key__", self._count))
+        url = str(sample.get("__url__", "stream"))
         own = zlib.crc32(key.encode(errors="replace"))
         draws = mix(self._key, self._count, own)
         self._count += 1
@@ -178,7 +179,8 @@ class Intake:
 
 def table_of(arrivals: Sequence[Arrival]) -> BatchTable:
     """Planned, with members that `HeldBytes` of the same arrivals can read."""
-    readings, parts = list(dict.fromkeys(arrival.reading for arrival in arrivals)), []
+    readings = list(dict.fromkeys(arrival.reading for arrival in arrivals))
+    parts = []
     for reading in readings:
         rows = [row for row, arrival in enumerate(arrivals) if arrival.reading is reading]
         parts.append((np.array(rows), _own_table([arrivals[row] for row in rows], rows)))

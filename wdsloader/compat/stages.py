@@ -45,13 +45,16 @@ class DecodeBatches:
     """
 
     def __init__(self, *, buffer: int = 512, **options: Any) -> None:
-        for name in options.keys() - _OPTIONS:
+        if unknown := options.keys() - _OPTIONS:
+            name = min(unknown)
             raise TypeError(f"a stage has no option {name!r}; it has {', '.join(_OPTIONS)}")
         given = Options([], shuffle=False, **options)
         Problems(find_conflicts(given, [])).refuse()
-        self._fields, self._recipe = stream_fields(given.fields), make_recipe(given)
+        self._fields = stream_fields(given.fields)
+        self._recipe = make_recipe(given)
         self._options = make_plan_options(given, [], self._recipe)
-        self._buffer, self._resources = check_int("buffer", buffer), make_resources(given)
+        self._buffer = check_int("buffer", buffer)
+        self._resources = make_resources(given)
         self._reporter = Reporter(given.on_error, given.max_errors)
         # A batch has one template, as a loader's has.
         policies = alternatives(self._recipe.policy)
@@ -74,7 +77,8 @@ class DecodeBatches:
         number, worker = self._passes.begin(), get_worker_info()
         worker_id = worker.id if worker else 0
         key = mix(self._options.seed, number, worker_id)
-        intake, closed = Intake(self._fields, self._recipe, key), threading.Event()
+        intake = Intake(self._fields, self._recipe, key)
+        closed = threading.Event()
         resources, failures = self._settled_resources(), _FailureWatch()
         most_bytes = resources.of_this_process().prefetch_bytes // 2
         arrivals = self._usable(samples, intake, number, closed)
@@ -118,7 +122,8 @@ class DecodeSamples:
     """
 
     def __init__(self, **options: Any) -> None:
-        for name in options.keys() & _BATCH_OPTIONS:
+        if of_batches := options.keys() & _BATCH_OPTIONS:
+            name = min(of_batches)
             raise TypeError(f"DecodeSamples makes no batches; {name} is an option of DecodeBatches")
         self._stage = DecodeBatches(batch_size=1, **options)
 

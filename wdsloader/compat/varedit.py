@@ -54,7 +54,8 @@ class WDSEditDataset(IterableDataset[Sequence[Any]]):
         shards: PathOrUrl | Sequence[PathOrUrl] | Mapping[str, PathOrUrl] | None = None,
         **options: Any,
     ) -> None:
-        resize, folder = Template("infinity", pn, aspect=1.0), absolute(data_path)
+        resize = Template("infinity", pn, aspect=1.0)
+        folder = absolute(data_path)
         places = _places_by_manifest(folder, shards)
         sets, self._samples = [], 0
         with Storage(options.get("storage_options"), options.get("transfer")) as storage:
@@ -134,7 +135,8 @@ def _places_by_manifest(folder: str, shards: Any) -> dict[str, str]:
         raise ValueError(
             f"shards must be a pattern such as '/data/{_FILE}', or two: SEEDEdit's and ImgEdit's"
         )
-    for name in given.keys() - MANIFESTS:
+    if unknown := given.keys() - MANIFESTS:
+        name = min(unknown)
         raise ValueError(f"shards names {name!r}, but the manifests are SEEDEdit and ImgEdit")
     return {name: absolute(given.get(name) or folder) for name in MANIFESTS}
 

@@ -20,7 +20,7 @@ from wdsloader.dataset.select.drift import read_drift
 from wdsloader.dataset.select.exclude import excluded_places
 from wdsloader.dataset.select.fields import check_fields, settle_fields
 from wdsloader.dataset.select.prompts import reads_txt
-from wdsloader.dataset.select.selection import Bits, RowSelection, measure
+from wdsloader.dataset.select.selection import RowSelection, measure
 from wdsloader.dataset.select.where import parse_where
 from wdsloader.dataset.shards import Shards
 from wdsloader.dataset.table import Table
@@ -50,6 +50,14 @@ class Dataset:
             shown as it was, less what has been purged. For `"encoding"`, a sample's pictures must
             pair too, and results that are out of date are refused. `"training"` also leaves out
             validation and test rows.
+
+    Attributes:
+        label: What the user typed, safe to show. `name` is the data set's in a mix.
+        samples: The rows of each shard, whose first place is in `starts`.
+        counts: The selected rows of each shard, and `unusable_counts` those lost to bad data.
+        fields: With their kinds and members settled. `given_fields` are as the user wrote them.
+        matches: For each of `layouts`, the members that the fields read.
+        excluded: The places of the keys in `Shards(exclude=)`.
     """
 
     def __init__(
@@ -62,50 +70,70 @@ class Dataset:
         purpose: Purpose = "reading",
     ) -> None:
         cache = cache or ChunkCache()
-        self._training, self._pairing = purpose == "training", purpose != "reading"
+        self._is_for_training = purpose == "training"
+        self._needs_pairs = purpose != "reading"
+
         self._sets, self.version, table = _open_agreed(storage, shards, agree)
         self._sets.refuse_copies(table)
-        self.given_fields = parse_fields(shards.fields)
-        self.table, self.label = table, self._sets.located.label
-        self.name, self.weight = shards.name or self._sets.located.name, shards.weight
-        self.samples, self.starts, self.layouts = table.samples, table.starts, table.layouts
-        self.lineage, self.variants = table.lineage, table.variants
         for one in table.sets:
             _check_sizes(storage, one, cache.datasets)
+        self.table = table
+        self.label = self._sets.located.label
+        self.name = shards.name or self._sets.located.name
+        self.weight = shards.weight
+        self.samples, self.starts, self.layouts = table.samples, table.starts, table.layouts
+        self.lineage, self.variants = table.lineage, table.variants
 
+        self.given_fields = parse_fields(shards.fields)
         fields = settle_fields(storage, table, shards.fields)
         if purpose != "reading":
             self._check_results(storage, shards, fields)
-        self.fields = fields = with_encoded_texts(storage, table, fields)
-        self.leading = leading_fields(fields)
-        check_fields(self.label, table, fields)
+        self.fields = with_encoded_texts(storage, table, fields)
+        self.leading = leading_fields(self.fields)
+        self.columns = sorted({name for field in self.fields.values() for name in field.columns})
+        check_fields(self.label, table, self.fields)
 
-        self._selection = selection = self._select(storage, table, shards.where)
+        selection = self._select(storage, table, shards.where)
         selection.labels.refuse_typos(storage, table, self.label)
-        self.counts, self.unusable_counts = selection.counts, selection.unusable_counts.copy()
+        self._selection = selection
+        self.counts = selection.counts
         self.matches = [selection.match(layout) for layout in table.layouts]
         self.excluded = excluded_places(storage, table, self.label, shards.exclude or ())
-        for shard in np.unique(table.locate(self.excluded)[0]).tolist():
-            self.unusable_counts[shard] = len(self._unusable_places(shard))
+        self.unusable_counts = self._count_unusable()
 
-        self.columns = sorted({name for field in fields.values() for name in field.columns})
         self._gatherer = Gatherer(
-            table, selection, fields, self.columns, self.excluded, cache, self._pairing
+            table, selection, self.fields, self.columns, self.excluded, cache, self._needs_pairs
         )
-        folders = [snapshot.folder for snapshot in table.followed]
-        self._watch = Watch(self._follow, any(map(is_remote, folders)))
         self._followed = table.followed
+        has_remote_folder = any(is_remote(snapshot.folder) for snapshot in self._followed)
+        self._watch = Watch(self._follow, has_remote_folder)
 
     def _check_results(self, storage: Storage, shards: Shards, fields: Mapping[str, Field]) -> None:
         """Those of `precompute`, which must fit their inputs and each other."""
-        columns = columns_in_use(shards, fields, training=self._training)
+        columns = columns_in_use(shards, fields, training=self._is_for_training)
         reads_prompt = any(map(reads_txt, fields.values()))
-        check_fresh(storage, self.table, columns, reads_prompt, shards.version is not None)
+        is_pinned = shards.version is not None
+        check_fresh(storage, self.table, columns, reads_prompt, is_pinned)
         check_same_draws(self.table, fields)
 
+    def _count_unusable(self) -> np.ndarray:
+        """For each shard. A bad sample that the user has excluded is no loss."""
+        counts = self._selection.unusable_counts.copy()
+        shards, _ = self.table.locate(self.excluded)
+        for shard in np.unique(shards).tolist():
+            counts[shard] = len(self._unusable_places(shard))
+        return counts
+
     def _select(self, storage: Storage, table: Table, where: Any) -> RowSelection:
-        options = {"training": self._training, "pairing": self._pairing}
-        return RowSelection(storage, table, self.label, self.fields, parse_where(where), **options)
+        return RowSelection(
+            storage,
+            table,
+            self.label,
+            self.fields,
+            parse_where(where),
+            training=self._is_for_training,
+            pairing=self._needs_pairs,
+        )
 
     def digest(self, shards: int) -> str:
         """The identity of so many of its first shards, which no change to the set alters."""
@@ -136,16 +164,17 @@ class Dataset:
         count = len(earlier.shards)
         if digest_of(shard.record for shard in earlier.shards) != self.digest(count):
             raise DataError(f"{self.label}: its earlier version has other shards")
-        bits = Bits(self.table.rows)
-        bits.packed[:] = 0
         selected = self._select(storage, earlier, where).selected.packed
-        bits.packed[: len(selected)] = selected
-        return bits.packed
+        added_since = len(self.selected_bits()) - len(selected)
+        return np.pad(selected, (0, added_since))
 
     def shapes(
         self, storage: Storage, places: np.ndarray, turns: np.ndarray | None = None
     ) -> np.ndarray:
-        """A `SHAPE` for each sample: what the resize policy is given."""
+        """A `SHAPE` for each sample: what the resize policy is given.
+
+        Here and below, `turns` choose the variant that each sample of a computed set shows.
+        """
         shapes = np.empty(len(places), SHAPE)
         measured = [self.fields[name] for name in (*self.leading, *aligned_fields(self.fields))]
         for positions, members in self._in_parts(storage, places, turns, measured):
@@ -181,7 +210,8 @@ class Dataset:
         taken = self.taken_down(storage, places)
         rows = self._gatherer.gather(storage, places, turns)
         if taken is not None:
-            rows.status[taken], rows.key[taken] = GONE, ""
+            rows.status[taken] = GONE
+            rows.key[taken] = ""
         return rows
 
     def skip(self, storage: Storage, place: int, turn: int = 0) -> Skip | None:
@@ -239,7 +269,8 @@ def _open_agreed(
 
 def _check_sizes(storage: Storage, table: Table, datasets: int) -> None:
     """Of local tars. The data sets of a mix share the number that may be looked at."""
-    if len(table.shards) * (2 * datasets - 1) > _CHECKED_AT_OPEN:
+    share = _CHECKED_AT_OPEN / (2 * datasets - 1)
+    if len(table.shards) > share:
         return
     for snapshot, number, record, url in table.shards:
         if not snapshot.folder or is_remote(url) or record.retired:

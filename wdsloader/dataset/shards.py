@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
-from wdsloader.basics.checks import as_list, check_int
+from wdsloader.basics.checks import as_list, check_int, settle
 from wdsloader.dataset.select.where import parse_where
 from wdsloader.fields.field import FieldsOption, parse_fields
 from wdsloader.geometry.frames import Frames, check_frames
@@ -67,10 +67,11 @@ class Shards:
         parse_fields(self.fields)
         parse_where(self.where)
         if self.exclude is not None:
-            object.__setattr__(self, "exclude", _keys(self.exclude))
-        for name, paths in (("join", self.joined), ("index", [self.index or "none"])):
-            if not all(isinstance(path, str | os.PathLike) and path for path in paths):
-                raise TypeError(f"{name} takes paths or URLs, not {getattr(self, name)!r}")
+            settle(self, exclude=_keys(self.exclude))
+        if not all(map(_is_path, self.joined)):
+            raise TypeError(f"join takes paths or URLs, not {self.join!r}")
+        if self.index and not _is_path(self.index):
+            raise TypeError(f"index takes paths or URLs, not {self.index!r}")
         if self.version is not None:
             check_int("version", self.version)
         as_policy(self.resize)
@@ -94,6 +95,10 @@ class Shards:
         if self.join is None:
             return []
         return as_list(self.join)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(value)
 
 
 def _redacted(paths: Any) -> str | list[str]:

@@ -86,7 +86,9 @@ class StoredRows:
         if not _are_successive(places):
             return self._scattered_column(storage, places, name)
         starts, shifts, segment_ids = self._spans
-        first, end, parts = places.item(0), places.item(-1) + 1, []
+        first = places.item(0)
+        end = places.item(-1) + 1
+        parts = []
         while first < end:
             span = int(np.searchsorted(starts, first, "right")) - 1
             stop = min(end, starts.item(span + 1)) if span + 1 < len(starts) else end
@@ -215,8 +217,8 @@ class StoredRows:
 
         Each has its first place, what turns a place into a row there, and its snapshot and segment.
         """
-        segments = np.array([shard.record.tables[0] for shard in self.shards], np.int64)
-        firsts = np.array([shard.record.tables[1] for shard in self.shards], np.int64)
+        segments = np.array([shard.record.segment for shard in self.shards], np.int64)
+        firsts = np.array([shard.record.first_row for shard in self.shards], np.int64)
         segment_ids, shifts = self.snapshot_numbers << 32 | segments, firsts - self.starts
         begins = (np.diff(segment_ids, prepend=-1) != 0) | (np.diff(shifts, prepend=0) != 0)
         return self.starts[begins], shifts[begins], segment_ids[begins]

@@ -113,7 +113,8 @@ class LightningSupport:
     def _correct_length(self, loop: Any, iterable: Any) -> None:
         """Epochs differ in length under a token budget, and after a resume on other ranks."""
         cursor, epoch_loop = self._cursor, loop.epoch_loop
-        progress, length = epoch_loop.batch_progress, cursor.planner.batches_left(cursor.position)
+        progress = epoch_loop.batch_progress
+        length = cursor.planner.batches_left(cursor.position)
         if epoch_loop.restarting and not progress.is_last_batch:
             length += progress.current.ready
         elif epoch_loop.restarting and getattr(epoch_loop, "restarted_on_train_batch_end", False):
@@ -142,7 +143,9 @@ class _Wrapper:
         cursor.book(None)
 
     def set_epoch(self, epoch: int) -> None:
-        loop, cursor, is_first = _running_loop(), self._loader._cursor, self._counted is None
+        loop = _running_loop()
+        cursor = self._loader._cursor
+        is_first = self._counted is None
         self._catch_up()
         before = cursor.position
         self._loader._begin_epoch(epoch, self._wrapper)

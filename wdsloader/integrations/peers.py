@@ -39,7 +39,9 @@ class Peers:
     def __init__(self, members: Sequence[int] | None, subject: object) -> None:
         """`members` are the processes of the loader's `group`, and `subject` is its data."""
         lines = [(os.path.basename(f.f_code.co_filename), f.f_lineno) for f in callers()]
-        self._site, self._members, self._subject = _digest(lines), members, _digest(subject)
+        self._site = _digest(lines)
+        self._members = members
+        self._subject = _digest(subject)
         self._board: Board | None = None
         self._has_failed = False
         self._plan: _Plan | None = None

@@ -37,8 +37,8 @@ def _of_batches(options: Options, sets: Sequence[Shards]) -> Iterator[str]:
 
 def _of_weights(options: Options, sets: Sequence[Shards]) -> Iterator[str]:
     weights = [shards.weight for shards in sets if shards.weight is not None]
-    stages_weigh = any(stage.weights for stage in options.stages or ())
-    if (weights or stages_weigh) and not options.resampled:
+    has_staged_weights = any(stage.weights for stage in options.stages or ())
+    if (weights or has_staged_weights) and not options.resampled:
         yield "weights need resampled=True: a finite epoch holds each sample once"
     if weights and len(weights) < len(sets):
         yield f"give every data set a weight, or none: {len(weights)} of {len(sets)} have one"

@@ -86,6 +86,7 @@ def _has_one_template(policy: ResizePolicy, options: PlanOptions) -> bool:
 
 
 def _are_apart(sets: Sequence[Shards], recipe: Recipe, mix: str) -> bool:
+    """Whether each batch must be of one data set."""
     if mix == "step" or any(shards.batch_size for shards in sets):
         return True
     own = [as_policy(shards.resize) for shards in sets if shards.resize is not None]
@@ -96,7 +97,8 @@ def _are_apart(sets: Sequence[Shards], recipe: Recipe, mix: str) -> bool:
 
 
 def _check_rows(options: PlanOptions) -> None:
-    if (rows := constant_rows(options) or 0) > MAX_BATCH_ROWS:
+    rows = constant_rows(options)
+    if rows and rows > MAX_BATCH_ROWS:
         raise ValueError(
             f"every batch would have {rows:,} rows, with fillers where samples run out; the limit "
             f"is {MAX_BATCH_ROWS:,}. Set a lower batch_size"
@@ -106,21 +108,27 @@ def _check_rows(options: PlanOptions) -> None:
 def _plan_stages(
     stages: Sequence[Stage], recipes: Sequence[Recipe], sets: Sequence[Shards], options: PlanOptions
 ) -> tuple[PlanStage, ...]:
-    found = [PlanStage(0, {}, {}, "")]
+    """Each keeps the limits and weights of the stages before it, unless it changes them."""
+    found = []
+    limits: dict[str, Any] = {}
+    weights: dict[str, float] = {}
     for stage, recipe in zip(stages, recipes, strict=True):
         changes = {name: value for name, value in stage.changes.items() if name != "weights"}
-        limits = {name: value for name, value in changes.items() if name in _LIMITS}
-        own: dict[str, Any] = {**found[-1].options, **limits}
-        own["one_template"] = _has_one_template(recipe.policy, options)
-        own["apart"] = _are_apart(sets, recipe, options.mix)
+        limits |= {name: value for name, value in changes.items() if name in _LIMITS}
+        weights |= stage.weights or {}
+        own: dict[str, Any] = {
+            **limits,
+            "one_template": _has_one_template(recipe.policy, options),
+            "apart": _are_apart(sets, recipe, options.mix),
+        }
         _check_rows(replace(options, **own))
-        words = describe([*changes.items()]) + (behaviour(recipe.policy) or "")
-        weights = {**found[-1].weights, **(stage.weights or {})}
-        found.append(PlanStage(stage.step, own, weights, words))
-    return tuple(found[1:])
+        words = describe(list(changes.items())) + (behaviour(recipe.policy) or "")
+        found.append(PlanStage(stage.step, own, dict(weights), words))
+    return tuple(found)
 
 
 def _words(given: Options, recipe: Recipe) -> dict[str, str]:
+    """Each option as text. A resumed run compares them, and names those that differ."""
     words = {name: _shown(getattr(given, name)) for name in _NAMED_IN_STATES}
     words["attention_tokens"] = str(float(given.attention_tokens))
     words["tokens"] = _shown(tuple(recipe.tokens))

@@ -87,7 +87,8 @@ class Options:
 
     def is_set(self, name: str) -> bool:
         """Whether an option differs from its default."""
-        value, default = getattr(self, name), DEFAULTS[name]
+        value = getattr(self, name)
+        default = DEFAULTS[name]
         if default is None:
             return value is not None
         return value != default

@@ -119,7 +119,8 @@ class StepSlots(NamedTuple):
     def edges(self, count: int, rows: int | None) -> list[int]:
         """Divide samples into a window for each node, of whole batches if `rows` is constant."""
         rows = rows or 1
-        batches, first_slots = int(count) // rows, range(0, self.slots, self.per_node)
+        batches = int(count) // rows
+        first_slots = range(0, self.slots, self.per_node)
         return [batches * slot // self.slots * rows for slot in first_slots] + [int(count)]
 
 

@@ -30,7 +30,9 @@ class Pieces:
         self.shard_starts = np.append(0, np.cumsum(rows))
         slices = np.where(rows > _LARGEST_WHOLE_SHARD, -(-rows // _PIECE_ROWS), rows > 0)
         self.shard = np.repeat(np.arange(len(rows)), slices)
-        part, parts, whole = offsets_in_runs(slices), slices[self.shard], rows[self.shard]
+        part = offsets_in_runs(slices)
+        parts = slices[self.shard]
+        whole = rows[self.shard]
         first_row = whole * part // parts
         self.start = self.shard_starts[self.shard] + first_row  # its first place
         self.length = whole * (part + 1) // parts - first_row

@@ -9,9 +9,8 @@ import numpy as np
 
 from wdsloader.errors import DataError
 from wdsloader.plan.inputs import Cluster, PlanOptions, PlanSet
-from wdsloader.plan.position import LossMean, Position, RoundStart, SavedSet
+from wdsloader.plan.position import LossMean, Position, RoundStart
 from wdsloader.plan.resuming import RunSetup
-from wdsloader.plan.spans import Spans
 from wdsloader.plan.state import (
     FORMAT,
     Head,
@@ -48,7 +47,9 @@ class Planner(Rounds):
         upgrade: Upgrade | None = None,
     ) -> None:
         super().__init__(sets, options, cluster)
-        self.setup, self._upgrade = RunSetup(sets, options), upgrade
+        self.setup = RunSetup(sets, options)
+        self._upgrade = upgrade
+        # By epoch and step: the start of an epoch, and the steps that were counted from there.
         self._steps_left: dict[tuple[int, int], tuple[Position, int]] = {}
 
     # Epochs
@@ -57,7 +58,7 @@ class Planner(Rounds):
         """The start of an epoch, in a fresh run or in the run that stands at `position`."""
         slots = position.start.slots if position else self.slots
         if position is None or (epoch < position.epoch and not self.options.is_endless):
-            position = self.fresh(0, 0, slots)
+            position = self.fresh(0, 0, slots)  # An earlier epoch's step is counted from the start.
         if epoch == position.epoch and position.at_epoch_start:
             return position
         if self.epoch_steps:
@@ -79,24 +80,30 @@ class Planner(Rounds):
     def _jumped_to(self, epoch: int, at: Position) -> Position:
         """The steps that are jumped over count as taken."""
         samples = max(self._samples_of_pass(), _SAMPLES_AS_COSTLY_AS_A_ROUND)
+        slots = at.start.slots
         while at.epoch < epoch:
-            epochs, awaits_stage = epoch - at.epoch, self.stage_at(at.step) < len(self.stage_steps)
-            if not awaits_stage and epochs * samples > _MOST_SAMPLES_TO_COUNT:
-                whole = self._estimated_steps(self.fresh(at.epoch, at.step, at.start.slots))
-                steps = self._estimated_steps(at) + (epochs - 1) * whole
-                return self.fresh(epoch, at.step + steps, at.start.slots)
-            at = self.fresh(at.epoch + 1, at.step + self._steps_to_end(at), at.start.slots)
+            epochs = epoch - at.epoch
+            if epochs * samples > _MOST_SAMPLES_TO_COUNT and not self._awaits_stage(at):
+                of_whole_epoch = self._estimated_steps(self.fresh(at.epoch, at.step, slots))
+                steps = self._estimated_steps(at) + (epochs - 1) * of_whole_epoch
+                return self.fresh(epoch, at.step + steps, slots)
+            at = self.fresh(at.epoch + 1, at.step + self._steps_to_end(at), slots)
         return at
+
+    def _awaits_stage(self, at: Position) -> bool:
+        return self.stage_at(at.step) < len(self.stage_steps)
 
     def _samples_of_pass(self) -> int:
         return sum(data.size * data.repeats for data in self.sets)
 
     def _estimated_steps(self, at: Position) -> int:
         """To the end of a finite epoch. It is exact where `is_regular`."""
-        rows, left = self.mixture_at(at.step).typical_rows, self.left_of_epoch(at.start)
+        rows = self.mixture_at(at.step).typical_rows
+        left = self.left_of_epoch(at.start)
         batches = ceil(sum(count / own for count, own in zip(left, rows, strict=True)))
         taken_before = at.start.micro * self.cluster.world_size
-        return max(ceil((taken_before + batches) / self.slots.slots) + at.start.step - at.step, 0)
+        last_step = at.start.step + ceil((taken_before + batches) / self.slots.slots)
+        return max(last_step - at.step, 0)
 
     def is_regular(self, at: Position) -> bool:
         """Whether epochs are finite, and all their steps from there on full but the last."""
@@ -104,14 +111,13 @@ class Planner(Rounds):
             return False
         mixture = self.mixture_at(at.step)
         has_short_ones = mixture.options.apart or mixture.options.one_template
-        awaits_stage = mixture.stage < len(self.stage_steps)
-        return mixture.has_constant_rows and not (has_short_ones or awaits_stage)
+        return mixture.has_constant_rows and not (has_short_ones or self._awaits_stage(at))
 
     def _steps_to_end(self, at: Position) -> int:
         """Of a finite epoch."""
-        known = self._steps_left.get((at.epoch, at.step))
-        if known and known[0] == at:
-            return known[1]
+        counted_from, steps = self._steps_left.get((at.epoch, at.step), (None, 0))
+        if counted_from == at:
+            return steps
         if self.is_regular(at):
             steps = self._estimated_steps(at)
         else:
@@ -159,6 +165,7 @@ class Planner(Rounds):
     # States
 
     def encode(self, at: Position) -> str:
+        """The state of a position."""
         counters = at.epoch, at.step, at.micro, at.first_step, at.elapsed
         if at.schedule is None:
             return write_state(write_head(self.head(at)), counters, _NONE_TAKEN)
@@ -193,7 +200,8 @@ class Planner(Rounds):
         )
 
     def read(self, text: str) -> Saved:
-        if open_state(text)[0] == FORMAT:
+        """Of any format."""
+        if open_state(text).format == FORMAT:
             return read_state(text)
         if self._upgrade is None:
             raise malformed(text)
@@ -201,7 +209,8 @@ class Planner(Rounds):
 
     def progress(self, text: str) -> tuple[int, int, int]:
         """Orders the states of one run."""
-        return self.read(text).counters[:3]
+        counters = self.read(text).counters
+        return counters.epoch, counters.step, counters.micro
 
     def differences(self, text: str) -> list[str]:
         """How the data and options behind a state differ from this planner's, in words."""
@@ -221,7 +230,9 @@ class Planner(Rounds):
         if changes or saved.head.loss_unit != self.options.loss_unit:
             head = saved.head._replace(mean=LossMean(), round_mean=LossMean())
             saved = saved._replace(head=head)
-        if saved.head.indexes and not changes and matches == list(range(len(saved.head.sets))):
+        has_begun_round = bool(saved.head.indexes)
+        has_same_sets = matches == list(range(len(saved.head.sets)))
+        if has_begun_round and has_same_sets and not changes:
             with suppress(DataError):  # It is raised when the batches are asked for.
                 if position := self._in_the_same_round(saved):
                     return position
@@ -249,26 +260,34 @@ class Planner(Rounds):
         round = self.plan(start)
         at = replace(self._position(saved, round.start), schedule=round.schedule)
         is_taken = round.schedule.turn < at.turns_taken(accumulate)
-        is_same = list(round.schedule.indexes) == head.indexes and (is_taken == saved.taken).all()
-        return at if is_same and round.schedule.steps == head.round_steps else None
+        if list(round.schedule.indexes) != head.indexes or round.schedule.steps != head.round_steps:
+            return None
+        return at if np.array_equal(is_taken, saved.taken) else None
 
     def _in_a_new_round(self, saved: Saved, matches: Sequence[int | None]) -> Position:
-        """Mark what the state has taken of its round. The rest is planned again."""
+        """Mark what the state has taken of its round. The rest is planned again.
+
+        `matches` has, for each data set, the number of its entry in the state, if it has one.
+        """
         head, counters = saved.head, saved.counters
-        entries, dealt, mean = [*head.sets, *head.absent], head.dealt, head.mean
+        entries = [*head.sets, *head.absent]
+        dealt, mean = head.dealt, head.mean
         if head.indexes:
-            for at, indexes in enumerate(taken_of(head.indexes, saved.taken)):
-                entries[at] = _with_delivered(entries[at], indexes)
+            for number, indexes in enumerate(taken_of(head.indexes, saved.taken)):
+                delivered = entries[number].progress.with_delivered(indexes)
+                entries[number] = entries[number]._replace(progress=delivered)
             dealt += head.round_dealt * (counters.step - head.step) // head.round_steps
             mean = head.round_mean
+
         progress = []
-        for number, entry in enumerate(matches):
-            if entry is None:
+        for number, match in enumerate(matches):
+            if match is None:
                 progress.append(self.unbegun(number, counters.epoch))
             else:
-                own = self.setup.progress_now(number, entries[entry])
+                own = self.setup.progress_now(number, entries[match])
                 progress.append(own.with_order(*self.order_now(number)))
-        absent = tuple(entry for at, entry in enumerate(entries) if at not in matches)
+        absent = tuple(entry for number, entry in enumerate(entries) if number not in matches)
+
         slots = head.slots if head.slots.slots == self.slots.slots else self.slots
         # With another number of batches in a step, the step that was begun begins again.
         micro = counters.micro if head.accumulate == self.cluster.accumulate else 0
@@ -287,7 +306,3 @@ class Planner(Rounds):
         accumulate = self.cluster.accumulate
         steps = min(elapsed // accumulate, max(self.epoch_steps - 1, 0))
         return Position(epoch, step, micro, first_step, steps * accumulate, start)
-
-
-def _with_delivered(entry: SavedSet, indexes: Spans) -> SavedSet:
-    return entry._replace(progress=entry.progress.with_delivered(indexes))

@@ -58,7 +58,8 @@ class Progress:
     def with_order(self, seed: int | None, shards: int) -> "Progress":
         """The passes that have not begun take this order."""
         unbegun = self.pass_number + self.passes_begun
-        if self.orders[-1][1:] == (seed, shards):
+        last = self.orders[-1]
+        if (last.seed, last.shards) == (seed, shards):
             return self
         kept = [order for order in self.orders if order.first_pass < unbegun]
         return replace(self, orders=(*kept, Order(unbegun, seed, shards)))._without_old_orders()

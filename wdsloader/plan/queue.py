@@ -21,7 +21,8 @@ class Pass:
     """What is left of one pass. `number` counts from the first that `progress` has open."""
 
     def __init__(self, data: PlanSet, progress: Progress, number: int) -> None:
-        pieces, order = data.pieces, progress.order_of(progress.pass_number + number)
+        pieces = data.pieces
+        order = progress.order_of(progress.pass_number + number)
         self._pieces, self._ahead = pieces, progress.ahead
         self._key = order.key(progress.pass_number + number)
         self._order = pieces.shuffled(order.shards, self._key)

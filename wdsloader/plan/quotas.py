@@ -54,7 +54,9 @@ class Mixture:
     """The data sets under the options and weights of one stage."""
 
     def __init__(self, sets: Sequence[PlanSet], options: PlanOptions, stage: int) -> None:
-        self.sets, self.options, self.stage = sets, options.in_stage(stage), stage
+        self.sets = sets
+        self.options = options.in_stage(stage)
+        self.stage = stage
         self.pieces = [data.pieces for data in sets]
         changed = options.weights_in_stage(stage)
         self._weights = [changed.get(data.name, data.weight) for data in sets]

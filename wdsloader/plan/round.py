@@ -45,7 +45,8 @@ def plan_round(mixture: Mixture, start: RoundStart, accumulate: int) -> Round:
     if start.micro:  # The round only finishes that step, so it plans as if steps were so short.
         turns = accumulate - start.micro
         per_node = -(-slots.per_node * turns // accumulate)
-        slots, accumulate = StepSlots(slots.slots // accumulate * turns, per_node), turns
+        slots = StepSlots(slots.slots // accumulate * turns, per_node)
+        accumulate = turns
 
     maker = _RoundMaker(mixture, start, slots)
     ends_epoch = False
@@ -97,7 +98,8 @@ def _blended(own: LossMean, before: LossMean) -> LossMean:
 
 def _turns(batches: Batches, slots: int, accumulate: int) -> np.ndarray:
     """The turn of each sample. One that waits for a later round has a turn past all."""
-    slot, never = np.arange(len(batches)), len(batches) // slots * accumulate
+    slot = np.arange(len(batches))
+    never = len(batches) // slots * accumulate
     turn = np.full(len(batches.samples.index), never, np.min_scalar_type(never))
     turn_of_batch = slot // slots * accumulate + slot % accumulate
     turn[batches.real_members()] = np.repeat(turn_of_batch, batches.real)
@@ -107,7 +109,8 @@ def _turns(batches: Batches, slots: int, accumulate: int) -> np.ndarray:
 def _pass_over_unusable(samples: Samples, turn: np.ndarray) -> None:
     """Each has its turn with the next usable sample, which its queue always gives with it."""
     if not samples.pixels.all():
-        unusable, usable = np.flatnonzero(samples.pixels == 0), np.flatnonzero(samples.pixels)
+        unusable = np.flatnonzero(samples.pixels == 0)
+        usable = np.flatnonzero(samples.pixels)
         turn[unusable] = turn[usable[usable.searchsorted(unusable)]]
 
 
@@ -182,7 +185,8 @@ class _RoundMaker:
         return self._in_order(joined(parts), order), steps
 
     def _own_steps(self, number: int, steps: int) -> list[Batches]:
-        quotas, slots = self._mixture.of_one(number, self._slots), self._slots.slots
+        quotas = self._mixture.of_one(number, self._slots)
+        slots = self._slots.slots
         parts: list[Batches] = []
         while steps:
             most = steps

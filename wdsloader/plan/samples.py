@@ -45,7 +45,8 @@ def measured(
     else:
         own_cells = own_tokens = cells(*table[:, :3].T, cell=options.token_size).astype(np.int32)
         form = np.zeros(len(table), np.int8)
-    dataset, pixels = np.full(len(table), number, np.int32), table[:, Measure.PIXELS].copy()
+    dataset = np.full(len(table), number, np.int32)
+    pixels = table[:, Measure.PIXELS].copy()
     return Samples(dataset, index, place, size, pixels, own_cells, own_tokens, form)
 
 

@@ -20,8 +20,9 @@ from wdsloader.plan.progress import EarlierFilter, Order, Progress
 from wdsloader.plan.spans import Spans
 
 FORMAT = 3
-_FORM = re.compile(r"wds(\d{1,9}):(.*):([0-9a-f]{8})")
+_FORM = re.compile(r"(?P<checked>wds(?P<format>\d{1,9}):(?P<content>.*)):(?P<crc>[0-9a-f]{8})")
 _ZSTD = pa.Codec("zstd")
+_END_OF_JSON = b"\0"
 _MOST_UNPACKED = 2**31  # bytes
 
 
@@ -61,6 +62,8 @@ class Counters(NamedTuple):
 
 
 class Saved(NamedTuple):
+    """A state that has been read."""
+
     head: Head
     counters: Counters
     taken: np.ndarray  # for each of the head's `indexes`, end to end
@@ -71,6 +74,7 @@ def write_head(head: Head) -> tuple[str, int]:
     gaps: list[np.ndarray] = [np.zeros(0, np.int64)]
 
     def plain(value: Spans | Progress) -> Any:
+        """In the JSON, a `Spans` is only the count of its edges."""
         if isinstance(value, Progress):
             return vars(value)
         gaps.append(np.diff(value.edges, prepend=0))
@@ -79,13 +83,18 @@ def write_head(head: Head) -> tuple[str, int]:
     text = json.dumps(head._asdict(), default=plain, separators=(",", ":"))
     # Gaps are small numbers, so their low bytes and their high bytes compress best apart.
     planes = np.concatenate(gaps).astype("<i8").view(np.uint8).reshape(-1, 8).T
-    start = f"wds{FORMAT}:{_packed(text.encode() + bytes(1) + planes.tobytes())}"
+    data = text.encode() + _END_OF_JSON + planes.tobytes()
+    start = f"wds{FORMAT}:{_packed(data)}"
     return start, zlib.crc32(start.encode())
 
 
 def write_state(head: tuple[str, int], counters: tuple[int, ...], taken: np.ndarray) -> str:
-    rest = f":{','.join(map(str, counters))}:{_packed_bits(np.packbits(taken).tobytes())}"
-    return f"{head[0]}{rest}:{zlib.crc32(rest.encode(), head[1]):08x}"
+    """`head` is from `write_head`, which need be called only once a round."""
+    start, crc_of_start = head
+    numbers = ",".join(map(str, counters))
+    rest = f":{numbers}:{_packed_bits(np.packbits(taken).tobytes())}"
+    crc = zlib.crc32(rest.encode(), crc_of_start)
+    return f"{start}{rest}:{crc:08x}"
 
 
 @functools.lru_cache(64)
@@ -113,24 +122,34 @@ def malformed(text: object) -> ValueError:
     )
 
 
-def open_state(text: str) -> tuple[int, str]:
-    """The format of a state that is whole, and what it holds."""
-    form = None
+class Envelope(NamedTuple):
+    """What states of every format have in common."""
+
+    format: int
+    content: str
+
+
+def open_state(text: str) -> Envelope:
+    """Raises unless the state is whole, and of a format that this release knows."""
+    parts = None
     if isinstance(text, str) and text.isascii():
-        form = _FORM.fullmatch(text)
-    if form and int(form[1]) > FORMAT:
+        parts = _FORM.fullmatch(text)
+    if parts is None:
+        raise malformed(text)
+    format = int(parts["format"])
+    if format > FORMAT:
         raise ValueError(
-            f"the state has format version {form[1]}, from a newer wdsloader; this one reads "
+            f"the state has format version {format}, from a newer wdsloader; this one reads "
             f"up to version {FORMAT}. Upgrade wdsloader"
         )
-    if not form or zlib.crc32(text[:-9].encode()) != int(form[3], 16):
+    if zlib.crc32(parts["checked"].encode()) != int(parts["crc"], 16):
         raise malformed(text)
-    return int(form[1]), form[2]
+    return Envelope(format, parts["content"])
 
 
 def read_state(text: str) -> Saved:
     """Of today's format."""
-    content = open_state(text)[1]
+    content = open_state(text).content
     try:
         packed_head, counters, packed_taken = content.split(":")
         head = _read_head(_unpacked(packed_head))
@@ -142,7 +161,7 @@ def read_state(text: str) -> Saved:
 
 
 def _read_head(data: bytes) -> Head:
-    text, _, planes = data.partition(bytes(1))
+    text, _, planes = data.partition(_END_OF_JSON)
     gaps = np.frombuffer(planes, np.uint8).reshape(8, -1).T.copy().view("<i8")[:, 0]
     used = 0
 

@@ -100,7 +100,8 @@ class Rounds:
         if last is None or start not in (last[0], last[1].start):
             self._last = last = None  # Two large rounds need not be in memory at once.
             mean = LossMean() if start.step in self.stage_steps else start.mean
-            mixture, accumulate = self.mixture_at(start.step), self.cluster.accumulate
+            mixture = self.mixture_at(start.step)
+            accumulate = self.cluster.accumulate
             last = self._last = start, plan_round(mixture, replace(start, mean=mean), accumulate)
         return last[1]
 
@@ -113,8 +114,10 @@ class Rounds:
             del run
 
     def _run(self, at: Position) -> StepRun:
-        round, accumulate = self.plan(at.start), self.cluster.accumulate
-        stage, last_step = self.stage_at(at.step), round.start.step + round.schedule.steps
+        round = self.plan(at.start)
+        accumulate = self.cluster.accumulate
+        stage = self.stage_at(at.step)
+        last_step = round.start.step + round.schedule.steps
         if stage < len(self.stage_steps):
             last_step = min(last_step, self.stage_steps[stage])
         step = last_step
@@ -186,7 +189,8 @@ class Rounds:
         at, round = run.position, run.round
         batches = run.batches.take(which)
         rows, valid = batches.delivered()
-        size, dataset = rows.size[:, :3].astype(np.int64), rows.dataset.astype(np.int64)
+        size = rows.size[:, :3].astype(np.int64)
+        dataset = rows.dataset.astype(np.int64)
         first_passes = np.array([own.pass_number for own in round.start.progress])
         pass_number = first_passes[dataset] + rows.index // PASS
         shard, row = self.locate(dataset, rows.place)
@@ -219,7 +223,8 @@ class Rounds:
         """The shard and the row of each sample."""
         shard, row = np.empty_like(place), np.empty_like(place)
         for number in np.flatnonzero(np.bincount(dataset)).tolist():
-            own, starts = dataset == number, self.sets[number].pieces.shard_starts
+            own = dataset == number
+            starts = self.sets[number].pieces.shard_starts
             shard[own] = starts.searchsorted(place[own], "right") - 1
             row[own] = place[own] - starts[shard[own]]
         return shard, row

@@ -104,7 +104,8 @@ class _Totals:
         at_home: Counter[int] = Counter()
         for (shard, _), count in self._reads.items():
             at_home[shard] = max(at_home[shard], count)
-        samples, names = int(self._drawn.sum()), [data.name for data in self._planner.sets]
+        samples = int(self._drawn.sum())
+        names = [data.name for data in self._planner.sets]
         return Summary(
             steps=self.steps,
             samples=samples,

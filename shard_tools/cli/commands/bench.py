@@ -58,36 +58,52 @@ def command(
     from shard_tools.cli.loader_setup import loader_options
     from shard_tools.inspect.bench.timing import bench
 
-    flags = {"batch_size": batch_size, "threads": threads}
+    given = {"batch_size": batch_size, "threads": threads}
     with few_warnings():
-        make_options = partial(loader_options, data, config, field, settings, flags)
+        make_options = partial(loader_options, data, config, field, settings, given)
         result = bench(make_options, seconds, batches, workers)
     if result is None:
         return
-    if (fewest := min(rank["batches"] for rank in result["ranks"])) < _FEW_BATCHES:
+    fewest = min(rank["batches"] for rank in result["ranks"])
+    if fewest < _FEW_BATCHES:
         warn(f"the figures are rough: a rank timed only {fewest} of its batches. Time it longer.")
     if as_json:
         return print_json(result)
+    _print_setup(result)
     _print_table(result)
+    _print_counts(result)
+    _print_diagnosis(result)
+
+
+def _print_setup(result: dict[str, Any]) -> None:
+    decoders = (f"{format} by {decoder}" for format, decoder in result["decoders"].items())
+    iterated = "directly"
+    if result["workers"]:
+        iterated = f"through {counted(result['workers'], 'DataLoader worker')}"
+    setup = result["options"] | {
+        "resampler": result["resampler"],
+        "decoders": ", ".join(decoders),
+        "iterated": iterated,
+    }
+    say(*(f"{name:<12}{value}" for name, value in setup.items()))
 
 
 def _print_table(result: dict[str, Any]) -> None:
     rows = [(str(rank["rank"]), rank) for rank in result["ranks"]]
     if len(rows) > 1:
         rows.append(("total", result))
-    workers = counted(result["workers"], "DataLoader worker")
-    iterated = f"through {workers}" if result["workers"] else "directly"
-    say(
-        *(f"{name:<12}{value}" for name, value in result["options"].items()),
-        f"{'resampler':<12}{result['resampler']}",
-        f"{'decoders':<12}" + ", ".join(f"{f} by {by}" for f, by in result["decoders"].items()),
-        f"{'iterated':<12}{iterated}",
-        "",
-        "rank " + "".join(f"{title:>{max(9, len(title)) + 2}}" for title in _COLUMNS),
-    )
+    say("", _table_line("rank", list(_COLUMNS)))
     for label, figures in rows:
-        cells = (f"{figures[k]:>{max(9, len(t)) + 2}{form}}" for t, (k, form) in _COLUMNS.items())
-        say(f"{label:<5}" + "".join(cells))
+        cells = [format(figures[name], form) for name, form in _COLUMNS.values()]
+        say(_table_line(label, cells))
+
+
+def _table_line(label: str, cells: list[str]) -> str:
+    widths = [max(9, len(title)) + 2 for title in _COLUMNS]
+    return label.ljust(5) + "".join(map(str.rjust, cells, widths))
+
+
+def _print_counts(result: dict[str, Any]) -> None:
     say(
         "",
         f"Timed {counted(result['samples'], 'sample')} in {result['seconds']:.1f} s, after a "
@@ -101,7 +117,6 @@ def _print_table(result: dict[str, Any]) -> None:
             f"The data has only {counted(result['data_samples'], 'sample')}, so they were read "
             "repeatedly. This says little about your storage."
         )
-    _print_diagnosis(result)
 
 
 def _print_diagnosis(result: dict[str, Any]) -> None:

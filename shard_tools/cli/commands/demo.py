@@ -75,7 +75,8 @@ def _describe(report: dict[str, Any], result: dict[str, Any], tell: Callable[...
             f"samples/s. Rank 0 waited for data {report['waited']:.0%} of the time."
         )
     else:
-        error, shards = report["test_error"], Path(report["picture"]).parent / "demo-train"
+        error = report["test_error"]
+        shards = Path(report["picture"]).parent / "demo-train"
         tell(
             "",
             "Mean squared error on unseen samples",

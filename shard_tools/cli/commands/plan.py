@@ -105,7 +105,7 @@ def _print_totals(result: dict[str, Any]) -> None:
     )
     if result["budget"]:
         say(f"  budget   {result['budget']:>11.1%}  of max_tokens is used")
-    if any(result["stages"].keys()):
+    if any(number > 0 for number in result["stages"]):
         for number, count in result["stages"].items():
             say(f"  stage {number:<3}{count:>11,}  steps")
 

@@ -1,3 +1,4 @@
+import math
 from typing import TYPE_CHECKING, Any
 
 from shard_tools.cli import flags
@@ -103,7 +104,10 @@ def _section(title: str, rows: list[tuple[str, int, str]]) -> None:
 
 def _bars(title: str, counts: dict[str, int]) -> None:
     most = max(counts.values(), default=0)
-    _section(title, [(name, n, "#" * -(-_BAR_WIDTH * n // most)) for name, n in counts.items()])
+    rows = []
+    for name, count in counts.items():
+        rows.append((name, count, "#" * math.ceil(_BAR_WIDTH * count / most)))
+    _section(title, rows)
 
 
 def _range(bin: dict[str, Any]) -> str:

@@ -34,7 +34,9 @@ def bench(
     The consumer never pauses from the first batch until every rank has finished. So no prefetched
     batches pile up before the timing starts, and no rank is timed on another's idle cores.
     """
-    peers, usage, resampler = BenchRanks(), ResourceMeter(), resampler_in_use()
+    peers = BenchRanks()
+    usage = ResourceMeter()
+    resampler = resampler_in_use()
     began = time.perf_counter()
     # An endless stream, so that a small set is timed loading and not starting its epochs.
     endless: dict[str, Any] = {"resampled": True, "batches_per_epoch": None}
@@ -42,7 +44,8 @@ def bench(
     if options.get("on_error") != "raise":
         options.setdefault("max_errors", sys.maxsize)
     with Loader(**options) as loader:
-        opened, left_out = time.perf_counter() - began, loader.stats()["skipped"]
+        opened = time.perf_counter() - began
+        left_out = loader.stats()["skipped"]
         stream = _batches(loader, workers)
         try:
             next(stream)
@@ -132,12 +135,15 @@ def _steady_state(
         "Warming up",
         lambda n, t: n >= _WARM_UP_BATCHES * turn and t >= warm_up and peers.all_reached("warm"),
     )
-    before, cpu, booked = loader.stats(), usage.cpu_seconds(), booked_seconds(loader).copy()
+    before = loader.stats()
+    cpu = usage.cpu_seconds()
+    booked = booked_seconds(loader).copy()
     if batches:
         elapsed = drain("Timing", lambda taken, _: taken >= batches)
     else:
         elapsed = drain("Timing", lambda _, spent: spent >= seconds)
-    cpu, booked = usage.cpu_seconds() - cpu, booked_seconds(loader) - booked
+    cpu = usage.cpu_seconds() - cpu
+    booked = booked_seconds(loader) - booked
     figures = _figures(before, loader.stats(), elapsed, cpu, booked)
     usage.sample_memory(force=True)
     while not peers.all_reached("done"):
@@ -155,7 +161,8 @@ def _figures(
     samples, batches, read = (after[n] - before[n] for n in ("samples", "batches", "bytes_read"))
     if not samples:
         raise DataError("no timed sample could be decoded. `wdsloader verify --decode` says why.")
-    cpu_ms, shares = 1000 * cpu_seconds / samples, cpu_shares(booked, cpu_seconds)
+    cpu_ms = 1000 * cpu_seconds / samples
+    shares = cpu_shares(booked, cpu_seconds)
     return {
         "samples_per_second": samples / seconds,
         "mb_per_second": read / 1e6 / seconds,

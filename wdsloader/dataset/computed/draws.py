@@ -48,7 +48,8 @@ def _check_same_columns(
         followed = set(encoded.columns)
         if takes_mended_prompts({name: encoded}):
             followed.add("prompt")
-        for column in set(fields[name].columns).intersection(table.columns) - followed:
+        if others := set(fields[name].columns).intersection(table.columns) - followed:
+            column = min(others)
             raise DataError(
                 f"{label}: its embeddings are of {encoded.member!r}, but {name!r} reads the column "
                 f"{column!r}. Run `precompute` with that field, or give it another name here."

@@ -196,7 +196,8 @@ def compare_results(
 ) -> tuple[np.ndarray, np.ndarray, Comparison]:
     """The stamp and status of every row of a computed set, and how it compares with the origin."""
     storage, places = inputs.storage, results.places()
-    stamps, status = read_stamps(storage, results, places), results.status(storage, places)
+    stamps = read_stamps(storage, results, places)
+    status = results.status(storage, places)
     keys = results.hashes(storage, places, KEY_HASH)
     found = find_samples(inputs, stamps, keys, status == LIVE)
     if provenance and not provenance.is_stamped:

@@ -157,7 +157,8 @@ class TableEditor:
 
     def set_extents(self, places: np.ndarray, members: MemberRecords) -> None:
         for number, positions, rows in self.by_shard(places):
-            record, parts = self.manifest.shards[number], [(rows, members.take(positions))]
+            record = self.manifest.shards[number]
+            parts = [(rows, members.take(positions))]
             stored = self._block(number)
             try:
                 old = unpack_blocks([stored], [record.layout_counts], self.manifest.layouts)
@@ -174,7 +175,8 @@ class TableEditor:
     def _block(self, number: int) -> bytes:
         """Empty if the shapes file is lost."""
         segment, _, offset, length = self.manifest.shards[number].tables
-        changes, file = self._open(segment), self.manifest.segments[segment].shapes
+        changes = self._open(segment)
+        file = self.manifest.segments[segment].shapes
         if number in changes.blocks:
             return changes.blocks[number]
         if changes.stored_blocks is None:
@@ -195,11 +197,11 @@ class TableEditor:
         self.manifest.shards[number] = record._replace(
             layout_counts=self._numbered(block.layout_counts)
         )
-        self._open(record.tables[0]).blocks[number] = block.data
-        segment = self.manifest.segments[record.tables[0]]
+        self._open(record.segment).blocks[number] = block.data
+        segment = self.manifest.segments[record.segment]
         if segment.uneven is not None:
             uneven = sorted(block.uneven.union(segment.uneven))
-            self.manifest.segments[record.tables[0]] = segment._replace(uneven=uneven)
+            self.manifest.segments[record.segment] = segment._replace(uneven=uneven)
 
     def _numbered(self, counts: dict[Layout, int]) -> list[list[int]]:
         for layout in counts:
@@ -211,8 +213,9 @@ class TableEditor:
     def _by_segment(self, places: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         segments, rows = np.empty((2, len(places)), np.int64)
         for number, positions, own in self.by_shard(places):
-            segments[positions], start, _, _ = self.manifest.shards[number].tables
-            rows[positions] = start + own
+            record = self.manifest.shards[number]
+            segments[positions] = record.segment
+            rows[positions] = record.first_row + own
         for segment, positions in grouped(segments):
             yield segment, positions, rows[positions]
 
@@ -224,7 +227,8 @@ class TableEditor:
         return self._changes[segment]
 
     def _whole_numbers(self, segment: int, name: str) -> np.ndarray:
-        numbers, rows = self._open(segment).numbers, self.manifest.segments[segment].rows
+        numbers = self._open(segment).numbers
+        rows = self.manifest.segments[segment].rows
         if name not in numbers:
             numbers[name] = self._stored_numbers(segment, name)
         if (added := rows - len(numbers[name])) > 0:
@@ -271,10 +275,10 @@ class TableEditor:
 
     def _write_blocks(self, segment: int) -> StoredFile:
         records, blocks, offset = self.manifest.shards, [], 0
-        for number in [n for n, record in enumerate(records) if record.tables[0] == segment]:
+        for number in [n for n, record in enumerate(records) if record.segment == segment]:
             if not (block := self._block(number)):
                 raise self._damaged_shapes()
-            tables = [segment, records[number].tables[1], offset, len(block)]
+            tables = [segment, records[number].first_row, offset, len(block)]
             records[number] = records[number]._replace(tables=tables)
             blocks.append(block)
             offset += len(block)
@@ -302,7 +306,8 @@ class TableEditor:
         def stored(file: StoredFile) -> StoredFile:
             if file.path not in self.manifest.in_memory:
                 return file
-            data, extension = self.manifest.in_memory[file.path], file.path.rpartition(".")[2]
+            data = self.manifest.in_memory[file.path]
+            extension = file.path.rpartition(".")[2]
             return self._write_file(file.path, extension, data)._replace(type=file.type)
 
         for number, segment in enumerate(self.manifest.segments):
@@ -334,7 +339,9 @@ def _edited(name: str, old: Values, edits: list[tuple[np.ndarray, Values]]) -> p
     writer = np.empty(len(old), np.int64)
     for number, (rows, _) in enumerate(edits):
         writer[rows] = number
-    parts, order, count = [], np.empty(len(old), np.int64), 0
+    parts = []
+    order = np.empty(len(old), np.int64)
+    count = 0
     for number, (rows, values) in enumerate(edits):
         staying = np.flatnonzero(writer[rows] == number)
         parts.append(values.take(staying))

@@ -280,7 +280,8 @@ class ShardIndex:
 
     def members(self, row: int) -> list[Member]:
         """A sample's members, in the order of its layout."""
-        start, layout = self.starts.item(row), self.layouts[self.layout_ids.item(row)]
+        start = self.starts.item(row)
+        layout = self.layouts[self.layout_ids.item(row)]
         members = []
         for at, slot in enumerate(layout, start):
             *place_and_extent, dtype, numbers_start, checksum, finite = self.numbers.item(at)

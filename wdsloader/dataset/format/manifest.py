@@ -57,6 +57,15 @@ class ShardRecord(NamedTuple):
         return self.digest, self.samples
 
     @property
+    def segment(self) -> int:
+        return self.tables[0]
+
+    @property
+    def first_row(self) -> int:
+        """In its segment."""
+        return self.tables[1]
+
+    @property
     def live(self) -> int:
         return self.samples - self.removed - self.dropped
 

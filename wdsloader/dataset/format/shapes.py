@@ -93,7 +93,8 @@ def pack_block(members: MemberRecords) -> ShapesBlock:
     counts: dict[Layout, int] = {}
     extents, uneven = [], set[str]()
     for number in dict.fromkeys(own_ids.tolist()):
-        layout, rows = members.layouts[number], np.flatnonzero(own_ids == number)
+        layout = members.layouts[number]
+        rows = np.flatnonzero(own_ids == number)
         distinct, found = _distinct_extents(members.records, starts[rows], len(layout))
         which[rows] = len(layout_ids) + found
         layout_ids += [len(counts)] * len(distinct)
@@ -152,7 +153,9 @@ def _unpack(
 ) -> MemberRecords:
     widths = np.array([len(layout) for layout in layouts], np.int64)
     largest = 8 + EXTENT.itemsize * int(widths.max(initial=0))
-    codec, sizes, numbers = pa.Codec("zstd"), [], []
+    codec = pa.Codec("zstd")
+    sizes = []
+    numbers = []
     ids, which, extents = [], [], []
     for block, counts in zip(blocks, layout_counts, strict=True):
         samples = sum([count for _, count in counts])
@@ -170,7 +173,8 @@ def _unpack(
     all_distinct, all_samples, own_layouts = np.array(sizes, np.int64).reshape(-1, 3).T
     own_ids = np.frombuffer(b"".join(ids), "<u4") + np.repeat(run_starts(own_layouts), all_distinct)
     layout_ids = np.array(numbers, np.int64)[own_ids]
-    members, lengths = np.frombuffer(b"".join(extents), EXTENT), widths[layout_ids]
+    members = np.frombuffer(b"".join(extents), EXTENT)
+    lengths = widths[layout_ids]
     if len(members) != lengths.sum():
         raise ValueError("a block does not fit its shard's layouts")
     firsts = np.repeat(run_starts(all_distinct), all_samples)

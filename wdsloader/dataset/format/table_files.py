@@ -116,7 +116,8 @@ def read_ranges(storage: Storage, wanted: Sequence[ByteRange]) -> list[memoryvie
     spans = [(wanted[n].url, wanted[n].offset, wanted[n].offset + wanted[n].length) for n in order]
     runs, joined = neighbours(spans, _JOINED_GAP, _LONGEST_READ), []
     for run in runs:
-        first, stop = wanted[order[run.start]], max(spans[number][2] for number in run)
+        first = wanted[order[run.start]]
+        stop = max(spans[number][2] for number in run)
         joined.append(first._replace(length=stop - first.offset))
     views = {}
     for run, whole, pending in zip(runs, joined, storage.fetch(joined), strict=True):

@@ -41,7 +41,8 @@ def walk_tar(fd: int, shard: str) -> Iterator[TarEntry]:
         chunk = os.pread(fd, BLOCK + _HEAD_BYTES, position)
         header = chunk[:BLOCK]
         if header == _ZERO_BLOCK or (ended and not any(header)):
-            position, ended = _skip_end_marker(chunk, position, ended, shard), True
+            position = _skip_end_marker(chunk, position, ended, shard)
+            ended = True
             continue
         length = _checked_length(header)
         if length is None:
@@ -150,7 +151,9 @@ def _clean(name: bytes) -> str:
 def _entry(
     header: bytes, extended: dict[bytes, bytes], offset: int, length: int, head: bytes
 ) -> TarEntry | None:
-    kind, name, check = header[156:157], _name(header, extended), zlib.crc32(header)
+    kind = header[156:157]
+    name = _name(header, extended)
+    check = zlib.crc32(header)
     if extended and any(keyword.startswith(b"GNU.sparse") for keyword in extended):
         kind = b"S"
     if kind in _FILE_TYPES and not name.endswith("/"):

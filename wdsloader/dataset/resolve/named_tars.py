@@ -36,7 +36,8 @@ def sort_out(
     Such a tar is not listed, or with `compare` has been replaced since. It is refused where it
     could repeat the samples of another tar, or bring removed ones back.
     """
-    newest, own = snapshot.last_seen, _shards_by_url(storage, snapshot, urls)
+    newest = snapshot.last_seen
+    own = _shards_by_url(storage, snapshot, urls)
     listed = newest.tar_paths
     unlisted = unclaimed(storage, snapshot.folder, [path for path in urls if path not in listed])
     changed = _changed_tars(storage, snapshot, own) if compare else []

@@ -61,7 +61,7 @@ class NullFields:
 
 def _shards_with_nulls(storage: Storage, table: Table, name: str) -> np.ndarray:
     """Those whose segment has any."""
-    segments = [(shard.snapshot, shard.record.tables[0]) for shard in table.shards]
+    segments = [(shard.snapshot, shard.record.segment) for shard in table.shards]
     answers = {
         (snapshot, number): has_nulls(
             storage, snapshot.folder, snapshot.manifest, snapshot.manifest.segments[number], name

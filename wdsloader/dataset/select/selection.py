@@ -61,22 +61,36 @@ class RowSelection:
         self._matches: dict[Layout, Match] = {}
         self._where = Filter(conditions, label)
         self._where.check(table.columns)
-        self.labels, self.nulls = LabelCheck(conditions), NullFields(table, fields)
+        self.labels = LabelCheck(conditions)
+        self.nulls = NullFields(table, fields)
         names_split = SPLIT in self._where.columns
         self.holds_out = training and not names_split and has_training_rows(storage, table)
         self.chosen, self.selected = Bits(table.rows), Bits(table.rows)
-        self.counts, self.unusable_counts = table.samples.copy(), np.zeros_like(table.samples)
+        self.counts = table.samples.copy()
+        self.unusable_counts = np.zeros_like(table.samples)
+        self._select_all(storage, pairing, is_filtered=bool(conditions) or self.holds_out)
+
+    def _select_all(self, storage: Storage, pairing: bool, is_filtered: bool) -> None:
+        """Each array here has a flag for each shard."""
+        table = self._table
         unusable = {layout for layout in table.layouts if self.match(layout).faulty_field}
         may_be_unusable = table.may_have(unusable)
-        may_be_unfit = _may_be_unfit(table, fields) if pairing else np.zeros_like(may_be_unusable)
-        lose_rows = np.array([one.record.live < one.record.samples for one in table.shards], bool)
+        may_be_unfit = np.zeros(len(table.shards), bool)
+        if pairing:
+            may_be_unfit = _may_be_unfit(table, self._fields)
         may_be_null = self.nulls.may_occur(storage)
-        lose_rows |= may_be_unusable | may_be_unfit | may_be_null | bool(conditions or table.joins)
-        for group in table.groups(np.flatnonzero(lose_rows | self.holds_out)):
-            checks = (
-                bool(one[group].any()) for one in (may_be_unusable, may_be_unfit, may_be_null)
+        has_gaps = np.array([one.record.live < one.record.samples for one in table.shards], bool)
+        may_lose_rows = has_gaps | may_be_unusable | may_be_unfit | may_be_null
+        if is_filtered or table.joins:
+            may_lose_rows[:] = True
+        for group in table.groups(np.flatnonzero(may_lose_rows)):
+            self._select(
+                storage,
+                group,
+                may_be_unusable=bool(may_be_unusable[group].any()),
+                may_be_unfit=bool(may_be_unfit[group].any()),
+                may_be_null=bool(may_be_null[group].any()),
             )
-            self._select(storage, group, *checks)
 
     def match(self, layout: Layout) -> Match:
         if layout not in self._matches:
@@ -168,7 +182,7 @@ def _may_be_unfit(table: Table, fields: Mapping[str, Field]) -> np.ndarray:
         snapshot: [is_uneven(s.uneven) for s in snapshot.manifest.segments]
         for snapshot in table.snapshots
     }
-    return np.array([by_snapshot[one.snapshot][one.record.tables[0]] for one in table.shards], bool)
+    return np.array([by_snapshot[one.snapshot][one.record.segment] for one in table.shards], bool)
 
 
 def _has_pictures(table: Table) -> bool:

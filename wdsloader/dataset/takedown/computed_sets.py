@@ -141,7 +141,8 @@ def _is_begun(storage: Storage, folder: str) -> bool:
 
 def follow_origin(storage: Storage, folder: str, origin: str) -> None:
     """Remove the results whose samples the origin has taken down, and purge those it has purged."""
-    manifest, takedowns = read_newest(storage, folder), _Takedowns(storage, origin)
+    manifest = read_newest(storage, folder)
+    takedowns = _Takedowns(storage, origin)
     if manifest is None or not len(takedowns.places):
         return
     after = takedowns.remove_from(folder)
@@ -159,8 +160,9 @@ class _Takedowns:
 
     def __init__(self, storage: Storage, origin: str) -> None:
         self._storage = storage
-        self._table = table = Table.of(storage, origin, read_newest(storage, origin) or Manifest())
-        self.places, self._purged = table.places_taken_down(storage), table.places_purged(storage)
+        self._table = Table.of(storage, origin, read_newest(storage, origin) or Manifest())
+        self.places = self._table.places_taken_down(storage)
+        self._purged = self._table.places_purged(storage)
 
     def are_of_a_copy(self, folder: str) -> bool:
         """Whether the set in `folder` follows another copy of the origin, which lacks some of them.

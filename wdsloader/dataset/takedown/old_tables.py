@@ -50,9 +50,9 @@ def _kept_rows(
     for shard in Snapshot(folder, version, shard_urls(folder, version)).shards():
         if (now := newest.counterpart(shard)) is None:
             return None
-        segment, start, _, _ = shard.record.tables
+        record = shard.record
         is_purged = purged.get(now.number, np.False_)
-        kept[segment][start : start + shard.record.samples] = ~is_purged
+        kept[record.segment][record.first_row : record.first_row + record.samples] = ~is_purged
     return kept
 
 
@@ -68,7 +68,8 @@ def _blank(
         return
     blanked = values.take(pa.array(np.arange(len(values)), mask=~is_kept))
     stage = join(folder, f"{STAGED}/{newest.number}-{uuid.uuid4().hex}")
-    staged, url = join(stage, posixpath.basename(path)), join(folder, path)
+    staged = join(stage, posixpath.basename(path))
+    url = join(folder, path)
     storage.write_file(staged, column_bytes(blanked), like=url)
     try:
         # A purge that begins after this look deletes the staged file before it reads any table.

@@ -90,7 +90,8 @@ class Draft:
         contents = index.content_hashes()
         if contents.any():
             index = index.with_columns({CONTENT: pa.array(contents)})
-        new, replacing = np.flatnonzero(places == NEW), np.flatnonzero(places >= 0)
+        new = np.flatnonzero(places == NEW)
+        replacing = np.flatnonzero(places >= 0)
         shard = NewShard.of(path, index, sha256, new)
         key_hashes = name_hashes(shard.columns["key"])
         shard.columns[KEY_HASH] = pa.array(key_hashes)

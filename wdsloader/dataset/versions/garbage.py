@@ -50,7 +50,8 @@ def delete_unused_files(storage: Storage, folder: str, newest: Manifest) -> Dele
 
     `newest` may have been overtaken by now.
     """
-    paths, kept = list_paths(storage, folder), list(kept_versions(storage, folder, newest))
+    paths = list_paths(storage, folder)
+    kept = list(kept_versions(storage, folder, newest))
     tables = {file.path for one in kept for segment in one.segments for file in segment.files()}
     has_first = kept[0].number == 1  # whose jobs may still read the files that it was made from
     unused = [
@@ -111,9 +112,8 @@ def delete_staged_files(storage: Storage, folder: str, newest: Manifest) -> None
     That also calls off the copies that slower tools are still making of those files.
     """
     in_use = {_stage_of(record.staged) for record in newest.shards if record.staged}
-    for name in sorted(
-        {path.partition("/")[0] for path in list_paths(storage, join(folder, STAGED))}
-    ):
+    staged = {path.partition("/")[0] for path in list_paths(storage, join(folder, STAGED))}
+    for name in sorted(staged):
         is_past = _is_past(name, newest) or _PARTIAL.fullmatch(name)
         if is_past and _stage_of(name) not in in_use:
             delete_tree(storage, join(folder, f"{STAGED}/{name}"))
