@@ -30,7 +30,7 @@ LAYERS = [
     "read rows compat",
 ]
 # The one import against them, made only to word an error.
-UPWARDS = ("wdsloader.dataset.resolve.build_advice", "shard_tools.build.suggest")
+UPWARDS = ("wdsloader.dataset.resolve.build_advice", "shard_tools.build.advice.suggest")
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in ("wdsloader", "shard_tools")

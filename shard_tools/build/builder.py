@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
+from shard_tools.build.advice.suggest import Advice, suggest
+from shard_tools.build.advice.unclear import Unclear
 from shard_tools.build.options import BuildOptions
 from shard_tools.build.reading import notes_on, read_input
 from shard_tools.build.signatures import unsigned
-from shard_tools.build.suggest import Advice, suggest
-from shard_tools.build.unclear import Unclear
 from shard_tools.build.write.out_folder import REJECTS_NAME, OutFolder
 from shard_tools.build.write.writing import SetWriter
 from shard_tools.workers.engine import Engine

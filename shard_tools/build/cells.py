@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shard_tools.build.draft import Content, FileName
-from shard_tools.build.names import FILE_KINDS, PICTURES, extension_of, file_kind
+from shard_tools.build.roles.names import FILE_KINDS, PICTURES, extension_of, file_kind
+from shard_tools.build.row_draft import Content, FileName
 from shard_tools.build.selectors import is_blank, unpack
 from shard_tools.build.signatures import unsigned
 from shard_tools.tables.column_kinds import Duration
@@ -123,7 +123,7 @@ def _encode(value: Any, role: str) -> bytes:
         elif not is_array(value):
             raise SampleFault(f"{role} is not a path or a picture: it is a {type(value).__name__}")
         elif hasattr(value, "pixels"):
-            from shard_tools.build.write.pictures import encode_pixels
+            from shard_tools.build.check.pictures import encode_pixels
 
             return encode_pixels(value.pixels.cpu().numpy(), value.fps, value.times, role == "mask")
         else:

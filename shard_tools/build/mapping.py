@@ -9,7 +9,7 @@ from typing import Any
 
 from shard_tools.build import cells
 from shard_tools.build.cells import File
-from shard_tools.build.draft import TIE, FileName, RowDraft, Window
+from shard_tools.build.row_draft import TIE, FileName, RowDraft, Window
 from shard_tools.build.selectors import is_blank, select, unpack
 from shard_tools.build.signatures import unsigned
 from shard_tools.build.splits import BY_PATH, flagged_split, split_by_flags, split_of

@@ -9,9 +9,9 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from shard_tools.build.draft import Choices
-from shard_tools.build.inputs.samples import Dicts, SampleReader
+from shard_tools.build.inputs.dicts import Dicts, SampleReader
 from shard_tools.build.mapping import check_field_names
+from shard_tools.build.row_draft import Choices
 from shard_tools.build.signatures import unsigned
 from shard_tools.build.write.cuts import DEFAULT_SHARD_SIZE, parse_size
 from shard_tools.cli.conditions import WhereOption, parse_conditions

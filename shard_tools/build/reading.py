@@ -3,14 +3,14 @@
 import uuid
 from collections.abc import Iterator
 
-from shard_tools.build import refusals
-from shard_tools.build.draft import TIE
-from shard_tools.build.inputs.jobs import Input
-from shard_tools.build.inputs.unused import Unused, find_unused
+from shard_tools.build.advice import refusals
+from shard_tools.build.advice.unused import Unused, find_unused
+from shard_tools.build.check.probing import DEFAULT_FPS
+from shard_tools.build.check.survey import Rejects, Survey, reject_incomplete, survey_input
+from shard_tools.build.inputs.input import Input
 from shard_tools.build.options import BuildOptions
+from shard_tools.build.row_draft import TIE
 from shard_tools.build.write.out_folder import OutFolder
-from shard_tools.build.write.probing import DEFAULT_FPS
-from shard_tools.build.write.survey import Rejects, Survey, reject_incomplete, survey_input
 from shard_tools.cli.console import counted
 from shard_tools.workers.engine import Engine
 

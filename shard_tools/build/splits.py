@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from shard_tools.build import cells
-from shard_tools.build.names import meaning, words
+from shard_tools.build.roles.names import meaning, words
 from shard_tools.build.selectors import is_blank, select
 from wdsloader.dataset.select.held_out import SPLIT_WORD, split_called
 from wdsloader.errors import SampleFault

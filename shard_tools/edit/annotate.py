@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shard_tools.build.presets import KEY_NAMES
+from shard_tools.build.roles.presets import KEY_NAMES
 from shard_tools.cli.console import counted
 from shard_tools.edit.changing import change
 from shard_tools.edit.copied_columns import check_not_a_copy

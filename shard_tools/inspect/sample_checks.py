@@ -51,7 +51,7 @@ def decoding_faults(storage: Storage, url: str, index: ShardIndex) -> Iterator[s
 
 def _decode(fd: int, member: Member) -> None:
     """Members of other types may hold anything."""
-    from shard_tools.build.write.pictures import check_decodes
+    from shard_tools.build.check.pictures import check_decodes
 
     if member.kind in PICTURE_KINDS:
         check_decodes(read_at(fd, member.offset, member.length), member.kind)

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from shard_tools.build.write.copying import finished_index
 from shard_tools.build.write.out_folder import REJECTS_NAME
-from shard_tools.build.write.shard import finished_index
 from shard_tools.precompute.inventory import Inventory
 from wdsloader.dataset.computed.provenance import PRECOMPUTED
 from wdsloader.dataset.computed.stamps import stamp_columns

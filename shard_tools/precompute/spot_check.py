@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shard_tools.build.write.shard import finished_index
+from shard_tools.build.write.copying import finished_index
 from shard_tools.precompute.batches import BATCH_SIZE_BITS, EncoderFunction, encode_batches
 from shard_tools.precompute.chunks import BATCH, DRAWN_AT, PIXELS, drawn_at
 from shard_tools.precompute.comparing import Tensors, difference

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from shard_tools.build.presets import KEY_NAMES
+from shard_tools.build.roles.presets import KEY_NAMES
 from shard_tools.build.signatures import unsigned
 from shard_tools.tables.formats import (
     TABLE_ENDINGS,

@@ -12,7 +12,7 @@ import pytest
 
 import wdsloader as wl
 from shard_tools import build, verify
-from shard_tools.build.inputs import archives
+from shard_tools.build.files import archives
 from shard_tools.build.write import writing
 from tests.servers import bucket, s3_server  # noqa: F401
 from tests.tools.advice import follow_advice

@@ -11,15 +11,16 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from shard_tools.build.draft import Choices
-from shard_tools.build.inputs.archives import Archive, entries, find_archives, is_archive_name
-from shard_tools.build.inputs.folders import Folder
-from shard_tools.build.inputs.listing import Listing, is_bookkeeping, is_hidden
+from shard_tools.build.advice.unclear import Fix, Unclear
+from shard_tools.build.files.archives import Archive, entries, find_archives, is_archive_name
+from shard_tools.build.files.listing import Listing, is_bookkeeping, is_hidden
+from shard_tools.build.files.unpacking import Unpack, mount
+from shard_tools.build.inputs.folder.folder import Folder
 from shard_tools.build.inputs.stream import Tree
 from shard_tools.build.inputs.tables import InputTable
 from shard_tools.build.inputs.tars import Tars, energon_tars, side_table
-from shard_tools.build.inputs.unpacking import Unpack, mount
-from shard_tools.build.names import (
+from shard_tools.build.roles.chooser import RoleChooser
+from shard_tools.build.roles.names import (
     PICTURES,
     TABLE_EXTENSIONS,
     bare_stem,
@@ -28,9 +29,8 @@ from shard_tools.build.names import (
     meaning,
     sides,
 )
-from shard_tools.build.roles import RoleChooser
+from shard_tools.build.row_draft import Choices
 from shard_tools.build.splits import BY_PATH, are_mixed, for_training, split_of
-from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.tables.formats import is_text_table, names_a_picture
 from wdsloader import DataError

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from shard_tools.build.draft import FileName, RowDraft
-from shard_tools.build.inputs.side_tables import may_name
+from shard_tools.build.files.unpacking import endings, tidy
+from shard_tools.build.inputs.folder.side_tables import may_name
 from shard_tools.build.inputs.tables import InputTable
-from shard_tools.build.inputs.unpacking import endings, tidy
-from shard_tools.build.names import without_extension
+from shard_tools.build.roles.names import without_extension
+from shard_tools.build.row_draft import FileName, RowDraft
 from shard_tools.build.selectors import is_blank
 from shard_tools.tables.formats import names_a_picture
 

@@ -6,11 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from shard_tools.build.draft import FilePart, Piece, RowDraft
-from shard_tools.build.inputs.archives import CHUNK_BYTES, Archive
+from shard_tools.build.files.archives import CHUNK_BYTES, Archive
 from shard_tools.build.mapping import RowMapping
-from shard_tools.build.names import PICTURES, TABLE_EXTENSIONS, bare_stem, extension_of, file_kind
-from shard_tools.build.roles import RoleChooser
+from shard_tools.build.roles.chooser import RoleChooser
+from shard_tools.build.roles.names import (
+    PICTURES,
+    TABLE_EXTENSIONS,
+    bare_stem,
+    extension_of,
+    file_kind,
+)
+from shard_tools.build.row_draft import FilePart, Piece, RowDraft
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.tables.formats import Row
 from wdsloader import limits

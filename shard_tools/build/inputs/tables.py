@@ -8,13 +8,13 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-from shard_tools.build import presets
-from shard_tools.build.columns import InputColumn, columns_of, undoes
-from shard_tools.build.draft import Choices, Drafts, Piece, RowDraft
 from shard_tools.build.inputs.stream import Stream
 from shard_tools.build.mapping import RowMapping, single_edits
-from shard_tools.build.names import extension_of, meaning, without_extension
-from shard_tools.build.roles import RoleChooser
+from shard_tools.build.roles import presets
+from shard_tools.build.roles.chooser import RoleChooser
+from shard_tools.build.roles.names import extension_of, meaning, without_extension
+from shard_tools.build.roles.profile import InputColumn, columns_of, undoes
+from shard_tools.build.row_draft import Choices, Drafts, Piece, RowDraft
 from shard_tools.build.selectors import columns_in
 from shard_tools.tables.formats import (
     Row,

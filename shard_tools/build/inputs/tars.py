@@ -13,12 +13,12 @@ import yaml
 from braceexpand import braceexpand
 
 from shard_tools.build.cells import File
-from shard_tools.build.columns import InputColumn
-from shard_tools.build.draft import Choices, FilePart, RowDraft
 from shard_tools.build.mapping import ROLES, RowMapping
-from shard_tools.build.names import sides
-from shard_tools.build.presets import TAR_PRESETS
-from shard_tools.build.roles import RoleChooser
+from shard_tools.build.roles.chooser import RoleChooser
+from shard_tools.build.roles.names import sides
+from shard_tools.build.roles.presets import TAR_PRESETS
+from shard_tools.build.roles.profile import InputColumn
+from shard_tools.build.row_draft import Choices, FilePart, RowDraft
 from shard_tools.build.splits import split_of
 from shard_tools.inspect.usual_fields import shape_fields
 from shard_tools.tables.formats import Row, parquet_rows, python_values

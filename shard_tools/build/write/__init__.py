@@ -1,1 +1,1 @@
-"""Checks the samples, cuts them into shards, and writes those."""
+"""Shuffles the checked rows, cuts them into shards, and writes those as a version."""

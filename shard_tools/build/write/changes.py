@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from shard_tools.build.write.columns import (
+from shard_tools.build.check.survey import Survey
+from shard_tools.build.write.column_changes import (
     ColumnChange,
     changed_columns,
     outdated_prompts,
     settle_columns,
 )
-from shard_tools.build.write.matching import BARRED, Signs, match
-from shard_tools.build.write.survey import Survey
+from shard_tools.build.write.pairing import BARRED, Signs, match
 from shard_tools.cli.console import counted
 from shard_tools.tables.column_kinds import ColumnType
 from wdsloader import DataError

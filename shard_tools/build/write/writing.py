@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from shard_tools.build.check.survey import Survey
 from shard_tools.build.write.changes import SetChanges, notes_on_repeats, plan_changes
-from shard_tools.build.write.columns import input_columns
+from shard_tools.build.write.column_changes import input_columns
+from shard_tools.build.write.copying import ShardCut, checksum, finished_index, write_shard
 from shard_tools.build.write.cuts import cut_bounds, shuffled
 from shard_tools.build.write.out_folder import BUILD_VERSION, BuildRecord, OutFolder
-from shard_tools.build.write.shard import ShardCut, checksum, finished_index, write_shard
-from shard_tools.build.write.survey import Survey
 from shard_tools.build.write.tab_manifest import write_tab_manifest
 from shard_tools.cli.console import track
 from shard_tools.tables.column_kinds import ColumnType

@@ -105,8 +105,8 @@ def command(
       wdsloader build 'MagicBrush/data/train-*.parquet' shards
       wdsloader build pairs.csv shards --source before --target after --max-side 1024
     """
+    from shard_tools.build.advice.suggest import Advice
     from shard_tools.build.builder import build
-    from shard_tools.build.suggest import Advice
 
     try:
         result = build(

@@ -15,7 +15,7 @@ def how_to_build(url: str) -> str:
     stem = file_name(source).partition(".")[0] or "data"
     out = f"{stem}-shards"
     if not is_remote(url):
-        from shard_tools.build.suggest import advice_on
+        from shard_tools.build.advice.suggest import advice_on
 
         # Beside the input, and never inside a folder that is being read.
         out = os.path.join(os.path.dirname(source), out)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shard_tools.build.write.spool import Record
-from shard_tools.build.write.survey import Survey
+from shard_tools.build.check.spool import SpooledRow
+from shard_tools.build.check.survey import Survey
 from shard_tools.tables.column_kinds import ColumnType, to_array
 from wdsloader.dataset.format.column_types import common_type, type_of_values
 from wdsloader.dataset.format.columns import LAST_INPUT
@@ -36,7 +36,7 @@ def input_columns(survey: Survey) -> dict[str, ColumnType]:
 
 
 def column_arrays(
-    records: Sequence[Record], columns: Mapping[str, ColumnType]
+    records: Sequence[SpooledRow], columns: Mapping[str, ColumnType]
 ) -> dict[str, pa.Array]:
     arrays = {}
     for name, column in columns.items():

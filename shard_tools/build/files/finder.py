@@ -17,11 +17,10 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from shard_tools.build.draft import FileName, FilePart
-from shard_tools.build.inputs.archives import Archive, find_archives, is_archive_name
-from shard_tools.build.inputs.frames import frames_in_order
-from shard_tools.build.inputs.listing import Listing
-from shard_tools.build.inputs.unpacking import (
+from shard_tools.build.files.archives import Archive, find_archives, is_archive_name
+from shard_tools.build.files.frames import frames_in_order
+from shard_tools.build.files.listing import Listing
+from shard_tools.build.files.unpacking import (
     Unpack,
     Unpacking,
     endings,
@@ -29,7 +28,8 @@ from shard_tools.build.inputs.unpacking import (
     read_list,
     tidy,
 )
-from shard_tools.build.names import file_kind, sides
+from shard_tools.build.roles.names import file_kind, sides
+from shard_tools.build.row_draft import FileName, FilePart
 from shard_tools.build.splits import splits_in
 from wdsloader import DataError
 from wdsloader.dataset.format.index import INDEX_SUFFIX

@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shard_tools.build import presets
-from shard_tools.build.columns import (
+from shard_tools.build.advice.unclear import Fix, Unclear
+from shard_tools.build.mapping import MEMBER_NAME, ROLES, RowMapping
+from shard_tools.build.roles import presets
+from shard_tools.build.roles.names import RELATIVE_ROLES, leanings, words
+from shard_tools.build.roles.profile import (
     InputColumn,
     asks_for_edits,
     is_just_reference,
@@ -24,11 +27,8 @@ from shard_tools.build.columns import (
     suits,
     undoes,
 )
-from shard_tools.build.draft import Choices
-from shard_tools.build.mapping import MEMBER_NAME, ROLES, RowMapping
-from shard_tools.build.names import RELATIVE_ROLES, leanings, words
+from shard_tools.build.row_draft import Choices
 from shard_tools.build.splits import BY_PATH
-from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.tables.formats import plain_name
 
 # For an option's role and selector: the selector to use, and the columns that it reads.

@@ -17,13 +17,13 @@ import msgpack
 import numpy as np
 import xxhash
 
-from shard_tools.build.draft import TIE, Choices, FileName, RowDraft
-from shard_tools.build.inputs.jobs import Job
+from shard_tools.build.check.probing import SMALL_BYTES, Checked, Checker, file_version
+from shard_tools.build.check.tally import RowTally
+from shard_tools.build.inputs.input import Job
+from shard_tools.build.row_draft import TIE, Choices, FileName, RowDraft
 from shard_tools.build.signatures import unsigned
 from shard_tools.build.write.out_folder import BUILD_VERSION, OutFolder
-from shard_tools.build.write.probing import SMALL_BYTES, Checked, Checker, file_version
 from shard_tools.build.write.shard_writer import stored_size
-from shard_tools.build.write.tally import RowTally
 from wdsloader.dataset.identity.fingerprints import FINGERPRINT, field_of, fingerprint
 from wdsloader.errors import SampleFault
 from wdsloader.storage import redact
@@ -68,7 +68,7 @@ class SpooledMember(NamedTuple):
     described: Sequence[tuple[Any, ...]]  # the fields of its `Member`s
 
 
-class Record(NamedTuple):
+class SpooledRow(NamedTuple):
     """A good row. `identity` has its `_path` and `_hash` columns."""
 
     place: str
@@ -78,12 +78,12 @@ class Record(NamedTuple):
     identity: dict[str, str]
 
 
-def read_record(fd: int, entry: Any) -> Record:
+def read_record(fd: int, entry: Any) -> SpooledRow:
     stored = os.pread(fd, int(entry["length"]), int(entry["offset"]))
     place, key, columns, members, identity = msgpack.unpackb(
         stored, use_list=False, unicode_errors="surrogatepass"
     )
-    return Record(place, key, columns, list(map(SpooledMember._make, members)), identity)
+    return SpooledRow(place, key, columns, list(map(SpooledMember._make, members)), identity)
 
 
 class Spools(AbstractContextManager["Spools"]):
@@ -103,7 +103,7 @@ class Spools(AbstractContextManager["Spools"]):
             self._open[piece] = os.open(self._paths[piece], os.O_RDONLY)
         return self._open[piece]
 
-    def record(self, entry: Any) -> Record:
+    def record(self, entry: Any) -> SpooledRow:
         return read_record(self.descriptor(entry), entry)
 
 
@@ -154,7 +154,7 @@ class _SpoolWriter:
         self._file, self._size = file, 0
         self._pack = msgpack.Packer(default=str, unicode_errors="surrogatepass").pack
 
-    def add(self, row: int, draft: RowDraft, members: list[Checked]) -> tuple[Record, Any]:
+    def add(self, row: int, draft: RowDraft, members: list[Checked]) -> tuple[SpooledRow, Any]:
         """Returns the row's record, and the fields of its `ENTRY`."""
         key, columns = draft.key and safe_key(draft.key), dict(draft.columns)
         if key != draft.key:
@@ -163,7 +163,7 @@ class _SpoolWriter:
             facts = [_as_json([key, columns]).encode()]
         except UnicodeEncodeError:
             raise SampleFault("the row has a name or a value that is not valid Unicode") from None
-        record, size = Record(draft.place, key, columns, [], {}), 0
+        record, size = SpooledRow(draft.place, key, columns, [], {}), 0
         for (name, given), member in zip(draft.members.items(), members, strict=True):
             suffix, kind, content, length, checksum, described, original_hash = member
             data, file, offset = None, None, 0
@@ -199,7 +199,7 @@ def _as_stored(path: str) -> str:
     return path if is_plain else redact(path).encode(errors="replace").decode()
 
 
-def _fingerprint(record: Record, members: list[Checked]) -> tuple[int, ...]:
+def _fingerprint(record: SpooledRow, members: list[Checked]) -> tuple[int, ...]:
     own = {name: value for name, value in record.columns.items() if value is not None}
     files: list[Any] = members  # They have the suffix, kind and checksum of a `Member`.
     return fingerprint(record.key, record.identity | own, files)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shard_tools.build.write.columns import column_arrays
+from shard_tools.build.check.spool import SpooledMember, SpooledRow, Spools
+from shard_tools.build.write.column_changes import column_arrays
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.build.write.shard_writer import ShardWriter
-from shard_tools.build.write.spool import Record, SpooledMember, Spools
 from shard_tools.tables.column_kinds import ColumnType
 from wdsloader import DataError, limits
 from wdsloader.dataset.format.find_index import index_url
@@ -68,7 +68,7 @@ def write_shard(output: OutFolder, columns: dict[str, ColumnType], cut: ShardCut
         output.write(index_url(cut.url), index.to_bytes())
 
 
-def _first_key(record: Record, entry: Any, writer: ShardWriter) -> str:
+def _first_key(record: SpooledRow, entry: Any, writer: ShardWriter) -> str:
     """In a new set, a row that has no key, or that of an earlier row, is known by its number."""
     key = record.key or f"{entry['row']:09d}"
     if entry["repeat"] or key in writer.samples:
@@ -76,7 +76,7 @@ def _first_key(record: Record, entry: Any, writer: ShardWriter) -> str:
     return key
 
 
-def _copy_sample(writer: ShardWriter, key: str, record: Record, spool: int) -> None:
+def _copy_sample(writer: ShardWriter, key: str, record: SpooledRow, spool: int) -> None:
     for member in record.members:
         suffix, data, path, _, length, checksum, described = member
         chunks = _chunks(member, spool) if data is None else [data]

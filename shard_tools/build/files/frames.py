@@ -7,7 +7,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from shard_tools.build.names import file_kind, meaning, without_extension
+from shard_tools.build.roles.names import file_kind, meaning, without_extension
 from shard_tools.build.selectors import natural_order
 from wdsloader.errors import SampleFault
 

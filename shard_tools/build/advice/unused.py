@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from shard_tools.build.inputs.archives import is_archive_name
-from shard_tools.build.inputs.jobs import Input
-from shard_tools.build.inputs.listing import Listing, is_bookkeeping, is_hidden
-from shard_tools.build.inputs.unpacking import full_names, tidy
-from shard_tools.build.names import TABLE_EXTENSIONS, extension_of
+from shard_tools.build.files.archives import is_archive_name
+from shard_tools.build.files.listing import Listing, is_bookkeeping, is_hidden
+from shard_tools.build.files.unpacking import full_names, tidy
+from shard_tools.build.inputs.input import Input
+from shard_tools.build.roles.names import TABLE_EXTENSIONS, extension_of
 from wdsloader import DataError
 from wdsloader.storage import file_name, is_remote, parent, redact
 

@@ -7,8 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shard_tools.build import cells, presets
-from shard_tools.build.names import PICTURES, Meaning, file_kind, leanings, meaning, sides, words
+from shard_tools.build import cells
+from shard_tools.build.roles import presets
+from shard_tools.build.roles.names import (
+    PICTURES,
+    Meaning,
+    file_kind,
+    leanings,
+    meaning,
+    sides,
+    words,
+)
 from shard_tools.build.selectors import columns_in, is_blank, select, unpack
 from shard_tools.build.signatures import unsigned
 from shard_tools.build.splits import ANSWERS, flagged_split, split_named

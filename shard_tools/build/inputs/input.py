@@ -8,22 +8,22 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from shard_tools.build.draft import FileName, Piece, RowDraft
-from shard_tools.build.inputs.finder import Finder, Group
-from shard_tools.build.inputs.listing import Listing
-from shard_tools.build.inputs.missing import check_found
-from shard_tools.build.inputs.paths import Renaming, Roots
+from shard_tools.build.advice.missing import check_found
+from shard_tools.build.advice.unclear import Fix, Unclear
+from shard_tools.build.files.finder import Finder, Group
+from shard_tools.build.files.listing import Listing
+from shard_tools.build.files.paths import Renaming, Roots
+from shard_tools.build.files.unpacking import Unpacking, tidy, unpack
+from shard_tools.build.inputs.dicts import SampleReader
 from shard_tools.build.inputs.recognition import Recognised, Recogniser
-from shard_tools.build.inputs.samples import SampleReader
 from shard_tools.build.inputs.split_lists import SplitLists
 from shard_tools.build.inputs.stream import Stream
 from shard_tools.build.inputs.tables import FIRST_ROWS, InputTable, in_pieces
 from shard_tools.build.inputs.tars import side_table, tar_pieces
-from shard_tools.build.inputs.unpacking import Unpacking, tidy, unpack
 from shard_tools.build.mapping import split_of_files
 from shard_tools.build.options import BuildOptions
+from shard_tools.build.row_draft import FileName, Piece, RowDraft
 from shard_tools.build.splits import BY_PATH, are_mixed
-from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.cli.console import counted, track
 from shard_tools.workers.engine import Engine

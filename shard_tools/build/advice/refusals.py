@@ -9,11 +9,13 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from shard_tools.build.inputs.archives import is_archive_name
-from shard_tools.build.inputs.jobs import Input
-from shard_tools.build.inputs.listing import Listing, is_hidden
-from shard_tools.build.inputs.unused import Unused
-from shard_tools.build.names import (
+from shard_tools.build.advice.unclear import Fix, Unclear
+from shard_tools.build.advice.unused import Unused
+from shard_tools.build.check.survey import Rejects, Survey
+from shard_tools.build.files.archives import is_archive_name
+from shard_tools.build.files.listing import Listing, is_hidden
+from shard_tools.build.inputs.input import Input
+from shard_tools.build.roles.names import (
     PICTURES,
     TABLE_EXTENSIONS,
     extension_of,
@@ -23,8 +25,6 @@ from shard_tools.build.names import (
     without_extension,
 )
 from shard_tools.build.splits import split_named
-from shard_tools.build.unclear import Fix, Unclear
-from shard_tools.build.write.survey import Rejects, Survey
 from shard_tools.tables.column_kinds import TwoReadings
 from wdsloader import DataError
 from wdsloader.storage import file_name, redact

@@ -19,7 +19,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 from isal import igzip, isal_zlib
 
-from shard_tools.build.draft import FilePart
+from shard_tools.build.row_draft import FilePart
 from wdsloader import DataError
 from wdsloader.storage import Storage, is_remote, join, redact
 

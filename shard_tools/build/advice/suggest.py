@@ -13,15 +13,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from shard_tools.build import refusals
-from shard_tools.build.draft import TIE, Drafts, RowDraft
-from shard_tools.build.inputs.jobs import Input
+from shard_tools.build.advice import refusals
+from shard_tools.build.advice.unclear import Fix, Unclear
+from shard_tools.build.check.probing import Checker
+from shard_tools.build.inputs.input import Input
 from shard_tools.build.options import BuildOptions
 from shard_tools.build.reading import open_input
+from shard_tools.build.row_draft import TIE, Drafts, RowDraft
 from shard_tools.build.signatures import unsigned
-from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.build.write.out_folder import OutFolder
-from shard_tools.build.write.probing import Checker
 from shard_tools.workers.engine import Engine
 from wdsloader import DataError
 from wdsloader.dataset.shards import absolute

@@ -11,10 +11,10 @@ from typing import NamedTuple, Protocol
 
 from filelock import FileLock
 
-from shard_tools.build.draft import FilePart
-from shard_tools.build.inputs.archives import Archive, entries
-from shard_tools.build.inputs.listing import is_hidden
-from shard_tools.build.names import TABLE_EXTENSIONS, extension_of, sides
+from shard_tools.build.files.archives import Archive, entries
+from shard_tools.build.files.listing import is_hidden
+from shard_tools.build.roles.names import TABLE_EXTENSIONS, extension_of, sides
+from shard_tools.build.row_draft import FilePart
 from shard_tools.build.write.out_folder import OutFolder
 from wdsloader import limits
 

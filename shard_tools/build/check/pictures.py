@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from shard_tools.build.draft import Window
-from shard_tools.build.write.encoding import SOUND_RATE, encode_clip, scaled_size
+from shard_tools.build.check.encoding import SOUND_RATE, encode_clip, scaled_size
+from shard_tools.build.row_draft import Window
 from wdsloader.errors import SampleFault
 from wdsloader.geometry.frames import is_rounded_rate
 from wdsloader.media.compressed import gunzipped

@@ -8,11 +8,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from shard_tools.build.advice.unclear import Fix, Unclear
 from shard_tools.build.cells import File
-from shard_tools.build.columns import InputColumn, columns_of
-from shard_tools.build.draft import Choices, FileName
-from shard_tools.build.inputs.frames import find_clips, is_series, numbered_folders
-from shard_tools.build.inputs.matching import (
+from shard_tools.build.files.frames import find_clips, is_series, numbered_folders
+from shard_tools.build.inputs.folder.lookup import (
     Lookup,
     PatternMatch,
     listed_name,
@@ -20,11 +19,12 @@ from shard_tools.build.inputs.matching import (
     pattern_regex,
     slots_in,
 )
-from shard_tools.build.inputs.patterns import Pattern, find_patterns
-from shard_tools.build.inputs.side_tables import SideTables
+from shard_tools.build.inputs.folder.patterns import Pattern, find_patterns
+from shard_tools.build.inputs.folder.side_tables import SideTables
 from shard_tools.build.inputs.stream import Stream, Tree
 from shard_tools.build.mapping import RowMapping
-from shard_tools.build.names import (
+from shard_tools.build.roles.chooser import RoleChooser
+from shard_tools.build.roles.names import (
     FILE_KINDS,
     FRAMES,
     PICTURES,
@@ -33,10 +33,10 @@ from shard_tools.build.names import (
     sides,
     without_extension,
 )
-from shard_tools.build.roles import RoleChooser
+from shard_tools.build.roles.profile import InputColumn, columns_of
+from shard_tools.build.row_draft import Choices, FileName
 from shard_tools.build.selectors import natural_order, select, unpack
 from shard_tools.build.splits import BY_PATH
-from shard_tools.build.unclear import Fix, Unclear
 from shard_tools.tables.formats import Row, plain_name
 from wdsloader.storage import redact
 

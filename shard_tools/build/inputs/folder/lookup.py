@@ -7,7 +7,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from shard_tools.build.names import FILE_KINDS, PICTURES, extension_of, file_kind, without_extension
+from shard_tools.build.roles.names import (
+    FILE_KINDS,
+    PICTURES,
+    extension_of,
+    file_kind,
+    without_extension,
+)
 from shard_tools.build.selectors import natural_order
 
 _TOKEN = re.compile(r"\{(\w+)\}|(\.\*$)|(\*)|([^{*]+?(?=\.\*$|[{*]|$)|\{)")

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from shard_tools.build.names import PICTURES, leanings, meaning, words
+from shard_tools.build.roles.names import PICTURES, leanings, meaning, words
 
 _DEEPEST = 4  # of the subfolders that are columns
 _MOST_COLUMNS = 16
@@ -31,7 +31,7 @@ _NONE: Affix = ("", "")
 
 
 @dataclass(slots=True)
-class _File:
+class _PartedPath:
     """`name` is its path without the extension and without its `subfolder`, the column."""
 
     path: str
@@ -140,17 +140,17 @@ def _has_both_sides(names: Iterable[str]) -> bool:
     return {"source", "target"} <= {side for own in hints if len(own) == 1 for side in own}
 
 
-def _parted(path: str, kind: str, depth: int | None) -> _File:
+def _parted(path: str, kind: str, depth: int | None) -> _PartedPath:
     name, _, extension = path.rpartition(".")
     parts = name.split("/")
     if depth is None or len(parts) <= depth + 1:
-        return _File(path, kind, "", "", name, extension, stem=name)
+        return _PartedPath(path, kind, "", "", name, extension, stem=name)
     subfolder = parts.pop(depth)
     name = "/".join(parts)
-    return _File(path, kind, "/".join(parts[:depth]), subfolder, name, extension, stem=name)
+    return _PartedPath(path, kind, "/".join(parts[:depth]), subfolder, name, extension, stem=name)
 
 
-def _readings(file: _File) -> Iterator[tuple[Affix, str]]:
+def _readings(file: _PartedPath) -> Iterator[tuple[Affix, str]]:
     """Each way to take an affix off its name, with the stem that is left; the shortest first."""
     name = file.name
     yield _NONE, name
@@ -171,10 +171,10 @@ def _role_of(affix: Affix) -> str | None:
     return meaning("".join(affix)).picture
 
 
-def _find_affixes(pictures: list[_File], captioned: set[str]) -> None:
+def _find_affixes(pictures: list[_PartedPath], captioned: set[str]) -> None:
     """Pictures go together by the stems that leave the most usual affixes."""
     homes = Counter(file.name for file in pictures)
-    groups: dict[str, list[tuple[_File, Affix]]] = defaultdict(list)
+    groups: dict[str, list[tuple[_PartedPath, Affix]]] = defaultdict(list)
     for file in pictures:
         for affix, stem in _readings(file) if homes[file.name] == 1 else [(_NONE, file.name)]:
             groups[stem].append((file, affix))
@@ -208,7 +208,7 @@ def _find_affixes(pictures: list[_File], captioned: set[str]) -> None:
             file.affix, file.stem = next(fitting, (_NONE, file.name))
 
 
-def _is_sample(stem: str, group: list[tuple[_File, Affix]], captioned: set[str]) -> bool:
+def _is_sample(stem: str, group: list[tuple[_PartedPath, Affix]], captioned: set[str]) -> bool:
     """Whether the pictures that share a stem belong together, unlike `cat_1` to `cat_9`."""
     if not 1 < len(group) <= _MOST_COLUMNS:
         return False
@@ -226,7 +226,7 @@ def _is_sample(stem: str, group: list[tuple[_File, Affix]], captioned: set[str])
     return not ((is_set or are_counted) and all(file.name in captioned for file, _ in group))
 
 
-def _usual_affixes(pictures: list[_File], captioned: set[str]) -> set[tuple[str, Affix]]:
+def _usual_affixes(pictures: list[_PartedPath], captioned: set[str]) -> set[tuple[str, Affix]]:
     """With their subfolders. A few names that pair up by chance make no column."""
     files = defaultdict(list)
     for file in (file for file in pictures if file.affix != _NONE):
@@ -236,7 +236,7 @@ def _usual_affixes(pictures: list[_File], captioned: set[str]) -> set[tuple[str,
     numbered = Counter(file.subfolder for file in pictures if _NUMBER.fullmatch(file.affix[1]))
     are_captioned = all(file.name in captioned for file in pictures)
 
-    def is_column(subfolder: str, affix: Affix, own: list[_File]) -> bool:
+    def is_column(subfolder: str, affix: Affix, own: list[_PartedPath]) -> bool:
         role = _role_of(affix)
         is_extra = role in ("mask", "ref") or meaning(subfolder).picture == "source"
         if is_extra and own[0].name not in captioned:
@@ -249,7 +249,7 @@ def _usual_affixes(pictures: list[_File], captioned: set[str]) -> set[tuple[str,
     return {key for key, own in files.items() if is_column(*key, own)}
 
 
-def _attach(others: list[_File], stems: set[str]) -> None:
+def _attach(others: list[_PartedPath], stems: set[str]) -> None:
     """Gives captions and the like the affix that leads to a picture's stem, or to its folder."""
     folders = {stem.rpartition("/")[0] for stem in stems}
     names = Counter(file.name.rpartition("/")[2] for file in others)
@@ -267,12 +267,14 @@ def _attach(others: list[_File], stems: set[str]) -> None:
             file.affix, file.stem = ("", base), ""
 
 
-def _patterns(files: list[_File], leading: list[_File], named: Collection[str]) -> list[Pattern]:
+def _patterns(
+    files: list[_PartedPath], leading: list[_PartedPath], named: Collection[str]
+) -> list[Pattern]:
     numbers = defaultdict(set)
     for file in leading:
         if file.subfolder and _NUMBER.fullmatch(file.affix[1]):
             numbers[file.subfolder].add(file.affix[1])
-    groups: dict[_Key, list[_File]] = defaultdict(list)
+    groups: dict[_Key, list[_PartedPath]] = defaultdict(list)
     for file in files:
         affix, role = file.affix, meaning(file.subfolder).picture or file.subfolder in named
         if role and len(numbers[file.subfolder]) > 1 and (number := _NUMBER.fullmatch(affix[1])):
@@ -297,7 +299,7 @@ def _patterns(files: list[_File], leading: list[_File], named: Collection[str]) 
     return sorted(patterns, key=lambda pattern: pattern.text)
 
 
-def _text(key: _Key, example: _File, above: set[str]) -> str:
+def _text(key: _Key, example: _PartedPath, above: set[str]) -> str:
     prefix, ending = key.affix
     start = next(iter(above)) if len(above) == 1 else "{folder}"
     if not example.stem:

@@ -13,11 +13,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from shard_tools.build.inputs.jobs import Input, Job
+from shard_tools.build.check.spool import ENTRY, SpooledRow, Spools, spool
+from shard_tools.build.check.tally import RowTally
+from shard_tools.build.inputs.input import Input, Job
 from shard_tools.build.write.cuts import repeated
 from shard_tools.build.write.out_folder import REJECTS_NAME, OutFolder
-from shard_tools.build.write.spool import ENTRY, Record, Spools, spool
-from shard_tools.build.write.tally import RowTally
 from shard_tools.cli.console import track
 from shard_tools.workers.engine import Engine, Part
 from wdsloader.storage import redact
@@ -73,7 +73,7 @@ class Survey:
         content.update(self.entries["row"].tobytes())
         return content.hexdigest()
 
-    def records(self, entries: np.ndarray) -> Iterator[Record]:
+    def records(self, entries: np.ndarray) -> Iterator[SpooledRow]:
         with Spools(self.spools) as spools:
             yield from map(spools.record, entries)
 

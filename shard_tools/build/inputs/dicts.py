@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from shard_tools.build.columns import Profile
-from shard_tools.build.draft import Choices, RowDraft
 from shard_tools.build.mapping import RowMapping, single_edits
-from shard_tools.build.roles import RoleChooser
+from shard_tools.build.roles.chooser import RoleChooser
+from shard_tools.build.roles.profile import Profile
+from shard_tools.build.row_draft import Choices, RowDraft
 from shard_tools.tables.formats import Row, batch_rows
 
 Dicts = Iterable[Mapping[str, Any]]

@@ -7,19 +7,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from shard_tools.build.columns import InputColumn, columns_of, resolve_among
-from shard_tools.build.draft import Choices
-from shard_tools.build.inputs.patterns import Pattern
+from shard_tools.build.files.unpacking import tidy
+from shard_tools.build.inputs.folder.patterns import Pattern
 from shard_tools.build.inputs.stream import Tree
 from shard_tools.build.inputs.tables import InputTable, named_by_looks
-from shard_tools.build.inputs.unpacking import tidy
-from shard_tools.build.names import (
+from shard_tools.build.roles.names import (
     PICTURES,
     TABLE_EXTENSIONS,
     extension_of,
     without_extension,
     words,
 )
+from shard_tools.build.roles.profile import InputColumn, columns_of, resolve_among
+from shard_tools.build.row_draft import Choices
 from shard_tools.build.selectors import select
 from shard_tools.build.splits import for_training
 from shard_tools.tables.column_kinds import is_scalar

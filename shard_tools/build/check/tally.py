@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from shard_tools.build.draft import RowDraft
-from shard_tools.build.write.probing import Checked
+from shard_tools.build.check.probing import Checked
+from shard_tools.build.row_draft import RowDraft
 from shard_tools.tables.column_kinds import ColumnType, column_types, kind_of
 
 

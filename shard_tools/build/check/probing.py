@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import xxhash
 
 from shard_tools.build.cells import encode_array
-from shard_tools.build.draft import Choices, Content, FileName, FilePart, RowDraft, Window
-from shard_tools.build.inputs.frames import frame_numbers, frame_times, frames_in_order
-from shard_tools.build.inputs.paths import Roots
-from shard_tools.build.names import file_kind
+from shard_tools.build.files.frames import frame_numbers, frame_times, frames_in_order
+from shard_tools.build.files.paths import Roots
+from shard_tools.build.roles.names import file_kind
+from shard_tools.build.row_draft import Choices, Content, FileName, FilePart, RowDraft, Window
 from shard_tools.build.write.shard_writer import HEAD_BYTES
 from wdsloader import limits
 from wdsloader.errors import SampleFault
@@ -147,7 +147,7 @@ class Checker:
         return _whole(part) if part.length <= SMALL_BYTES else part
 
     def _join_frames(self, member: str, frames: Iterable[FileName]) -> bytes:
-        from shard_tools.build.write.pictures import join_frames
+        from shard_tools.build.check.pictures import join_frames
 
         numbers = frame_numbers([frame.text for frame in frames])
         if not member.startswith("ref"):
@@ -187,7 +187,7 @@ class Checker:
             # An odd end is a cut file, or harmless data after the picture. Decoding tells which.
             end = b"" if suffix.endswith(".gz") else _LAST_BYTES.get(identify(head), b"")
             if self._choices.decode or not last.endswith(end):
-                from shard_tools.build.write.pictures import check_decodes
+                from shard_tools.build.check.pictures import check_decodes
 
                 check_decodes(whole(), member.kind)
             if (
@@ -205,7 +205,7 @@ class Checker:
 
     def _changed(self, checked: Checked, window: Window | None) -> Checked:
         """Cut to the window and scaled down, as far as it is of a kind that can be."""
-        from shard_tools.build.write import pictures
+        from shard_tools.build.check import pictures
 
         member, content, max_side = checked.described[0], checked.content, self._choices.max_side
         is_mask = _stem(member.suffix) == "mask"
@@ -235,7 +235,7 @@ class Checker:
 
 
 def _open_clip(content: bytes | FilePart) -> Any:
-    from shard_tools.build.write.pictures import InputClip
+    from shard_tools.build.check.pictures import InputClip
 
     return InputClip.of(_whole(content))
 

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from shard_tools.build.presets import (
+from shard_tools.build.roles.presets import (
     FILLER_WORDS,
     HINT_NAMES,
     MEDIUM_WORDS,

@@ -5,10 +5,10 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 
-from shard_tools.build.draft import Choices
-from shard_tools.build.inputs.finder import Copy, Finder, Group
-from shard_tools.build.names import PICTURES, extension_of, file_kind, without_extension
-from shard_tools.build.unclear import Fix, Unclear
+from shard_tools.build.advice.unclear import Fix, Unclear
+from shard_tools.build.files.finder import Copy, Finder, Group
+from shard_tools.build.roles.names import PICTURES, extension_of, file_kind, without_extension
+from shard_tools.build.row_draft import Choices
 from wdsloader.storage import redact
 
 _MOST_NAMESAKES = 3

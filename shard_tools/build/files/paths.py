@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from shard_tools.build.draft import FileName
+from shard_tools.build.row_draft import FileName
 from wdsloader.errors import SampleFault
 from wdsloader.storage import is_remote, join, redact
 

@@ -1,0 +1,1 @@
+"""Why `build` stops, and the commands with which to go on."""

@@ -1,0 +1,1 @@
+"""Opens, probes and hashes each draft once, and keeps the outcome in a spool."""

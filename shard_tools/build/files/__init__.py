@@ -1,0 +1,1 @@
+"""Finds the files that rows name: on disk, in a bucket or inside archives."""
