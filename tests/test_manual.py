@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import shard_tools
+from shard_tools.demo import scenes
 from tests.paths import ROOT
 from tests.samples import MIXED_SHAPES, image_bytes, noise, triple
 from tests.servers import s3_server  # noqa: F401
@@ -77,7 +78,10 @@ def names_of_the_reader(page, request):
 @pytest.mark.usefixtures("workplace")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples_run_without_a_skipped_sample(page, request, caplog):
-    shard_tools.build("pairs.csv", "data", workers=1)
+    if page.parent.name == "guide":  # It promises to run on the demo's set, which has no scores.
+        shard_tools.build(scenes.edits(SAMPLES, clip_every=4, seed=0), "data", workers=1)
+    else:
+        shard_tools.build("pairs.csv", "data", workers=1)
     names = names_of_the_reader(page.name, request)
     for block in blocks(page, "python"):
         exec(compile(block, str(page), "exec"), names)
