@@ -103,3 +103,23 @@ def test_a_purge_reaches_old_results_beside_the_set_and_tells_of_others(rebuilt,
     shard_tools.precompute(data, elsewhere, text_encoder, fields={"prompt": "column:caption;txt"})
     assert keys(elsewhere) == keys(data)
     assert files_holding(elsewhere, "000000005") == []
+
+
+@pytest.mark.slow
+def test_a_purge_through_a_link_reaches_old_results_beside_the_folder(rebuilt, tmp_path):
+    link = tmp_path / "link"
+    link.symlink_to(rebuilt / "shards")
+    result = shard_tools.remove(link, ["000000005"], purge=True)
+    assert sorted(result.computed) == [str(rebuilt / "latents"), str(rebuilt / "text")]
+    assert files_holding(rebuilt, "000000005") == []
+
+
+@pytest.mark.slow
+def test_a_purge_reaches_old_results_inside_the_set(rebuilt):
+    data = rebuilt / "shards"
+    inside = (rebuilt / "latents").rename(data / "latents")
+    for manifest in inside.rglob("*.json"):
+        manifest.write_text(manifest.read_text().replace('"../shards"', '".."'))
+    assert files_holding(inside, "000000005")
+    assert str(inside) in shard_tools.remove(data, ["000000005"], purge=True).computed
+    assert files_holding(data, "000000005") == []

@@ -13,8 +13,9 @@ from wdsloader.legacy.indexes import is_old_digest
 from wdsloader.storage import Storage, is_remote, parent
 
 UNKNOWN_RESULTS = (
-    "sets that wdsloader 0.2 computed from this one are reached only if they lie beside it, on a "
-    "local disk. Call `precompute` once for each of the others, which takes these samples out too."
+    "sets that wdsloader 0.2 computed from this one are reached only if they are finished, and lie "
+    "in or beside it on a local disk. Call `precompute` once for each of the others, which takes "
+    "these samples out too."
 )
 
 
@@ -23,15 +24,22 @@ def may_have_unknown_results(manifest: Manifest) -> bool:
 
 
 def unregistered_results(storage: Storage, origin: str) -> Iterator[tuple[str, Manifest]]:
-    """Those in the folders beside `origin` that name it as theirs."""
+    """Those in the folders in or beside `origin` that name it as theirs."""
     manifest = None if is_remote(origin) else read_newest(storage, origin)
     if manifest is None or not may_have_unknown_results(manifest):
         return
-    for url in storage.glob(os.path.join(glob.escape(parent(origin)), "*", MANIFEST_NAME)):
+    for folder in _sets_near(storage, origin):
         with suppress(DataError):  # It is not ours, or can't be read as a computed set.
-            results = read_newest(storage, parent(url))
-            if results and _is_old_result_of(parent(url), results, origin, manifest.lineage):
-                yield parent(url), results
+            results = read_newest(storage, folder)
+            if results and _is_old_result_of(folder, results, origin, manifest.lineage):
+                yield folder, results
+
+
+def _sets_near(storage: Storage, origin: str) -> Iterator[str]:
+    """If `origin` is a link, beside both the link and the folder itself."""
+    real = os.path.realpath(origin)
+    for around in dict.fromkeys([os.path.realpath(parent(origin)), parent(real), real]):
+        yield from map(parent, storage.glob(os.path.join(glob.escape(around), "*", MANIFEST_NAME)))
 
 
 def _is_old_result_of(folder: str, results: Manifest, origin: str, lineage: str) -> bool:
