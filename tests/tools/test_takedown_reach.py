@@ -165,6 +165,19 @@ def test_a_later_purge_reaches_the_parts_that_were_written_since_the_first(data,
     assert files_holding(tmp_path, "edit 5") == []
 
 
+def test_precompute_erases_purged_samples_from_the_parts_of_an_unknown_run(data, out):
+    """Like one of format 2, it left no note with its origin, and no receipt that counts today."""
+    stop_precompute(data, out, after_calls=10)
+    shutil.rmtree(data / "_wdsloader/computed")
+    for receipt in (out / "_wdsloader/precompute").iterdir():
+        receipt.write_text("{}")
+    remove(data, ["05"], purge=True)
+    assert files_holding(out, "edit 5")
+    precompute(data, out, vae)
+    assert files_holding(out, "edit 5") == []
+    assert keys(out) == keys(data)
+
+
 def test_a_purge_of_a_result_reaches_its_unlisted_successor(data, out):
     precompute(data, out, vae)
     mended = [row | {"tgt": next(rows([20]))["tgt"]} for row in rows(range(12))]

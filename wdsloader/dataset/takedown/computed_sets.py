@@ -21,6 +21,7 @@ from wdsloader.dataset.format.manifest import Manifest
 from wdsloader.dataset.format.own_folder import COMPUTED, OWN_FOLDER
 from wdsloader.dataset.table import Table
 from wdsloader.dataset.takedown.purge import purge
+from wdsloader.dataset.takedown.unlisted_parts import files_of_purged_parts
 from wdsloader.dataset.versions.commit import commit
 from wdsloader.dataset.versions.draft import Draft
 from wdsloader.dataset.versions.history import read_newest
@@ -188,10 +189,17 @@ class _Takedowns:
         return commit(self._storage, folder, "remove", remove)
 
     def is_purge_due(self, folder: str, manifest: Manifest) -> bool:
-        results = Table.of(self._storage, folder, manifest)
-        places = _results_of(self._storage, results, self._table, self._purged)
-        is_unfinished = any(record.staged for record in manifest.shards)
-        return is_unfinished or bool((results.status(self._storage, places) != PURGED).any())
+        storage = self._storage
+        if any(record.staged for record in manifest.shards):  # One was begun.
+            return True
+        if files_of_purged_parts(storage, folder, manifest, self._purged_keys()):
+            return True
+        results = Table.of(storage, folder, manifest)
+        places = _results_of(storage, results, self._table, self._purged)
+        return bool((results.status(storage, places) != PURGED).any())
+
+    def _purged_keys(self) -> np.ndarray:
+        return self._table.hashes(self._storage, self._purged, KEY_HASH)
 
     def purge_from(self, folder: str, source: str) -> None:
         def begin(draft: Draft) -> None:
@@ -201,7 +209,7 @@ class _Takedowns:
             return
         if read_newest(self._storage, folder) is None:
             commit(self._storage, folder, "purge", begin)  # A running `precompute` must notice.
-        purge(self._storage, folder, self._table.hashes(self._storage, self._purged, KEY_HASH))
+        purge(self._storage, folder, self._purged_keys())
 
 
 def _results_of(storage: Storage, results: Table, origin: Table, samples: np.ndarray) -> np.ndarray:
