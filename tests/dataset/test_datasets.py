@@ -115,6 +115,7 @@ def test_a_folder_that_differs_from_its_manifest_is_refused(folder):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
+        ("none", "this file or folder does not exist"),
         ("none.tar", "does not exist"),
         ("none.json", "does not exist"),
         ("none.txt", "does not exist"),

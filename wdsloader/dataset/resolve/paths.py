@@ -112,6 +112,8 @@ def _locate_one(storage: Storage, url: str) -> Located:
             return located_by(label, url, manifest)
         if storage.is_folder(url):
             return _from_folder(storage, url)
+    if not (is_remote(url) or name.endswith(TAR_ENDINGS) or storage.stat(url)):
+        raise DataError(f"{label}: this file or folder does not exist")
     return Located(label, folder_name(url), [url])
 
 
