@@ -128,7 +128,11 @@ def test_bad_requests_are_refused(bad):
 
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize("path", BACKENDS)
-@given(size=sizes, filter=st.sampled_from(PILLOW_FILTERS), flip=st.booleans())
+@given(
+    size=st.tuples(sides, st.integers(1, 900)),
+    filter=st.sampled_from(PILLOW_FILTERS),
+    flip=st.booleans(),
+)
 def test_a_picture_that_keeps_its_scale_keeps_its_levels(path, size, filter, flip):
     picture, (y, x) = noise(*size, 3), (size[0] // 4, size[1] // 3)
     expected = picture[y:, x : size[1] - x][:, :: -1 if flip else 1].transpose(2, 0, 1)

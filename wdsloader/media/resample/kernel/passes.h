@@ -48,21 +48,26 @@ INLINE Vector filter(const uint8_t *samples, ptrdiff_t stride, Taps taps)
                         taps.shift);
 }
 
+/* In each lane, the bytes of the first half come to alternate with those of the second. */
+INLINE void perfect_shuffle(Vector *vectors, int count)
+{
+    Vector zipped[16];
+#pragma GCC unroll 8
+    for (int i = 0; i < count / 2; i++) {
+        zipped[2 * i] = zip_low(vectors[i], vectors[i + count / 2]);
+        zipped[2 * i + 1] = zip_high(vectors[i], vectors[i + count / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < count; i++)
+        vectors[i] = zipped[i];
+}
+
 /* Transpose the 16 by 16 bytes in each lane. Four perfect shuffles do that. */
 INLINE void transpose(Vector vectors[16])
 {
 #pragma GCC unroll 4
-    for (int round = 0; round < 4; round++) {
-        Vector zipped[16];
-#pragma GCC unroll 8
-        for (int i = 0; i < 8; i++) {
-            zipped[2 * i] = zip_low(vectors[i], vectors[i + 8]);
-            zipped[2 * i + 1] = zip_high(vectors[i], vectors[i + 8]);
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < 16; i++)
-            vectors[i] = zipped[i];
-    }
+    for (int round = 0; round < 4; round++)
+        perfect_shuffle(vectors, 16);
 }
 
 /* Step 1, for bytes [start, start + length) of one output row. It never reads past a source row. */
@@ -166,16 +171,42 @@ static inline int is_unscaled(const Weights *weights)
     return 1;
 }
 
-/* In place of steps 1 to 3, for a row of RGB that keeps its scale. The compiler vectorises it. */
-TARGET static void separate(const uint8_t *restrict pixels, ptrdiff_t width, int flip,
-                            uint8_t *restrict red, uint8_t *restrict green, uint8_t *restrict blue)
+INLINE void reverse(uint8_t *row, ptrdiff_t width)
 {
-    if (flip)
-        for (ptrdiff_t x = 0, to = width - 1; x < width; x++, to--)
-            red[to] = pixels[3 * x], green[to] = pixels[3 * x + 1], blue[to] = pixels[3 * x + 2];
-    else
-        for (ptrdiff_t x = 0; x < width; x++)
-            red[x] = pixels[3 * x], green[x] = pixels[3 * x + 1], blue[x] = pixels[3 * x + 2];
+    uint8_t *restrict left = row, *restrict right = row + width - 1;
+    for (ptrdiff_t x = 0; x < width / 2; x++) {
+        uint8_t level = left[x];
+        left[x] = right[-x], right[-x] = level;
+    }
+}
+
+/* 32 pixels in each lane. Five perfect shuffles of their 96 bytes put 3 * x + c at 32 * c + x. */
+INLINE void separate_lanes(const uint8_t *pixels, uint8_t *levels, ptrdiff_t channel_stride)
+{
+    Vector vectors[6];
+#pragma GCC unroll 6
+    for (int i = 0; i < 6; i++)
+        vectors[i] = load_lanes(pixels + 16 * i, 96);
+#pragma GCC unroll 5
+    for (int round = 0; round < 5; round++)
+        perfect_shuffle(vectors, 6);
+#pragma GCC unroll 6
+    for (int i = 0; i < 6; i++)
+        store_lanes(levels + i / 2 * channel_stride + i % 2 * 16, 32, vectors[i]);
+}
+
+/* In place of steps 1 to 3, for a row of RGB that keeps its scale. */
+TARGET static void separate(const uint8_t *restrict pixels, ptrdiff_t width, int flip,
+                            uint8_t *restrict levels, ptrdiff_t channel_stride)
+{
+    ptrdiff_t x = 0;
+    for (; x + 2 * VECTOR <= width; x += 2 * VECTOR)
+        separate_lanes(pixels + 3 * x, levels + x, channel_stride);
+    uint8_t *red = levels, *green = red + channel_stride, *blue = green + channel_stride;
+    for (; x < width; x++)
+        red[x] = pixels[3 * x], green[x] = pixels[3 * x + 1], blue[x] = pixels[3 * x + 2];
+    for (int channel = 0; flip && channel < 3; channel++)
+        reverse(levels + channel * channel_stride, width);
 }
 
 TARGET int RUN(const Job *job, Workspace *workspace)
@@ -206,8 +237,7 @@ TARGET int RUN(const Job *job, Workspace *workspace)
     if (first->channels == 3 && is_unscaled(down[0]) && is_unscaled(across[0])) {
         const uint8_t *corner = first->data + down[0]->first * first->stride + across[0]->first * 3;
         for (int y = 0; y < job->height; y++) {
-            separate(corner + y * first->stride, job->width, job->flip, levels,
-                     levels + levels_stride, levels + 2 * levels_stride);
+            separate(corner + y * first->stride, job->width, job->flip, levels, levels_stride);
             write_row(job, y, levels, levels_stride, mixed);
         }
         finish_stores();
