@@ -57,6 +57,18 @@ def test_they_arrive_whole_through_passing_errors(folder, monkeypatch):
     assert next(reads) > 14
 
 
+def test_a_read_that_comes_back_empty_once_is_not_taken_for_damage(folder, monkeypatch):
+    reads, preadv = itertools.count(1), os.preadv
+
+    def skip_a_second_step(*given):
+        is_skipped = threading.current_thread().name == PLANNER and next(reads) == 2
+        return 0 if is_skipped else preadv(*given)
+
+    monkeypatch.setattr(os, "preadv", skip_a_second_step)
+    assert_all_arrived(list(wl.Loader(folder, on_error="raise", **OPTIONS)))
+    assert next(reads) > 2
+
+
 def test_damage_in_an_early_step_is_found(folder, monkeypatch):
     threads, preadv = [], os.preadv
 

@@ -77,7 +77,7 @@ def _read_in_steps(files: LocalFiles, url: str, size: int, span: range, parts: P
                 step = len(span)
             hash_parts(views, digests)
             start = stop
-    except OSError:  # It may be tried again.
+    except Exception:  # It may be tried again.
         for digest in filter(None, parts[1]):
             digest.reset()
         raise
