@@ -96,6 +96,15 @@ def test_embeddings_load_alone(tmp_path):
         assert batch["tokens"].equal(torch.tensor([len(one) for one in batch["emb"]]))
 
 
+def test_a_packed_row_takes_a_learned_token_in_place(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {f"{n}.emb.npy": ones(2 + n, 8) for n in range(2)})
+    (batch,) = wl.Loader(tar, fields={"emb": "emb"}, tokens="emb", max_tokens=8, pack=True)
+    learned, (first, second) = torch.zeros(8, requires_grad=True), batch["emb"]
+    second[0] = learned
+    second.sum().backward()
+    assert learned.grad.eq(1).all() and first.eq(1).all() and not second[0].any()
+
+
 def test_a_token_axis_after_a_batch_axis_is_not_taken_for_a_latent(tmp_path):
     members = samples(1, tgt=(4, 8, 8), emb=(1, 7, 32), region=(1, 8, 8))
     fields = {"target": "tgt", "text_latents": "emb"}

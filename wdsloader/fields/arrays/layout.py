@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -15,6 +16,11 @@ from wdsloader.fields.rows import BatchRows
 from wdsloader.fields.tensors import to_tensor
 
 ArrayShape = tuple[int, ...]
+
+
+@functools.lru_cache(4096)
+def _strides(shape: ArrayShape) -> ArrayShape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class ArrayLayout:
@@ -104,8 +110,9 @@ class ArrayLayout:
     ) -> tuple[list[Any], list[Any]]:
         values: list[Any] = [None] * len(self.shapes)
         masks = values.copy()
-        # All rows have one storage, which a worker sends once.
-        pieces = to_tensor(flat).split_with_sizes(self._sizes)
+        # All rows have one storage, which a worker sends once. `split` would give views that
+        # autograd refuses to see changed in place.
+        view = to_tensor(flat).as_strided
         for place, (shape, extent) in enumerate(zip(self.shapes, marked, strict=True)):
             if shape is None:
                 continue
@@ -113,7 +120,8 @@ class ArrayLayout:
             mask.fill(is_whole := extent == shape[self.masked])
             if extent is not None and not is_whole:
                 mask.reshape(shape[self.masked])[tuple(map(slice, extent))] = True
-            values[place], masks[place] = pieces[place].view(shape), torch.from_numpy(mask)
+            values[place] = view(shape, _strides(shape), self.starts[place])
+            masks[place] = torch.from_numpy(mask)
         return values, masks
 
     def _by_row(self, field: BatchField, entries: list[Any]) -> list[Any]:
