@@ -39,6 +39,15 @@ def test_a_stage_begins_at_its_step_on_every_rank_and_loses_nothing(sets):
         seen += valid_keys(batches)
     assert len(seen) == len(set(seen)) == 40
     assert "stage" not in next(wl.Loader(sets, batch_size=1).plan())
+    assert next(wl.Loader(sets, batch_size=1, stages=[]).plan())["stage"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("stage", {"stages": []}), ("tokens", {"tokens": "target"})]
+)
+def test_no_field_is_hidden_by_a_key_of_the_plan(name, value, sets):
+    with pytest.raises(ValueError, match=f"'{name}' is a batch key"):
+        wl.Loader(sets, batch_size=1, fields={"target": "tgt", name: "txt"}, **value)
 
 
 def test_only_stages_that_lie_ahead_can_change_at_a_resume(sets):

@@ -55,9 +55,9 @@ class Catalog:
         reporter: Reporter,
         agree: Agree = lambda _, version: version,
     ) -> None:
-        self.storage, self._options, self._sets = storage, given, sets
+        self.storage, self.options, self._sets = storage, given, sets
         self.recipe = make_recipe(given)
-        self.given = options = make_plan_options(given, sets, self.recipe)
+        self.plan_options = options = make_plan_options(given, sets, self.recipe)
         opened = _open(storage, sets, agree)
         self._versions = [dataset.version for dataset in opened]
         problems = Problems()
@@ -105,7 +105,7 @@ class Catalog:
             return self
         with self.storage as storage:
             reporter.total.skips.clear()  # What is left out is counted again.
-            return Catalog(storage, self._options, self._sets, reporter, lambda n, _: versions[n])
+            return Catalog(storage, self.options, self._sets, reporter, lambda n, _: versions[n])
 
     def planner(self, cluster: plan.Cluster) -> Planner:
         upgrade = functools.partial(upgrade_state, self.planned)

@@ -44,7 +44,7 @@ class Measurer:
                 "max_tokens counts a sample's picture, and these have none. Name the arrays to "
                 'count, as in tokens=["emb"], or give batch_size alone'
             )
-        _check_tokens(names, fields, options)
+        _check_tokens(names, fields)
         _check_weights(options, {one.name: one.weight for one in datasets})
         self.readings = [  # by stage, and then by data set
             [
@@ -144,9 +144,7 @@ def _details(reading: Reading, options: PlanOptions) -> list[Any]:
     return details
 
 
-def _check_tokens(
-    names: Sequence[str], fields: Mapping[str, BatchField], options: PlanOptions
-) -> None:
+def _check_tokens(names: Sequence[str], fields: Mapping[str, BatchField]) -> None:
     for name in names:
         if name not in fields:
             raise ValueError(f"tokens names {name!r}, but the fields are {', '.join(fields)}")
@@ -155,9 +153,8 @@ def _check_tokens(
                 f"tokens names {name!r}, which is of kind {fields[name].kind.name}. Only pictures, "
                 "latents and arrays have tokens: name a text's stored embedding or ids"
             )
-    for key, is_added in (("tokens", names), ("stage", options.stages)):
-        if is_added and key in fields:
-            raise ValueError(f"with these options {key!r} is a batch key; rename the field")
+    if names and "tokens" in fields:
+        raise ValueError("with these options 'tokens' is a batch key; rename the field")
 
 
 def _check_weights(options: PlanOptions, given: Mapping[str, float | None]) -> None:

@@ -50,7 +50,7 @@ def planned_keys(
 ) -> dict[str, Any]:
     """The batch keys that come from the plan."""
     keys = {"loss_weight": batch.loss_weight, "state": encode(batch.after)}
-    if catalog.given.stages:
+    if catalog.options.stages is not None:
         keys["stage"] = batch.stage
     return keys
 
@@ -102,7 +102,7 @@ def _table(catalog: Catalog, batches: Sequence[PlannedBatch]) -> BatchTable:
         own, dataset = np.flatnonzero(numbers == number), catalog.datasets[number]
         table = planned_table(
             catalog.storage, dataset, readings[number], places[own], passes[own],
-            seed=catalog.given.seed, number=number,
+            seed=catalog.options.seed, number=number,
         )  # fmt: skip
         _hold_to_plan(catalog, number, table, sizes[own])
         parts.append((own, table))
@@ -163,7 +163,7 @@ def _stand_ins(catalog: Catalog, batch: PlannedBatch, key: int) -> Iterator[Batc
     """Samples from all over the data, fixed by the batch, so that any worker finds the same."""
     readings = catalog.measurer.readings[batch.stage]
     numbers = list(range(len(catalog.datasets)))
-    if catalog.given.in_stage(batch.stage).apart:
+    if catalog.plan_options.in_stage(batch.stage).apart:
         numbers = [int(batch.dataset[0])]
     shards = [(n, shard) for n in numbers for shard in range(len(catalog.datasets[n].counts))]
     counts = np.concatenate([catalog.datasets[number].counts for number in numbers])
@@ -178,7 +178,7 @@ def _stand_ins(catalog: Catalog, batch: PlannedBatch, key: int) -> Iterator[Batc
         row = np.flatnonzero(dataset.selected(shard))[position - int(ends[found] - counts[found])]
         table = planned_table(
             catalog.storage, dataset, readings[number], dataset.starts[[shard]] + row,
-            np.zeros(1, np.int64), seed=catalog.given.seed, number=number, within=within,
+            np.zeros(1, np.int64), seed=catalog.options.seed, number=number, within=within,
         )  # fmt: skip
         if not table.rows["failed"][0]:
             yield interleaved([(np.arange(1), table)], readings, catalog.fields)

@@ -27,6 +27,8 @@ def find_unsuitable(options: Options, sets: Mapping[str, Shards], fields: Fields
     yield from _of_embeddings(options, fields)
     yield from _of_dropped_pictures(options, fields)
     yield from _of_stages(options, sets)
+    if options.stages is not None and "stage" in fields:
+        yield "with these options 'stage' is a batch key; rename the field"
 
 
 def _of_kind(fields: Fields, *kinds: str) -> list[str]:
