@@ -9,8 +9,9 @@ import numpy as np
 
 from wdsloader.errors import DataError
 from wdsloader.plan.inputs import Cluster, PlanOptions, PlanSet
-from wdsloader.plan.position import LossMean, Position, RoundStart
+from wdsloader.plan.position import LossMean, Position, RoundStart, SavedSet
 from wdsloader.plan.resuming import RunSetup
+from wdsloader.plan.spans import Spans
 from wdsloader.plan.state import (
     FORMAT,
     Head,
@@ -274,8 +275,7 @@ class Planner(Rounds):
         dealt, mean = head.dealt, head.mean
         if head.indexes:
             for number, indexes in enumerate(taken_of(head.indexes, saved.taken)):
-                delivered = entries[number].progress.with_delivered(indexes)
-                entries[number] = entries[number]._replace(progress=delivered)
+                entries[number] = _with_delivered(entries[number], indexes)
             dealt += head.round_dealt * (counters.step - head.step) // head.round_steps
             mean = head.round_mean
 
@@ -306,3 +306,7 @@ class Planner(Rounds):
         accumulate = self.cluster.accumulate
         steps = min(elapsed // accumulate, max(self.epoch_steps - 1, 0))
         return Position(epoch, step, micro, first_step, steps * accumulate, start)
+
+
+def _with_delivered(entry: SavedSet, indexes: Spans) -> SavedSet:
+    return entry._replace(progress=entry.progress.with_delivered(indexes))
