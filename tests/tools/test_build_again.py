@@ -82,6 +82,7 @@ def test_mending_captions_and_deleting_pictures_keeps_all_else(folder, out):
     assert shard_tools.verify(out, workers=1).faults == []
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("mode", [{}, {"overwrite": True}, {"append": True}], ids=str)
 def test_with_nothing_changed_nothing_is_written(table, out, mode):
     build(table, out)
@@ -191,6 +192,7 @@ def test_a_column_changes_only_where_the_inputs_value_has(table, out):
     assert scores((2, "edit 2", 0.2)) == [5, 5, 0.2, None]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("purge", [False, True])
 @pytest.mark.parametrize("mode", ["append", "overwrite"])
 def test_a_removed_sample_stays_out_however_it_comes_again(table, out, mode, purge):
@@ -291,6 +293,7 @@ def released(tmp_path):
     return tmp_path / "in/pairs.csv", tmp_path / "shards"
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("mode", [{}, {"overwrite": True}, {"append": True}], ids=str)
 def test_a_set_of_format_2_is_known_to_be_unchanged(released, mode):
     before = snapshot(released[1])

@@ -33,6 +33,7 @@ def beep(data):
     return np.argmax(wave > wave.max() / 2) / 16_000
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "name",
     [

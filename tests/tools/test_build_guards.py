@@ -56,6 +56,7 @@ def test_endings_that_name_the_role_are_passed_over(run, tmp_path):
     assert stored(tmp_path / "out")["1"] == {m: content(n.format(1)) for m, n in names.items()}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("held_out", ["testing", "val_images", "evaluation"])
 def test_other_names_of_a_held_out_folder(run, held_out):
     result = run(files("tgt/training/{}.jpg", f"tgt/{held_out}/{{}}.jpg"))
@@ -121,6 +122,7 @@ def test_most_of_a_small_table_may_not_be_rejected(run):
         run(table() | {"t.csv": "tgt\n" + "\n".join(f"t/{n}.jpg" for n in range(1, 13))}, "t.csv")
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "times",
     [

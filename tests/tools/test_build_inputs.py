@@ -46,6 +46,7 @@ def only(out):
     return sample
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("case", BUILDER_CASES, ids=lambda case: case["id"])
 def test_recorded_cases(case, out):
     result = build(CASES / case["files"][0], out, shuffle=False)
@@ -107,6 +108,7 @@ def test_a_region_erased_from_the_source_is_read_as_a_mask(home, out, max_side):
         assert (left.unique().tolist(), right.unique().tolist()) == ([1], [0])
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -260,6 +262,7 @@ def test_where_filters_on_a_csvs_scores(tmp_path, out):
     assert sorted(sample["prompt"] for sample in kept) == ["edit 7", "edit 8", "edit 9"]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("pattern", ["", "data", "data/*.parquet"])
 def test_parquet_files_are_one_input(pattern, tmp_path, out):
     rows = pairs(5)
@@ -302,6 +305,7 @@ def test_tars_are_repacked_with_distinct_keys(tmp_path, out):
     assert stored(out) == {"0": sample, "0-2": sample}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", ["", "manifest.json", "data.txt", "wds_data_{0000..0001}.tar"])
 def test_repacking_keeps_samples_and_columns(name, tmp_path, out):
     build(write_csv(tmp_path, 6), tmp_path / "old", shard_samples=3)

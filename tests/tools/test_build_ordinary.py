@@ -54,6 +54,7 @@ FOLDERS = {
 }  # fmt: skip
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("packed", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FOLDERS)
 def test_folders(name, packed, tmp_path, out):
@@ -109,6 +110,7 @@ TABLES = {
 }  # fmt: skip
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("named", ["", pytest.param("t.jsonl", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", TABLES)
 def test_tables(name, named, tmp_path, out):
@@ -119,6 +121,7 @@ def test_tables(name, named, tmp_path, out):
     check(out, members)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -158,6 +161,7 @@ def test_one_prompt_for_all(tmp_path, out):
     check(out, {"src": "src/{}.png", "tgt": "tgt/{}.png", "txt": b"sketch"})
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "lists",
     [
@@ -303,6 +307,7 @@ def test_lists_go_line_by_line(data, tmp_path, out):
     check(out, ALONE)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "text"),
     [

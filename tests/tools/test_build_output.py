@@ -208,6 +208,7 @@ def clip_cases():
             yield pytest.param(CASES / case["files"][0], id=case["id"])
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("tar", list(clip_cases()))
 def test_a_downscaled_clip_keeps_its_times_and_colours(tar, tmp_path):
     assert build(tar, tmp_path, max_side=32, shuffle=False).rejected == 0

@@ -15,6 +15,7 @@ def splits(tmp_path, header, cells, **options):
     return [own.get("split") for _, own in sorted(columns(tmp_path / "out").items())]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("header", "cells", "expected"),
     [

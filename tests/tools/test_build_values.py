@@ -71,6 +71,7 @@ def levels(clip, step):
     return (clip.pixels.float().mean((0, 2, 3)) / step).round().int().tolist()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("data", ["", "t.csv", "set.zip"])
 def test_a_folder_of_frames_is_a_clip_in_numeric_order(data, tmp_path):
     frames = {f"tgt/clip/f{n}.png": grey(20 * n, (31, 17)) for n in range(12)}
@@ -92,6 +93,7 @@ shard_tools.build(*sys.argv[1:], fps=12, max_side=16, workers=2)
 """
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("mode", ["RGB", "RGBA"])
 def test_workers_do_not_use_the_scaler_that_pyav_kept_for_the_caller(mode, tmp_path):
     """A forked worker has none of its threads, and would wait for them for ever."""
@@ -131,6 +133,7 @@ def test_windows_are_exact_to_the_frame(tmp_path):
         assert sample["target"].fps == 30
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [
