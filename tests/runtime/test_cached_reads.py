@@ -13,7 +13,7 @@ import pytest
 import shard_tools
 import wdsloader as wl
 from tests.samples import npy_bytes, valid_keys, write_tar
-from wdsloader.storage.local import direct_reads
+from wdsloader.storage.local import delays, direct_reads
 
 SAMPLES, SHAPE = 64, (4, 32, 32)
 OPTIONS = {"fields": {"target": "tgt"}, "batch_size": 4, "shuffle": False, "prefetch_bytes": 2**20}
@@ -27,8 +27,8 @@ def folder(tmp_path, monkeypatch):
     write_tar(tmp_path / "a.tar", {f"{n}.tgt.npy": npy_bytes(a) for n, a in enumerate(arrays)})
     shard_tools.index(tmp_path, checksums=True, workers=1)
     monkeypatch.setattr(direct_reads, "_STEP_BYTES", 5000)
-    monkeypatch.setattr(direct_reads, "_CACHED_SECONDS", math.inf)
-    monkeypatch.setattr(direct_reads, "_SLOW_SECONDS", math.inf)
+    monkeypatch.setattr(delays, "CACHED_SECONDS", 1e9)
+    monkeypatch.setattr(delays, "SLOW_SECONDS", 1e9)
     return tmp_path
 
 
@@ -89,14 +89,34 @@ def test_a_mount_that_turns_slow_is_left_to_the_pool(folder, monkeypatch):
 
     def slow_down(thread):
         if thread == PLANNER or threads:
-            monkeypatch.setattr(direct_reads, "_CACHED_SECONDS", 0.001)
-            monkeypatch.setattr(direct_reads, "_SLOW_SECONDS", 0.001)
+            monkeypatch.setattr(delays, "CACHED_SECONDS", 0.001)
+            monkeypatch.setattr(delays, "SLOW_SECONDS", 0.001)
             threads.append(thread)
             time.sleep(0.002)
 
     before_each_read(monkeypatch, slow_down)
     assert_all_arrived(list(wl.Loader(folder, **OPTIONS)))
     assert 0 < threads.count(PLANNER) < len(threads) / 3
+
+
+def test_a_slow_set_that_is_joined_to_a_cached_one_is_left_to_the_pool(folder, monkeypatch):
+    text, slow_reads, preadv = folder / "text", [], os.preadv
+    text.mkdir()
+    write_tar(text / "a.tar", {f"{n}.t5.npy": npy_bytes(np.ones((2, 8))) for n in range(SAMPLES)})
+    shard_tools.index(text, workers=1)
+
+    def read(descriptor, *given):
+        if os.path.samestat(os.fstat(descriptor), os.stat(text / "a.tar")):
+            slow_reads.append(threading.current_thread().name)
+            time.sleep(0.01)
+        return preadv(descriptor, *given)
+
+    monkeypatch.setattr(delays, "CACHED_SECONDS", 0.009)
+    monkeypatch.setattr(delays, "SLOW_SECONDS", 0.009)
+    monkeypatch.setattr(os, "preadv", read)
+    options = OPTIONS | {"fields": {"target": "tgt", "emb": "t5"}}
+    assert_all_arrived(list(wl.Loader(wl.Shards(folder, join=[text]), **options)))
+    assert len(slow_reads) >= SAMPLES and PLANNER not in slow_reads
 
 
 @pytest.mark.slow

@@ -141,7 +141,8 @@ class Pipeline:
         is_light = job.read_cached()
         self._planner_reads = False
         with self._lock:
-            is_next = self._in_hand and not self._reading
+            # The trainer hands on a job that is overdue.
+            is_next = self._in_hand is job and not self._reading
             if not (is_light and is_next and self._has_room(job)):
                 self._hand_on()
                 return

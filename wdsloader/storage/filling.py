@@ -11,6 +11,7 @@ from typing import Any
 
 from wdsloader.basics import stopwatch
 from wdsloader.storage import faults
+from wdsloader.storage.local import delays
 from wdsloader.storage.local.direct_reads import reading_call
 from wdsloader.storage.local.read_ahead import FileCall
 from wdsloader.storage.reads import FileToRead, Reads
@@ -51,15 +52,22 @@ class Filling:
     def _read(self, reads: Reads, numbers: Sequence[int], connections: int) -> None:
         """One call makes all reads of a fast disk. Those of a slow mount must overlap."""
         files, calls = self._session.files, []
-        most_calls = max(1, connections // _BATCHES_IN_FLIGHT) if files.is_slow else 1
+        urls = [url for url, _, _ in set(map(reads.files.__getitem__, numbers))]
+        delay = files.read_delays.worst(urls)
+        is_cached = delay < delays.CACHED_SECONDS
+        is_cached &= files.check_delays.worst(urls) < delays.SLOW_SECONDS
+        most_calls = 1
+        if delay > delays.SLOW_SECONDS:
+            most_calls = max(1, connections // _BATCHES_IN_FLIGHT)
         together = -(-len(numbers) // most_calls)
         if 1 < together < len(numbers):  # Each call checks its files, so it should have few.
             numbers = sorted(numbers, key=reads.files.__getitem__)
         for first in range(0, len(numbers), together):
             own = numbers[first : first + together]
             calls.append(reading_call(files, reads, own))
+            calls[-1].is_cached = is_cached
             self._readers |= dict.fromkeys(own, calls[-1])
-        if files.calls.is_cached:
+        if is_cached:
             self._put_off += calls
         else:
             files.calls.submit(calls)

@@ -117,7 +117,8 @@ class ArrayLayout:
             if shape is None:
                 continue
             mask = np.empty(self._mask_shape(shape), bool)
-            mask.fill(is_whole := extent == shape[self.masked])
+            is_whole = extent == shape[self.masked]
+            mask.fill(is_whole)
             if extent is not None and not is_whole:
                 mask.reshape(shape[self.masked])[tuple(map(slice, extent))] = True
             values[place] = view(shape, _strides(shape), self.starts[place])

@@ -1,33 +1,30 @@
 """Makes `Reads` from a mount, straight into their parts, and learns how fast it answers."""
 
-import math
 import operator
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from wdsloader.storage.local import delays
 from wdsloader.storage.local.files import BYTES_PER_TIMEOUT, LocalFiles
 from wdsloader.storage.local.read_ahead import FileCall
-from wdsloader.storage.reads import Parts, Reads, hash_parts
+from wdsloader.storage.reads import FileToRead, Parts, Reads, hash_parts
 
 _STEP_BYTES = 2**21  # This much is still in the CPU's cache when it has been read.
-# A read is slow if it took this much longer than copying its bytes would.
-_SLOW_SECONDS, _FAST_BYTES_A_SECOND = 0.0005, 2e9
-_CACHED_SECONDS = 0.0001  # One that took no longer came from the page cache.
+_FAST_BYTES_A_SECOND = 2e9  # A read's delay is what it took beyond copying at this rate.
 
 
 def reading_call(files: LocalFiles, reads: Reads, numbers: Sequence[int]) -> FileCall[bool]:
     """One call for several reads. After a transient error it goes on where it was.
 
-    Its function says whether it has finished: with `while_cached` it stops after two slow reads in
-    a row. One alone may have been waiting for the GIL or for a core.
+    Its function says whether it has finished: with `while_cached` it stops after two slow reads
+    in a row in one folder.
     """
-    left, delays = deque(numbers), list[float]()
+    left = deque(numbers)
 
     def read(while_cached: bool = False) -> bool:
-        slow_in_a_row = 0
         while left:
             if not (call := own_call()):
                 return False
@@ -41,27 +38,30 @@ def reading_call(files: LocalFiles, reads: Reads, numbers: Sequence[int]) -> Fil
                 files.read_into(url, size, start, stop, views)
                 hash_parts(views, digests)
             delay = time.perf_counter() - began - (stop - start) / _FAST_BYTES_A_SECOND
-            delays.append(delay)
+            recent = files.read_delays[url]
+            recent.append(delay)
             left.popleft()
             call.progress += 1
-            slow_in_a_row = slow_in_a_row + 1 if delay > _SLOW_SECONDS else 0
-            if while_cached and slow_in_a_row > 1:
+            if while_cached and min(delay, recent[-2]) > delays.SLOW_SECONDS:
+                files.read_delays.trust_last(url)
                 return False
-        quickest_check = math.inf
-        for url, size, _ in set(map(reads.files.__getitem__, numbers)):
-            began = time.perf_counter()
-            files.check_now(url, size)  # afterwards, to cover the reads themselves
-            quickest_check = min(quickest_check, time.perf_counter() - began)
-        files.is_slow = min(delays) > _SLOW_SECONDS
-        if while_cached or not files.calls.is_cached:  # A pool's threads delay one another.
-            files.calls.is_cached = min(delays) < _CACHED_SECONDS and quickest_check < _SLOW_SECONDS
+        _check(files, set(map(reads.files.__getitem__, numbers)))  # afterwards, to cover the reads
         return True
 
-    longest = max(map(operator.sub, reads.stops, reads.starts))
+    longest = max(
+        map(operator.sub, reads.stops, reads.starts)
+    )  # of the batch, which is near enough
     call = FileCall(reads.files[numbers[0]][0], read, 1 + longest // BYTES_PER_TIMEOUT)
     call.is_one_of_many = True
     own_call = weakref.ref(call)  # Its memory goes back to the pool when the last reference ends.
     return call
+
+
+def _check(files: LocalFiles, read: Iterable[FileToRead]) -> None:
+    for url, size, _ in read:
+        began = time.perf_counter()
+        files.check_now(url, size)
+        files.check_delays[url].append(time.perf_counter() - began)
 
 
 def _read_in_steps(files: LocalFiles, url: str, size: int, span: range, parts: Parts) -> None:
@@ -73,7 +73,7 @@ def _read_in_steps(files: LocalFiles, url: str, size: int, span: range, parts: P
             stop, began = min(start + step, span.stop), time.perf_counter()
             views, digests = _take_front(left, stop - start)
             files.read_into(url, size, start, stop, views)
-            if time.perf_counter() - began > _SLOW_SECONDS + step / _FAST_BYTES_A_SECOND:
+            if time.perf_counter() - began > delays.SLOW_SECONDS + step / _FAST_BYTES_A_SECOND:
                 step = len(span)
             hash_parts(views, digests)
             start = stop

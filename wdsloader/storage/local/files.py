@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from wdsloader.storage import faults, streams
 from wdsloader.storage.local import read_buffers
+from wdsloader.storage.local.delays import Delays
 from wdsloader.storage.local.read_ahead import FileCall, ReadAhead
 from wdsloader.storage.records import ByteRange, FileInfo, Stamp
 from wdsloader.storage.transfer import Transfer
@@ -46,7 +47,7 @@ class LocalFiles:
         self.calls = ReadAhead(transfer, closing)
         self._stamps = stamps
         self._closing = closing
-        self.is_slow = True  # as the last reads of a batch found it
+        self.read_delays, self.check_delays = Delays(), Delays()
         self.buffers = read_buffers.ReadBuffers()
         # Not an OrderedDict, which another thread can corrupt while a value closes its file.
         self._open: dict[str, Descriptor] = {}

@@ -35,6 +35,7 @@ class FileCall(PoolTask[T]):
         self.timeouts = timeouts
         self.cause = "the file system does not answer"
         self.progress = 0
+        self.is_cached = False  # as far as one could tell when it was made
 
 
 class ReadAhead:
@@ -43,7 +44,6 @@ class ReadAhead:
         self._closing = closing
         self._retries = Retries(transfer)
         self._pool = ThreadPool("wdsloader-read", 1, self._execute)
-        self.is_cached = False  # as the last reads of a batch found it
 
     def submit(self, calls: Iterable[FileCall[Any]]) -> None:
         if self._pool.backlog:
@@ -64,10 +64,10 @@ class ReadAhead:
         """
         call.thread = threading.current_thread()
         with suppress(Exception):
-            if self.is_cached and call.function(while_cached=True):
+            if call.function(while_cached=True):
                 call.finish(True)
                 return True
-        call.thread, self.is_cached = None, False
+        call.thread, call.is_cached = None, False
         self.submit([call])
         return False
 
@@ -109,7 +109,7 @@ class ReadAhead:
     def _wait(self, call: FileCall[Any]) -> None:
         # Adds up its own pauses: time that this process spent suspended is not the mount's fault.
         waited, progress = 0.0, 0
-        pause = _LONGEST_PAUSE if self.is_cached else 0.001  # Short ones widen the pool quickly.
+        pause = _LONGEST_PAUSE if call.is_cached else 0.001  # Short ones widen the pool quickly.
         while not call.unfinished.acquire(timeout=pause):
             if call.outcome:
                 return
