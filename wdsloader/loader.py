@@ -36,7 +36,7 @@ from wdsloader.plan.inputs import Cluster
 from wdsloader.plan.planner import Planner
 from wdsloader.plan.position import PlannedBatch, Position
 from wdsloader.runtime.collate import Batch
-from wdsloader.runtime.cursor import Cursor, WorkerTurn
+from wdsloader.runtime.cursor import Cursor, WorkerPosition
 from wdsloader.runtime.feed import Feed, Resources
 from wdsloader.runtime.report import Reporter, Tally, flattened
 from wdsloader.runtime.schedule import gated, to_epoch_end, workers_share
@@ -181,17 +181,17 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         for dataset in self._catalog.datasets:
             dataset.begin_epoch()
         if worker is None:
-            done_epoch = cursor.begin_pass()
-            return torchdata.ResumablePass(self._iterate(cursor, done_epoch), cursor)
+            done_epoch = cursor.begin_iteration()
+            return torchdata.ResumableIteration(self._iterate(cursor, done_epoch), cursor)
         if self._resources.device is not None:
             raise ValueError(
                 "DataLoader workers can't deliver on a device: drop device or the workers"
             )
         # Settled now and not at the first batch, since a wrapper may ask for the state in between.
-        return self._iterate_in_worker(cursor, cursor.begin_turn(), worker.num_workers)
+        return self._iterate_in_worker(cursor, cursor.begin_in_worker(), worker.num_workers)
 
     def _iterate(self, cursor: Cursor, done_epoch: int | None) -> Generator[Batch, None, None]:
-        """One pass in the trainer's process. It is empty if it stands for a `done_epoch`.
+        """One iteration in the trainer's process. It is empty if it stands for a `done_epoch`.
 
         A batch waits in a `box` and is popped as it is yielded, so that this frame doesn't keep
         its buffers from being used again.
@@ -231,16 +231,18 @@ class Loader(LightningSupport, IterableDataset[Batch]):
         self._feed_at = position
         return self._feed
 
-    def _iterate_in_worker(self, cursor: Cursor, turn: WorkerTurn, workers: int) -> Iterator[Any]:
-        """This worker's share of a pass. Its counts reach `_receive` along with each batch."""
-        if turn.position.epoch != turn.epoch:
+    def _iterate_in_worker(
+        self, cursor: Cursor, own: WorkerPosition, workers: int
+    ) -> Iterator[Any]:
+        """This worker's share of an iteration. Its counts reach `_receive` with each batch."""
+        if own.position.epoch != own.epoch:
             return
-        planned = workers_share(cursor.planner.batches(turn.position), turn.skip, workers)
-        feed = self._new_feed(planned, turn.epoch)
-        number = turn.skip
+        planned = workers_share(cursor.planner.batches(own.position), own.skip, workers)
+        feed = self._new_feed(planned, own.epoch)
+        number = own.skip
         try:
-            while delivery := feed.take(turn.position.epoch):
-                cursor.turn = turn = WorkerTurn(delivery.tag.after, turn.epoch, workers - 1)
+            while delivery := feed.take(own.position.epoch):
+                cursor.in_worker = own = WorkerPosition(delivery.tag.after, own.epoch, workers - 1)
                 self._reporter.total.add(delivery.tally)
                 box = [WorkerBatch(self._with_planned_keys(delivery.batch, delivery.tag))]
                 state, ended = box[0]["state"], delivery.tag.ends_epoch
@@ -278,7 +280,7 @@ class Loader(LightningSupport, IterableDataset[Batch]):
     def _new_feed(
         self, batches: Iterable[PlannedBatch], epoch: int, reporter: Reporter | None = None
     ) -> Feed:
-        """With a `reporter` of its own, it runs beside the loader's pass and leaves that alone."""
+        """With a `reporter` of its own, it runs beside an iteration and leaves that alone."""
         catalog = self._catalog.with_own_storage()
         # The planner reads shapes through the catalog's own storage.
         storages = [catalog.storage]
@@ -335,8 +337,8 @@ class Loader(LightningSupport, IterableDataset[Batch]):
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed over; the same on every rank."""
         cursor = self._cursor
-        if cursor.turn:
-            return torchdata.worker_state(cursor, cursor.turn)
+        if cursor.in_worker:
+            return torchdata.worker_state(cursor, cursor.in_worker)
         if cursor.workers_have_run:
             raise RuntimeError(
                 "DataLoader workers have run, and this process can't see how far they got. Save "

@@ -1,5 +1,6 @@
 """Lays out the reads of a batch's members, and checks the bytes that have arrived."""
 
+import functools
 import itertools
 import operator
 import zlib
@@ -43,9 +44,20 @@ def places_of(chosen: np.ndarray) -> list[int]:
     return chosen.ravel().nonzero()[0].tolist()
 
 
-# A use, which sorts into the order of reading. It holds its row and tar; where its member starts
-# and stops there; its numbers' start, size, place and memory; and its own number.
-_Use = tuple[tuple[int, FileToRead], int, int, int, int, int, int, int]
+class _Use(NamedTuple):
+    """They sort into the order of reading."""
+
+    row_and_tar: tuple[int, FileToRead]
+    offset: int  # of its member, in the tar
+    stop: int
+    start: int  # of an array's numbers, in the member
+    size: int  # of those. It is 0 if the member is wanted whole.
+    at: int  # where they go, in `memory`
+    memory: int
+    number: int
+
+
+_as_use = functools.partial(tuple.__new__, _Use)  # `_Use._make` would be a call in Python.
 _SPAN = operator.itemgetter(0, 1, 2)
 
 
@@ -93,26 +105,25 @@ class ReadPlan:
             self._memories.append(memory)
         files = zip(rows, members["tar"][chosen].tolist(), strict=True)
         stops = map(operator.add, offsets, lengths)
-        return zip(files, offsets, stops, *arrays, numbers, strict=False)
+        return map(_as_use, zip(files, offsets, stops, *arrays, numbers, strict=False))
 
     def _sharing_members(self, uses: list[_Use]) -> list[_Use]:
-        """Each use of a member but the last stops with its numbers.
+        """The uses of one member take turns: each but the last stops with its numbers.
 
-        Numbers that another use needs too are read with their member, and then copied.
+        If they overlap, the member is read whole, and their numbers are copied out of it.
         """
         changed: list[_Use] = []
-        for (file, offset, stop), group in itertools.groupby(uses, _SPAN):
+        for _, group in itertools.groupby(uses, _SPAN):
             own = list(group)
-            overlap, reached = False, 1  # A use of the whole member starts at 0.
-            for _, _, _, start, size, _, _, _ in own:
-                overlap, reached = overlap or start < reached, start + size
-            for _, _, _, start, size, at, memory, use in own:
-                if overlap and size:
-                    self._copies[use] = start, self._memories[memory][at : at + size]
-                if overlap:
-                    start = size = 0
-                own_stop = stop if use == own[-1][-1] else offset + start + size
-                changed.append((file, offset, own_stop, start, size, at, memory, use))
+            is_wanted_whole = own[0].start == 0
+            overlap = any(b.start < a.start + a.size for a, b in itertools.pairwise(own))
+            if is_wanted_whole or overlap:
+                for use in filter(operator.attrgetter("size"), own):
+                    place = self._memories[use.memory][use.at : use.at + use.size]
+                    self._copies[use.number] = use.start, place
+                own = [use._replace(start=0, size=0) for use in own]
+            changed += [use._replace(stop=use.offset + use.start + use.size) for use in own[:-1]]
+            changed.append(own[-1])
         return changed
 
     def _lay_out(

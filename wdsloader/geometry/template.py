@@ -27,7 +27,7 @@ _PIN_TOLERANCE = 0.03
 _FRAMES_PER_STEP = 4  # the time stride of Infinity's VAE
 
 
-class _Template(NamedTuple):
+class _AspectEntry(NamedTuple):
     aspect: float  # a label for height / width; the size only comes near it
     size: Size
     scales: Sequence[Sequence[int]] = ()
@@ -82,11 +82,11 @@ class Template(ResizePolicy):
                 raise ValueError(f"aspect must be near one of {labels}, not {self.aspect}")
 
     @functools.cached_property
-    def _entries(self) -> list[_Template]:
+    def _entries(self) -> list[_AspectEntry]:
         if not isinstance(self.family, str):
-            return [_Template(height / width, (height, width)) for height, width in self.family]
+            return [_AspectEntry(height / width, (height, width)) for height, width in self.family]
         stored = _families()[self.family][self.size or ""]
-        return [_Template(e["aspect"], tuple(e["size"]), e.get("scales", ())) for e in stored]
+        return [_AspectEntry(e["aspect"], tuple(e["size"]), e.get("scales", ())) for e in stored]
 
     @functools.cached_property
     def _ratios(self) -> list[float]:

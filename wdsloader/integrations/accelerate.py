@@ -7,7 +7,7 @@ from wdsloader.integrations.callers import callers, module_of
 
 
 def refuse_wrapper() -> None:
-    """Its wrappers show themselves only by calling `set_epoch`, on every rank, before each pass."""
+    """Its wrappers show themselves only by calling `set_epoch` on every rank, before each epoch."""
     frames = callers()
     if frames and module_of(frames[0]) == "accelerate.data_loader":
         raise RuntimeError(

@@ -44,7 +44,7 @@ class Membership:
             self.ranks = find_ranks(rank, world_size, self._ranks_per_node, None)
 
     def refuse_wrong_guess(self) -> None:
-        """Called when a pass begins, by when all that could tell the rank has started."""
+        """Called when an iteration begins, by when all that could tell the rank has started."""
         if self._is_guess:
             accelerate.refuse_split_model()
             if not self._knows_group:

@@ -14,7 +14,7 @@ from wdsloader.integrations.check_ranks import RanksDiffer, cluster_shape, name_
 from wdsloader.plan.planner import Planner
 
 _PASSES_COMPARED = 3
-_BATCHES_OF_GRACE = 8  # By then, ranks that train in step have all said where their pass began.
+_BATCHES_OF_GRACE = 8  # By then, ranks that train in step have all said where they began.
 
 
 class _Plan(NamedTuple):
@@ -99,7 +99,7 @@ class Peers:
             self._compare_plans(planner, self._subject)
 
     def compare(self, planner: Planner, number: int, state: str, ends_epoch: bool) -> None:
-        """Called with each batch of a pass, counted from 0. Raises if a peer differs."""
+        """Called with each batch of an iteration, counted from 0. Raises if a peer differs."""
         if self._plan is None or self._board is None or (self._plans_match and self._starts_match):
             return
         if number == 0:

@@ -3,15 +3,15 @@
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from wdsloader.runtime.cursor import Cursor, WorkerTurn
-from wdsloader.runtime.workers import SavedTurn, Start
+from wdsloader.runtime.cursor import Cursor, WorkerPosition
+from wdsloader.runtime.workers import SavedWorker, Start
 
 
-class ResumablePass(Iterator[Any]):
+class ResumableIteration(Iterator[Any]):
     """One iteration in the trainer's process.
 
-    After an epoch's last batch the loader is in the next epoch. With this object's state, a pass
-    that is resumed there is empty, and doesn't run through that next epoch.
+    After an epoch's last batch the loader is in the next epoch. With this object's state, an
+    iteration that is resumed there is empty, and doesn't run through that next epoch.
     """
 
     def __init__(self, batches: Generator[Any, None, None], cursor: Cursor) -> None:
@@ -33,15 +33,15 @@ class ResumablePass(Iterator[Any]):
         self._ended = state_dict["ended"]
         if self._ended:
             self.close()
-            self._cursor.book(None)  # This pass stands for the finished epoch.
+            self._cursor.book(None)  # This iteration stands for the finished epoch.
 
 
-def worker_state(cursor: Cursor, turn: WorkerTurn) -> dict[str, Any]:
-    return {"state": cursor.planner.encode(turn.position), "worker": [turn.epoch, turn.skip]}
+def worker_state(cursor: Cursor, own: WorkerPosition) -> dict[str, Any]:
+    return {"state": cursor.planner.encode(own.position), "worker": [own.epoch, own.skip]}
 
 
 def load_worker_state(cursor: Cursor, saved: Mapping[str, Any], worker: int) -> None:
-    """The state is decoded when the pass begins, once the workers know whose is the latest."""
+    """The state is decoded when the iteration begins, once the workers know whose is the latest."""
     progress = cursor.planner.progress(saved["state"])
     epoch, skip = saved.get("worker", (progress[0], worker))[:2]
-    cursor.saved_turn = SavedTurn(Start(epoch, saved["state"]), skip, progress)
+    cursor.saved_worker = SavedWorker(Start(epoch, saved["state"]), skip, progress)

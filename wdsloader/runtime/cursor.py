@@ -7,10 +7,10 @@ from torch.utils.data import get_worker_info
 
 from wdsloader.plan.planner import Planner
 from wdsloader.plan.position import Position
-from wdsloader.runtime.workers import SavedTurn, Start, WorkerLink, WorkerPass
+from wdsloader.runtime.workers import SavedWorker, Start, WorkerIteration, WorkerLink
 
 
-class WorkerTurn(NamedTuple):
+class WorkerPosition(NamedTuple):
     """A worker's next batch is `skip` batches after `position`, if that is still in `epoch`."""
 
     position: Position
@@ -19,24 +19,24 @@ class WorkerTurn(NamedTuple):
 
 
 class Cursor:
-    """The position after the last batch that was handed over, and where the next pass begins.
+    """The position after the last batch that was handed over, and where the next iteration begins.
 
-    A pass is one `for` loop over the loader. In the trainer's process, it goes on from `position`
-    and moves it. DataLoader workers move copies, and nobody knows how many of their batches were
-    used, so each pass of theirs begins the epoch after the last one's.
+    An iteration is one `for` loop over the loader. In the trainer's process, it goes on from
+    `position` and moves it. DataLoader workers move copies, and nobody knows how many of their
+    batches were used, so each iteration of theirs begins the epoch after the last one's.
     """
 
     def __init__(self, planner: Planner, new_mix: bool) -> None:
         self.planner, self.link = planner, WorkerLink()
         self.new_mix = new_mix  # whether a state of other data or options is accepted
         self.resumed_in: int | None = None  # the epoch of a state that was loaded
-        self.is_driven = False  # A trainer sets each pass's start, also that of workers.
-        self.turn: WorkerTurn | None = None  # in a DataLoader worker
-        self.saved_turn: SavedTurn | None = None  # the one that it begins its next pass with
+        self.is_driven = False  # A trainer sets each iteration's start, also that of workers.
+        self.in_worker: WorkerPosition | None = None  # in a DataLoader worker
+        self.saved_worker: SavedWorker | None = None  # where its next iteration begins
         self._moves = 0
         self._loaded: Position | None = None  # while the loader stands where a state put it
         self._loaded_state = ""
-        self._announced: int | None = None  # by `set_epoch`, until the next pass or state
+        self._announced: int | None = None  # by `set_epoch`, until the next iteration or state
         self.move_to(planner.start(0))
 
     def move_to(self, position: Position, booked: int | None = None) -> None:
@@ -49,7 +49,7 @@ class Cursor:
         self.book(booked)
 
     def book(self, epoch: int | None) -> None:
-        """Make the next pass one of this epoch. If the position is past it, the pass is empty."""
+        """Make the next iteration one of this epoch. It is empty if the position is past that."""
         self._booked = epoch
         self._moves += 1
         self.tell_workers()
@@ -65,7 +65,7 @@ class Cursor:
         self._loaded = None
 
     def skip(self, batches: int) -> None:
-        """Go past batches that workers made. Their pass is left as it is."""
+        """Go past batches that workers made. Their iteration is left as it is."""
         for batch in islice(self.planner.batches(self.position), batches):
             self.position = batch.after
         self._state = self.planner.encode(self.position)
@@ -84,7 +84,7 @@ class Cursor:
     def set_epoch(self, epoch: int) -> None:
         """As `start_epoch`, but what a loaded state or the current epoch has delivered stays so."""
         self._announced = epoch
-        if found := self._workers_pass():
+        if found := self._workers_iteration():
             latest, upcoming = found
             self._go_to(latest.start if epoch == latest.start.epoch else upcoming)
         if epoch == self.position.epoch:
@@ -104,18 +104,18 @@ class Cursor:
 
     @property
     def workers_have_run(self) -> bool:
-        return self._workers_pass() is not None
+        return self._workers_iteration() is not None
 
     def known_position(self) -> Position:
-        """`position`, or else the start or the end of the workers' latest pass."""
-        if not (found := self._workers_pass()):
+        """`position`, or else the start or the end of the workers' latest iteration."""
+        if not (found := self._workers_iteration()):
             return self.position
         latest, _ = found
         return self._decode(latest.end) if latest.end else self._position_at(latest.start)
 
-    def begin_pass(self) -> int | None:
-        """In the trainer's process. If the pass is empty, gives the epoch that it stands for."""
-        if found := self._workers_pass():
+    def begin_iteration(self) -> int | None:
+        """In the trainer's process. If it is empty, gives the epoch that it stands for."""
+        if found := self._workers_iteration():
             self._go_to(found[1])
         if self.holds_one:
             self.move_to(self._previous)
@@ -127,21 +127,21 @@ class Cursor:
         self._booked = None
         return None
 
-    def begin_turn(self) -> WorkerTurn:
+    def begin_in_worker(self) -> WorkerPosition:
         """In a DataLoader worker."""
-        self.tell_workers()  # in case this worker was born in the middle of the trainer's own pass
-        saved, self.saved_turn = self.saved_turn, None
+        self.tell_workers()  # in case this worker was born during the trainer's own iteration
+        saved, self.saved_worker = self.saved_worker, None
         own = self.link.join(saved)
         position = self._position_at(own.start)
         self.link.reached(self.planner.encode(position), is_end=False)
         worker: Any = get_worker_info()
         skip = (worker.id - own.first_worker) % worker.num_workers
-        self.turn = WorkerTurn(position, own.start.epoch, skip)
-        return self.turn
+        self.in_worker = WorkerPosition(position, own.start.epoch, skip)
+        return self.in_worker
 
     def change_planner(self, planner: Planner) -> None:
         """Go on from the same place on another cluster, or with another version of the data."""
-        if found := self._workers_pass():
+        if found := self._workers_iteration():
             self._go_to(found[1])
         old, epoch, self.planner = self.planner, self.position.epoch, planner
         if self._loaded is not None:  # It was accepted, and only itself gives the same batches.
@@ -152,7 +152,7 @@ class Cursor:
             position = planner.decode(old.encode(self.position))
         self.move_to(position, self._booked)
 
-    def _workers_pass(self) -> tuple[WorkerPass, Start] | None:
+    def _workers_iteration(self) -> tuple[WorkerIteration, Start] | None:
         if self.is_driven or get_worker_info():
             return None
         return self.link.latest(self._moves)
@@ -171,8 +171,9 @@ class Cursor:
             return position
         if options.stages and options.resampled and not options.batches_per_epoch:
             raise RuntimeError(
-                "nobody knows how many steps the last pass of DataLoader workers gave, so stages "
-                "would begin late. Keep one iterator for the whole run, set batches_per_epoch, or "
-                'call loader.load_state_dict({"state": batch["state"]}) before the next pass.'
+                "nobody knows how many steps the last iteration of DataLoader workers gave, so "
+                "stages would begin late. Keep one iterator for the whole run, set "
+                'batches_per_epoch, or call loader.load_state_dict({"state": batch["state"]}) '
+                "before the next iteration."
             )
         return self.planner.start(start.epoch, position)

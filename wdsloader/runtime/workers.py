@@ -1,6 +1,6 @@
 """What a loader and its copies in DataLoader workers know of each other.
 
-The trainer's process never sees a pass of workers begin. So the first worker of a pass takes the
+The trainer's process never sees an iteration of workers begin. So its first worker takes the
 upcoming start from a shared record, and leaves the next epoch there; the others join it.
 """
 
@@ -18,7 +18,7 @@ from torch.utils.data import get_worker_info
 
 from wdsloader.runtime.shared_file import SharedFile
 
-_PASSES_KEPT = 3  # A slow worker may come to a pass after later ones have begun.
+_ITERATIONS_KEPT = 3  # A slow worker may come to an iteration after later ones have begun.
 _POLL_SECONDS = 0.005
 _PATIENCE_SECONDS = 600
 
@@ -26,13 +26,13 @@ _listeners: dict[str, "weakref.WeakMethod[Callable[..., None]]"] = {}
 
 
 class Start(NamedTuple):
-    """A pass goes through what `state` has left of `epoch`: all of a later one, none of a past."""
+    """An iteration gets what `state` has left of `epoch`: all of a later one, none of a past."""
 
     epoch: int
     state: str
 
 
-class SavedTurn(NamedTuple):
+class SavedWorker(NamedTuple):
     """What one worker saved: its next batch was `skip` batches after `start`."""
 
     start: Start
@@ -41,10 +41,10 @@ class SavedTurn(NamedTuple):
 
 
 @dataclass
-class WorkerPass:
-    crew: tuple[int, int]  # the seed of a DataLoader's workers, and their count of passes
+class WorkerIteration:
+    crew: tuple[int, int]  # the seed of a DataLoader's workers, and their count of iterations
     start: Start
-    workers: dict[int, SavedTurn | None] = field(default_factory=dict)  # those that have joined
+    workers: dict[int, SavedWorker | None] = field(default_factory=dict)  # those that have joined
     first_worker: int = 0  # the one that makes the first batch
     end: str | None = None  # the state after the epoch's last batch, once that is made
 
@@ -54,20 +54,20 @@ class _Record:
     move: int  # the loader's count of its moves, when it last set `upcoming`
     upcoming: Start
     repeats: bool
-    passes: list[WorkerPass] = field(default_factory=list)  # the newest first
-    latest: WorkerPass | None = None  # the newest since that move
+    iterations: list[WorkerIteration] = field(default_factory=list)  # the newest first
+    latest: WorkerIteration | None = None  # the newest since that move
 
-    def find(self, crew: tuple[int, int]) -> WorkerPass | None:
-        return next((one for one in self.passes if one.crew == crew), None)
+    def find(self, crew: tuple[int, int]) -> WorkerIteration | None:
+        return next((one for one in self.iterations if one.crew == crew), None)
 
-    def begin(self, crew: tuple[int, int]) -> WorkerPass:
-        self.latest = WorkerPass(crew, self.upcoming)
-        self.passes = [self.latest, *self.passes][:_PASSES_KEPT]
+    def begin(self, crew: tuple[int, int]) -> WorkerIteration:
+        self.latest = WorkerIteration(crew, self.upcoming)
+        self.iterations = [self.latest, *self.iterations][:_ITERATIONS_KEPT]
         self.follow(self.latest, self.upcoming.epoch + 1, self.upcoming.state)
         return self.latest
 
-    def follow(self, current: WorkerPass, epoch: int, state: str) -> None:
-        """Set what comes after a pass, unless the loader or a later pass has done so."""
+    def follow(self, current: WorkerIteration, epoch: int, state: str) -> None:
+        """Set what comes after an iteration, unless the loader or a later iteration has done so."""
         if current is self.latest and not self.repeats:
             self.upcoming = Start(epoch, state)
 
@@ -85,29 +85,30 @@ class WorkerLink:
             yield records[_trainers_pid()]
 
     def offer(self, move: int, start: Start, repeats: bool) -> None:
-        """Let the next pass begin at `start`, or with `repeats` all. Old moves are ignored."""
+        """Let the next iteration begin at `start`, or with `repeats` all. Old moves are ignored."""
         with self._file.editing() as records:
             old = records.get(_trainers_pid())
             if old is None:
                 records[_trainers_pid()] = _Record(move, start, repeats)
             elif move > old.move:
-                records[_trainers_pid()] = _Record(move, start, repeats, old.passes)
+                records[_trainers_pid()] = _Record(move, start, repeats, old.iterations)
 
-    def latest(self, move: int) -> tuple[WorkerPass, Start] | None:
-        """The workers' newest pass since that move, and the start of the one after it."""
+    def latest(self, move: int) -> tuple[WorkerIteration, Start] | None:
+        """The workers' newest iteration since that move, and the start of the one after it."""
         with self._file.editing() as records:
             record = records.get(_trainers_pid())
         if record is None or record.latest is None or record.move != move:
             return None
         return record.latest, record.upcoming
 
-    def join(self, saved: SavedTurn | None) -> WorkerPass:
-        """In a worker: the pass that it is beginning. With a saved turn, it waits for all."""
+    def join(self, saved: SavedWorker | None) -> WorkerIteration:
+        """In a worker: the iteration that it is beginning. With `saved`, it waits for all."""
         worker: Any = get_worker_info()
         self._crew = (worker.seed - worker.id, self._crew[1] + 1)
         with self._record() as record:
             own = record.find(self._crew)
-            if own is None or worker.id in own.workers:  # A trainer may reseed before each pass.
+            # A trainer may reseed before each iteration.
+            if own is None or worker.id in own.workers:
                 own = record.begin(self._crew)
             own.workers[worker.id] = saved
             if saved and len(own.workers) == worker.num_workers:
@@ -122,7 +123,7 @@ class WorkerLink:
         return own
 
     def reached(self, state: str, is_end: bool) -> None:
-        """In a worker: the state at its pass's start or end, which saves planning up to there."""
+        """In a worker: the state at its iteration's start or end, which saves planning up to it."""
         with self._record() as record:
             if own := record.find(self._crew):
                 if is_end:
@@ -140,11 +141,11 @@ class WorkerLink:
         return functools.partial(_receive, self._file.name, *arguments)
 
 
-def _resume(record: _Record, own: WorkerPass) -> None:
+def _resume(record: _Record, own: WorkerIteration) -> None:
     """Each worker saved the state after its own last batch. All go on from the latest of these."""
-    turns = {worker: turn for worker, turn in own.workers.items() if turn}
-    last = max(turns, key=lambda worker: turns[worker].progress)
-    start, skip, _ = turns[last]
+    saved = {worker: one for worker, one in own.workers.items() if one}
+    last = max(saved, key=lambda worker: saved[worker].progress)
+    start, skip, _ = saved[last]
     record.follow(own, max(start.epoch + 1, own.start.epoch), start.state)
     own.start, own.first_worker = start, last - skip
 

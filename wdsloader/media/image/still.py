@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from wdsloader.errors import SampleFault
-from wdsloader.geometry.geometry import EXACT_FILTERS, WHOLE, Box, Size
+from wdsloader.geometry.geometry import EXACT_FILTERS, WHOLE, Box, Geometry, Size
 from wdsloader.limits import MAX_PIXELS
 from wdsloader.media.compressed import gunzipped
 from wdsloader.media.formats import CLIP_FORMATS, Data, identify, looks_like_picture
@@ -74,29 +75,31 @@ def plain_jpeg_drawer(format: PixelFormat, jpeg_margin: float) -> PlainDrawer | 
         return None
     is_bare = compiled.MODULES["jpeg"].is_bare
     draw_files, mix, encoding = file_drawing(compiled.MODULES["jpeg"].decoder, format)
-    whole = list(WHOLE)
+
+    def settle(size: Size, geometry: Geometry, edges: list[float]) -> tuple[int, Any] | None:
+        """The reduction and the end of the window's arguments, if it is ordinary enough."""
+        if not is_one_step(geometry) or geometry.fill is not None or math.prod(size) > MAX_PIXELS:
+            return None
+        shown: tuple[float, float] = size
+        part: tuple[Any, ...] = ()
+        if (box := Box(*edges)) != WHOLE:
+            box = box.in_pixels(*size)
+            shown, part = box.size, (box.size, box[:2])
+        resized, filter = (*geometry.resized,), geometry.filter
+        reduction, as_ycbcr = _jpeg_scale(size, shown, resized, filter, jpeg_margin)
+        return reduction, (mix if as_ycbcr else b"", encoding, *part)
 
     def draw(pictures: Iterable[PlainPicture]) -> Iterable[int]:
         files = {}  # by position
-        last: Any = None
+        last, settled = None, None
         for position, (data, size, out, geometry, flip, edges) in enumerate(pictures):
             if data is None or len(out) != 3:
                 continue
             if (size, geometry, edges) != last:  # Pictures of a batch are mostly alike.
-                last = size, geometry, edges
-                is_plain = is_one_step(geometry) and geometry.fill is None
-                can_draw = is_plain and size[0] * size[1] <= MAX_PIXELS
-                shown: tuple[float, float] = size
-                part: tuple[Any, ...] = ()
-                if edges != whole:
-                    box = Box(*edges).in_pixels(*size)
-                    shown = box.size
-                    part = shown, box[:2]
-                resized, filter = geometry.resized, geometry.filter
-                reduction, as_ycbcr = _jpeg_scale(size, shown, (*resized,), filter, jpeg_margin)
-                rest = mix if as_ycbcr else b"", encoding, *part
-            if can_draw and is_bare(data, size):
-                window = out, resized, geometry.offset, filter, flip, *rest
+                last, settled = (size, geometry, edges), settle(size, geometry, edges)
+            if settled and is_bare(data, size):
+                reduction, rest = settled
+                window = out, geometry.resized, geometry.offset, geometry.filter, flip, *rest
                 files[position] = data, size, reduction, (window,)
         return itertools.compress(files, draw_files(tuple(files.values())))
 
