@@ -1,11 +1,12 @@
 """`wdsloader build`.
 
-    input -> streams of rows -> one mapping -> drafts -> spools -> shards
+input -> streams of rows -> one mapping -> drafts -> spools -> shards
 
-`inputs/` turns tables, folders, tars and Python's dicts into rows, and finds the files that they
-name. `roles` chooses the mapping from the options and the `presets`, and `mapping` applies it.
-Whatever is in doubt is raised as `Unclear`, which `suggest` turns into a command to copy.
-
-`write/` checks each draft once and keeps it in a spool. The shuffle and the cuts are made from the
-spools' records, so a shard is a plain copy that any worker, job or later run makes the same.
+inputs/    turns tables, folders, tars and Python's dicts into rows
+roles/     chooses the mapping from the options, the presets and the columns' names
+mapping    makes a draft of each row, by the `selectors`, of its `cells`
+files/     finds the files that the drafts name, also inside archives
+check/     opens each file once, and keeps the outcome in a spool
+write/     shuffles and cuts by the spools' records, so that any worker makes the same shard
+advice/    whatever is in doubt is raised as `Unclear`, which becomes a command to copy
 """

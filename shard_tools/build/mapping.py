@@ -12,7 +12,7 @@ from shard_tools.build.cells import File
 from shard_tools.build.row_draft import TIE, FileName, RowDraft, Window
 from shard_tools.build.selectors import is_blank, select, unpack
 from shard_tools.build.signatures import unsigned
-from shard_tools.build.splits import BY_PATH, flagged_split, split_by_flags, split_of
+from shard_tools.build.splits import BY_PATH, flagged_split, split_by_flags, split_of_folder
 from shard_tools.tables.column_kinds import is_scalar
 from shard_tools.tables.formats import Row
 from wdsloader.dataset.format.index import OWN_COLUMNS
@@ -189,7 +189,7 @@ def split_of_files(members: Mapping[str, Any]) -> str | None:
     """What the folders of the sample's target say, or those of its first file."""
     for name in (members.get("tgt.*"), *members.values()):
         if isinstance(name, FileName):
-            return split_of(name.text.replace("\\", "/"))
+            return split_of_folder(name.text.replace("\\", "/").rpartition("/")[0])
     return None
 
 

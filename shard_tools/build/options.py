@@ -9,9 +9,9 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from shard_tools.build.inputs.dicts import Dicts, SampleReader
+from shard_tools.build.choices import Choices
+from shard_tools.build.inputs.dicts import DictReader, Dicts
 from shard_tools.build.mapping import check_field_names
-from shard_tools.build.row_draft import Choices
 from shard_tools.build.signatures import unsigned
 from shard_tools.build.write.cuts import DEFAULT_SHARD_SIZE, parse_size
 from shard_tools.cli.conditions import WhereOption, parse_conditions
@@ -25,6 +25,8 @@ from wdsloader.storage import is_remote
 
 @dataclass
 class BuildOptions:
+    """The keywords of `build`, which are the options of `wdsloader build`."""
+
     input: PathOrUrl | Sequence[PathOrUrl] | Dicts
     out: PathOrUrl
     _: KW_ONLY
@@ -70,7 +72,7 @@ class BuildOptions:
         self.root_folder = _folder(self.root) if self.root else None
         self.allowed_folders = list(map(_folder, self.allow))
         self.paths = _paths_in(self.input)  # as they were given
-        self.samples = None if self.paths else SampleReader(_dicts(self.input), self.choices)
+        self.samples = None if self.paths else DictReader(_dicts(self.input), self.choices)
 
     @cached_property
     def places(self) -> list[str]:

@@ -14,8 +14,8 @@ from wdsloader.errors import SampleFault
 BY_PATH = "path"  # `--split path`
 
 _NAME = re.compile(rf"({SPLIT_WORD})[-_ ]?(.*)")
-_AFTER_WORD = re.compile(r"set|data|split|list|[ab]|\d*")
-_AT_START = re.compile(rf"({SPLIT_WORD})[-_ ]?\d")
+_AFTER_WORD = re.compile(r"(?:set|data|split|list)?[-_ ]?(?:[ab]|\d*)")
+_BY_NUMBER = re.compile(rf"(?<![a-z])({SPLIT_WORD})[-_ ]?\d|\d[-_ ]({SPLIT_WORD})\.")
 _FLAG_NAME = re.compile(
     rf"((?:is|in|for|use for|used for) ?)?({SPLIT_WORD})"
     r"(?: ?(?:set|split|data|flag|image|img|sample|example))?"
@@ -49,6 +49,11 @@ def split_of(path: str, *, by_file_name: bool = False) -> str | None:
     return splits[-1] if splits else None
 
 
+@functools.lru_cache(4096)
+def split_of_folder(folder: str) -> str | None:
+    return split_of(f"{folder}/")
+
+
 def are_mixed(splits: Iterable[str | None]) -> bool:
     """What names no split is for training."""
     return len({split or "train" for split in splits}) > 1
@@ -59,12 +64,13 @@ def for_training(paths: Sequence[str], *, by_file_name: bool) -> tuple[list[str]
     parts = [path.rpartition("/") for path in paths]
     homes = {home for home, _, _ in parts}
     folders = {name for home in homes for name in home.lower().split("/")}
-    of_homes = {home: split_of(f"{home}/") or _beside_training(home, folders) for home in homes}
+    of_homes = {home: split_of_folder(home) or _beside_training(home, folders) for home in homes}
     if by_file_name:
         own = [split_of(name, by_file_name=True) for _, _, name in parts]
-    else:  # `test_7.png` is held out only if there is a `train_1.png`.
-        starts = (_AT_START.match(name) for _, _, name in parts)
-        own = [start and split_called(start[1]) for start in starts]
+    else:  # `test_7.png` or `7_test.png` is held out only if there is a `train_1.png`.
+        has_train = any("train" in name for _, _, name in parts)
+        found = [_BY_NUMBER.search(name) if has_train else None for _, _, name in parts]
+        own = [one and split_called(one[1] or one[2]) for one in found]
         own = own if "train" in own else [None] * len(own)
     splits = [
         split or of_homes[home] or "train" for split, (home, _, _) in zip(own, parts, strict=True)

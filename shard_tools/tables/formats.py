@@ -30,6 +30,9 @@ _MAX_LINE = 64 * 2**20
 _LINES_ABOVE_HEADER = 50
 _DELIMITERS = "\t,;|"
 _OPENING = re.compile(r'(^|\t) *"')
+_AFTER_PICTURE = re.compile(
+    rf"(?i)(\.(?:{'|'.join(PICTURE_EXTENSIONS)}))(?:#\d+\s| ) *(?=[^\s,;|])"
+)
 _QUOTED_CELL = re.compile(r' *"([^"]|"")*"')
 
 
@@ -99,6 +102,8 @@ def _delimited_rows(file: TextIO, path: str, header_names: Container[str]) -> It
     lines, label = _lines(file, path), file_name(path)
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE))  # a cell may hold a picture
     top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
+    if label.lower().endswith(".txt") and top and tabs_after_pictures(top[0]) != top[0]:
+        top, lines = list(map(tabs_after_pictures, top)), map(tabs_after_pictures, lines)
     first, delimiter, names = _find_header(top, header_names)
     while names and not names[-1]:
         names.pop()
@@ -132,6 +137,14 @@ def _delimited_rows(file: TextIO, path: str, header_names: Container[str]) -> It
             fault = f"has more cells than the header: put quotes round text with {delimiter!r}"
         values = {name: cell for name, cell in itertools.zip_longest(names, cells) if name}
         yield Row(f"{label}, data row {number} (line {line})", values, fault)
+
+
+def tabs_after_pictures(line: str) -> str:
+    """Lists part a path from what follows by a space: `a.png b.png`, `a.avi 7`, `a.jpg#0 A dog`."""
+    first = _AFTER_PICTURE.search(line)
+    if not first or any(mark in line[: first.start()] for mark in _DELIMITERS):
+        return line
+    return _AFTER_PICTURE.sub("\\1\t", line)
 
 
 def _stray_quotes_escaped(lines: Iterable[str], width: int) -> Iterator[str]:

@@ -70,7 +70,7 @@ def test_other_names_of_a_held_out_table_and_column(run):
 
 
 def test_a_prompt_is_read_from_the_file_that_the_table_names(run, tmp_path):
-    run(table(caption="c/0.txt") | {"c/0.txt": "add a hat"}, "t.jsonl")
+    run(table(caption="c/0.txt") | {"c/0.txt": "add a hat"}, "t.jsonl", source="")
     assert {sample["txt"] for sample in stored(tmp_path / "out").values()} == {b"add a hat"}
 
 

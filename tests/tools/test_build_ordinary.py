@@ -194,10 +194,49 @@ def test_a_split_is_known_by_its_twin_for_training(tmp_path, out):
     check(out, {"tgt": "my_train_set/{}.png"})
 
 
-def test_a_split_at_the_start_of_the_files_names(tmp_path, out):
-    write_files(tmp_path / "in", files("{}.png", stems=["train_1", "train_2", "test_1"]))
+@pytest.mark.parametrize("name", ["{}_{}", "{1}_{0}", "COCO_{}2014_{}"])
+def test_a_split_beside_the_number_in_the_files_names(name, tmp_path, out):
+    stems = [name.format(*parts) for parts in (("train", 10), ("train", 20), ("test", 30))]
+    write_files(tmp_path / "in", files("{}.png", stems=stems))
     build(tmp_path / "in", out)
-    check(out, {"tgt": "train_{}.png"}, "12")
+    check(out, {"tgt": "{}.png"}, stems[:2])
+
+
+@pytest.mark.parametrize(
+    ("lists", "members"),
+    [
+        (
+            {"train.txt": "lq/a.png gt/a.png\nlq/b.png gt/b.png", "val.txt": "lq/c.png gt/c.png"},
+            {"src": "lq/{}.png", "tgt": "gt/{}.png"},
+        ),
+        ({"trainlist.txt": "t/a.png 1\nt/b.png 2", "testlist.txt": "t/c.png"}, {"tgt": T}),
+        (
+            {"token.txt": "a.png#0\tdo a\nb.png#0\tdo b\nc.png#0\tno", "train.txt": "a.png\nb.png"},
+            ALONE,
+        ),
+        ({"test.jsonl": jsonl({"image": T}, "c"), "t/all.csv": "image\na.png\nb.png"}, {"tgt": T}),
+    ],
+)
+def test_lists_with_spaces_and_tables_for_tests(lists, members, tmp_path, out):
+    pictures = files(*(own for own in members.values() if isinstance(own, str)), stems="abc")
+    write_files(tmp_path / "in", pictures | lists)
+    build(tmp_path / "in", out)
+    check(out, members)
+
+
+def test_a_split_inside_another_column(tmp_path, out):
+    rows = [{"tgt": f"t/{s}.png", "meta": {"split": n}} for s, n in (("a", "train"), ("b", "val"))]
+    write_files(tmp_path / "in", files(T) | {"t.json": json.dumps(rows)})
+    build(tmp_path / "in", out)
+    assert [own["split"] for _, own in sorted(columns(out).items())] == ["train", "val"]
+
+
+def test_scripts_and_other_sets_beside_a_table_get_no_note(tmp_path, out):
+    others = {"go.sh": "", "make.py": "", "notes.txt": "a note"}
+    write_files(tmp_path, files(T) | others | {"t.jsonl": jsonl({"tgt": T, "prompt": P})})
+    build(tmp_path / "t.jsonl", tmp_path / "first")
+    outcome = build(tmp_path / "t.jsonl", out)
+    assert (outcome.notes, len(outcome.unused)) == ([f"not used: notes.txt in {tmp_path}"], 4)
 
 
 def test_a_map_of_splits_marks_the_samples(tmp_path, out):
@@ -359,7 +398,7 @@ def test_magicbrushs_rows_stay_pairs_that_know_their_session(tmp_path, out):
     assert columns(out)["000000001"] == {"img_id": "7", "turn_index": 2}
 
 
-@pytest.mark.parametrize("name", ["split", "Split", "subset"])
+@pytest.mark.parametrize("name", ["split", "Split", "subset", "fold"])
 def test_a_publishers_split_is_kept(name, tmp_path, out):
     rows = [{"tgt": "t/a.png", name: "train"}, {"tgt": "t/b.png", name: "test"}]
     write_files(tmp_path / "in", files(T) | {"t.json": json.dumps(rows)})

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 S, T, P = "s/{}.png", "t/{}.png", "do {}"
 PAIR = {"src": S, "tgt": T, "txt": b"do {}"}
 ALONE = {"tgt": T, "txt": b"do {}"}
+CHAT = [{"from": "human", "value": "<image>\nDescribe it."}, {"from": "gpt", "value": P}]
 
 
 @pytest.fixture
@@ -41,6 +42,9 @@ def home(tmp_path):
         {"src": "set_LR_bicubic/X2/{}x2.png", "tgt": "set_HR/{}.png"},
         {"src": "reference/{}.png", "tgt": "images/{}.png"},
         {"src": "raw/{}.png", "tgt": "reference/{}.png"},
+        {"src": "{}_LR2.png", "tgt": "{}_HR.png", "lr": "{}_LR4.png"},
+        {"src": "input_256/{}.png", "tgt": "gt/{}.png", "input": "input_512/{}.png"},
+        {"src": "src/{}.png", "tgt": "tgt/{}.png", "map": "map1/{}.png", "map1": "map2/{}.png"},
         {"src": "day_{}.png", "tgt": "night_{}.png"},
         {"src": "{}/NOISY_SRGB_010.png", "tgt": "{}/GT_SRGB_010.png"},
     ],
@@ -72,6 +76,19 @@ def test_folders(members, home, out):
             "x is the",
         ),
         ({"video": "{}", "prompt": P}, ALONE, "is missing"),
+        ({"src": S, "tgt": T, "text": "a {}", "edit_command": P}, PAIR, "could each be"),
+        ({"src": S, "tgt": T, "prompt": "a {}", "target_prompt": P}, PAIR, "could each be"),
+        ({"image": T, "conversations": CHAT}, ALONE, "in LLaVA, but not in all sets"),
+        (
+            {"video": "{}.mp4", "first_frame": S, "last_frame": T},
+            {"src": S, "tgt": "{}.mp4", "last": T},
+            "first_frame is the source",
+        ),
+        (
+            {"file_path": [S, "r/{}.png", T], "human_preference": [0, 0, 1]},
+            {"src": S, "ref0": "r/{}.png", "tgt": T},
+            "several pictures",
+        ),
         ({"id": "{}", "prompt": P}, ALONE, "names no file"),
         ({"src": "old/{}.png", "tgt": T, "prompt": P}, PAIR, "--rename old/=s/"),
     ],
@@ -84,13 +101,46 @@ def test_tables(row, members, words, home, out):
 
 @pytest.mark.parametrize(
     "more",
-    [{"src": "source/{}.jpg", "txt": b"do {}"}, {"txt": "captions/{}.txt"}, {"txt": "t/{}.txt"}],
+    [
+        {"src": "source/{}.jpg", "txt": b"do {}"},
+        {"src": "cartoon/{}.png", "txt": b"do {}"},
+        {"src": "t/{}_canny.png", "txt": b"do {}"},
+        {"mask": "masks/{}.png"},
+        {"txt": "captions/{}.txt"},
+        {"txt": "t/{}.txt"},
+    ],
 )
 def test_unused_files_that_could_be_a_role(more, home, out):
     row = {"tgt": T} | ({"prompt": P} if "src" in more else {})
     pictures = files(T, *(own for own in more.values() if isinstance(own, str)))
     write_files(home, pictures | {"t.jsonl": jsonl(row)})
     check(follow_advice(home / "t.jsonl", out, "was not used")[0], {"tgt": T} | more)
+
+
+def test_unused_targets_beside_a_table_of_sources(home, out):
+    members = PAIR | {"tgt": "done/{}.png"}
+    write_files(home, files(S, members["tgt"]) | {"t.jsonl": jsonl({"input": S, "prompt": P})})
+    check(follow_advice(home / "t.jsonl", out, "no sample has a target")[0], members)
+
+
+def test_a_template_leaves_the_column_that_it_reads_its_role(home, out):
+    table = {"t.jsonl": jsonl({"source": S, "target": T, "prompt": P})}
+    write_files(home, files(S, T, "m/{}.png") | table)
+    build(home, out, fields={"mask": "m/{source.name}"}, workers=1)
+    check(out, PAIR | {"mask": "m/{}.png"})
+
+
+def test_a_list_of_one_side_does_not_hide_the_other(home, out):
+    members = {"src": "mixed/{}_1.png", "tgt": "real/{}.png", "mixed": "mixed/{}_2.png"}
+    members["mask"] = "masks/{}.png"
+    listed = "\n".join(f"{stem}_{n}.png" for stem in "ab" for n in "12")
+    write_files(home, files(*members.values(), stems="abc") | {"train.txt": listed})
+    check(follow_advice(home, out)[0], members)
+
+
+def test_a_test_table_is_no_input_beside_an_unread_one_for_training(home, out):
+    write_files(home, files(T) | {"train.xlsx": "?", "test.csv": "image,prompt\nt/b.png,do b"})
+    check(follow_advice(home, out, "Save it as UTF-8 CSV")[0], {"tgt": T}, "a")
 
 
 def test_a_plain_image_beside_unused_targets_is_the_source(home, out):
@@ -303,8 +353,17 @@ def test_numbers_that_read_two_ways(home, out):
     assert readings == [[{"score": score, "price": 9.5}] for score in (1.25, 1250, "1.250")]
 
 
-def test_windows_that_nobody_named(home, out):
-    write_files(home, files("{}.mp4") | {"t.csv": "video,start,end\na.mp4,0,0.1"})
+@pytest.mark.parametrize(
+    ("names", "cells"),
+    [
+        ("start,end", "0,0.1"),
+        ("Start (s),End (s)", "0,0.1"),
+        ("start_frame,start_timestamp,stop_timestamp", "0,00:00:00,00:00:00.1"),
+        ("timestamp", '"[0, 0.1]"'),
+    ],
+)
+def test_windows_that_nobody_named(names, cells, home, out):
+    write_files(home, files("{}.mp4") | {"t.csv": f"video,{names}\na.mp4,{cells}"})
     cut, whole = (stored(one)["000000000"]["tgt.mp4"] for one in follow_advice(home, out, "window"))
     assert cut != whole == (home / "a.mp4").read_bytes()
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 
 from shard_tools.build.advice.unclear import Fix, Unclear
+from shard_tools.build.choices import Choices
 from shard_tools.build.files.finder import Copy, Finder, Group
 from shard_tools.build.roles.names import PICTURES, extension_of, file_kind, without_extension
-from shard_tools.build.row_draft import Choices
 from wdsloader.storage import redact
 
 _MOST_NAMESAKES = 3
@@ -16,7 +16,7 @@ _MOST_NAMESAKES = 3
 
 def check_found(finder: Finder, selectors: Mapping[str, str], choices: Choices) -> None:
     """The files of a role that few rows have are left to be rejected one by one."""
-    most = max(map(len, finder.groups.values()))
+    most = max(map(len, finder.groups.values()), default=0)
     for group in finder.missing:
         texts = finder.groups[group]
         if 2 * len(texts) < most or group.role not in finder.missing_roles:

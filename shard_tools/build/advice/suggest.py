@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from shard_tools.build.advice import refusals
 from shard_tools.build.advice.unclear import Fix, Unclear
 from shard_tools.build.check.probing import Checker
 from shard_tools.build.inputs.input import Input
@@ -100,7 +99,7 @@ def _try_out(asked: BuildOptions, scratch: str) -> None:
     with Engine(workers=1) as pool, Storage(asked.storage_options) as storage:
         output = _Scratch(absolute(asked.out), storage, scratch)
         input, _ = open_input(asked, output, pool, trial=True)
-        folders = refusals.few_folders(input.outside)
+        folders = input.files.few_outside()
         if folders and not asked.allow:
             fixes = [Fix("To read the files where the table says", {"allow": folders})]
             problem = f"its paths lead out of its folder, as to {folders[0]}"
@@ -113,7 +112,7 @@ def _try_out(asked: BuildOptions, scratch: str) -> None:
         drafts = [d for d in itertools.islice(job.piece.drafts(), most) if d.fault != TIE]
         _check_roles(input, drafts)
         # Nothing that the user has yet to allow is opened.
-        if not (input.outside or any(finder.gave_up for finder in input.finders.values())):
+        if not (folders or any(finder.gave_up for finder in input.files.finders.values())):
             checker = Checker(replace(asked.choices, max_side=None), job.roots, storage)
             opened = [draft for draft in drafts if not draft.fault][:_OPENED_ROWS]
             if 2 * sum(_is_rejected(checker, draft) for draft in opened) > len(opened):

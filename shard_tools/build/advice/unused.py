@@ -12,8 +12,10 @@ from shard_tools.build.files.unpacking import full_names, tidy
 from shard_tools.build.inputs.input import Input
 from shard_tools.build.roles.names import TABLE_EXTENSIONS, extension_of
 from wdsloader import DataError
+from wdsloader.dataset.format.index import INDEX_SUFFIX
 from wdsloader.storage import file_name, is_remote, parent, redact
 
+_SOURCE_CODE = ("py", "pyc", "ipynb", "sh", "bat", "toml", "yaml", "yml", "log", "md")
 _NAMED = 3  # of the files of one kind in one folder
 _LOOKED_AT = 200  # files of an unused folder
 
@@ -24,6 +26,13 @@ class Unused(NamedTuple):
     place: str
     names: list[str]
     total: int = 0  # 0 for a whole folder
+
+    @property
+    def may_be_data(self) -> bool:
+        """Unlike scripts, or another built set."""
+        if any(name.endswith(INDEX_SUFFIX) for name in self.names) and not self.total:
+            return False
+        return not all(extension_of(name) in _SOURCE_CODE for name in self.names)
 
     def __str__(self) -> str:
         if not self.total:
@@ -36,15 +45,15 @@ class Unused(NamedTuple):
 
 def find_unused(input: Input) -> list[Unused]:
     """In the input's folders, beside its tables and tars, under its roots and in its archives."""
-    storage, unused = input.output.storage, []
+    storage, finders, unused = input.output.storage, input.files.finders, []
     trees = [found.tree for found in input.found if found.tree]
     used = input.used | {url for tree in trees for one in tree.archives for url in one.urls}
     used |= {f"{tree.root}/{name}" for tree in trees for name in tree.used}
-    used |= {f"{root}/{name}" for root, finder in input.finders.items() for name in finder.used}
-    folders = {url.rpartition("/")[0] for url in used} | set(input.finders)
+    used |= {f"{root}/{name}" for root, finder in finders.items() for name in finder.used}
+    folders = {url.rpartition("/")[0] for url in used} | set(finders)
     above = {folder for url in folders for folder in _upwards(url)}
     packed = {found.tree.root for found in input.found if found.tree and found.is_packed}
-    roots = {*input.finders, *(tree.root for tree in trees)} - packed
+    roots = {*finders, *(tree.root for tree in trees)} - packed
     beside = {parent(url) for found in input.found for url in found.named} - roots
 
     def is_used(url: str) -> bool:
@@ -73,11 +82,11 @@ def find_unused(input: Input) -> list[Unused]:
                     n for n in left if root not in packed or extension_of(n) in TABLE_EXTENSIONS
                 ]
                 unused += _grouped((redact(root), name) for name in left if not is_hidden(name))
-            elif root in input.finders and root not in seen:
-                look(input.finders[root].listing, "")
+            elif root in finders and root not in seen:
+                look(finders[root].listing, "")
             elif root not in seen:
                 look(Listing(storage, root, input.output.folder), "")
-    for root, finder in input.finders.items():
+    for root, finder in finders.items():
         unused += _grouped(
             (redact(finder.listing.url(archive.name)), name)
             for archive, name in finder.members()

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import xxhash
 
 from shard_tools.build.cells import encode_array
+from shard_tools.build.choices import Choices
 from shard_tools.build.files.frames import frame_numbers, frame_times, frames_in_order
 from shard_tools.build.files.paths import Roots
 from shard_tools.build.roles.names import file_kind
-from shard_tools.build.row_draft import Choices, Content, FileName, FilePart, RowDraft, Window
+from shard_tools.build.row_draft import Content, FileName, FilePart, RowDraft, Window
 from shard_tools.build.write.shard_writer import HEAD_BYTES
 from wdsloader import limits
 from wdsloader.errors import SampleFault

@@ -19,8 +19,9 @@ import xxhash
 
 from shard_tools.build.check.probing import SMALL_BYTES, Checked, Checker, file_version
 from shard_tools.build.check.tally import RowTally
+from shard_tools.build.choices import Choices
 from shard_tools.build.inputs.input import Job
-from shard_tools.build.row_draft import TIE, Choices, FileName, RowDraft
+from shard_tools.build.row_draft import TIE, FileName, RowDraft
 from shard_tools.build.signatures import unsigned
 from shard_tools.build.write.out_folder import BUILD_VERSION, OutFolder
 from shard_tools.build.write.shard_writer import stored_size

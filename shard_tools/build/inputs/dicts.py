@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from shard_tools.build.choices import Choices
 from shard_tools.build.mapping import RowMapping, single_edits
-from shard_tools.build.roles.chooser import RoleChooser
+from shard_tools.build.roles.assignment import Assignment
+from shard_tools.build.roles.chooser import choose_roles
+from shard_tools.build.roles.guessing import check_lone_picture
 from shard_tools.build.roles.profile import Profile
-from shard_tools.build.row_draft import Choices, RowDraft
+from shard_tools.build.row_draft import RowDraft
 from shard_tools.tables.formats import Row, batch_rows
 
 Dicts = Iterable[Mapping[str, Any]]
@@ -14,7 +17,7 @@ Dicts = Iterable[Mapping[str, Any]]
 _KEPT_ROWS = 8
 
 
-class SampleReader:
+class DictReader:
     """No row can be looked at twice, so the mapping is chosen again when one has new names.
 
     `first` has the first rows, and those with new names, on which to try advice.
@@ -23,7 +26,7 @@ class SampleReader:
     def __init__(self, samples: Dicts, choices: Choices) -> None:
         self._samples, self._choices = samples, choices
         self.mapping = RowMapping({})
-        self.chooser: RoleChooser | None = None
+        self.chosen: Assignment | None = None
         self.first: list[Mapping[str, Any]] = []
 
     def drafts(self) -> Iterator[RowDraft]:
@@ -36,9 +39,9 @@ class SampleReader:
             yield from self.mapping.drafts([row])
 
     def _choose(self, profile: Profile) -> None:
-        chooser = RoleChooser(profile.columns(), self._choices)
-        self.mapping, self.chooser = chooser.mapping("the samples"), chooser
-        chooser.check_target("the samples")
+        self.chosen = choose_roles(profile.columns(), self._choices)
+        self.mapping = self.chosen.mapping("the samples")
+        check_lone_picture(self.chosen, "the samples")
 
 
 def _rows(samples: Any) -> Iterator[Row]:

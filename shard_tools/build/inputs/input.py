@@ -4,17 +4,17 @@ import itertools
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from shard_tools.build.advice.missing import check_found
 from shard_tools.build.advice.unclear import Fix, Unclear
-from shard_tools.build.files.finder import Finder, Group
-from shard_tools.build.files.listing import Listing
-from shard_tools.build.files.paths import Renaming, Roots
-from shard_tools.build.files.unpacking import Unpacking, tidy, unpack
-from shard_tools.build.inputs.dicts import SampleReader
+from shard_tools.build.files.paths import Roots
+from shard_tools.build.files.unpacking import Unpacking, unpack
+from shard_tools.build.inputs.dicts import DictReader
+from shard_tools.build.inputs.folder.folder_stream import folder_stream
+from shard_tools.build.inputs.locator import Locator
 from shard_tools.build.inputs.recognition import Recognised, Recogniser
 from shard_tools.build.inputs.split_lists import SplitLists
 from shard_tools.build.inputs.stream import Stream
@@ -22,15 +22,14 @@ from shard_tools.build.inputs.tables import FIRST_ROWS, InputTable, in_pieces
 from shard_tools.build.inputs.tars import side_table, tar_pieces
 from shard_tools.build.mapping import split_of_files
 from shard_tools.build.options import BuildOptions
-from shard_tools.build.row_draft import FileName, Piece, RowDraft
+from shard_tools.build.row_draft import FileName, Piece
 from shard_tools.build.splits import BY_PATH, are_mixed
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.cli.console import counted, track
 from shard_tools.workers.engine import Engine
-from wdsloader.storage import file_name, redact
+from wdsloader.storage import file_name
 
 _ALIKE_ROWS = 16
-_ROLES = {"src": "source", "tgt": "target", "txt": "prompt"}
 
 
 class Job(NamedTuple):
@@ -52,27 +51,23 @@ class Input:
     ):
         self.asked, self.choices, self.output = asked, asked.choices, output
         self._engine, self._most_rows = engine, FIRST_ROWS if trial else None
-        self.renaming = Renaming(asked.rename)
+        self.files = Locator(output, asked.rename, self._unpack)
         self.notes: list[str] = []
         self.found: list[Recognised] = []
         self.streams: list[Stream] = []
-        self.finders: dict[str, Finder] = {}  # by root
         self.used: set[str] = set()  # tables and shards
-        self.outside: set[str] = set()  # the folders and URLs that paths lead out to
-        self.names_files = False
         self.samples = asked.samples
         recogniser = Recogniser(output, self.choices, self._unpack)
         self.found = recogniser.recognise(asked.places)
         self.notes += dict.fromkeys(recogniser.notes)
         for found in self.found:
-            streams = [found.folder.stream()] if found.folder else list(self._table_streams(found))
+            streams = list(self._streams(found))
             if found.tree and found.lists:
                 self._heed(lists := SplitLists(found.lists, set(found.tree.names)), streams)
                 found.tree.used |= lists.used
             self.streams += streams
-        if self.is_folder and not any(found.tree and found.tree.archives for found in self.found):
-            self.names_files = True  # They were listed, so they are there.
-        else:
+        # A folder's loose files were listed, so they are there.
+        if not self.is_folder or any(found.tree and found.tree.archives for found in self.found):
             self._find_files()
 
     @property
@@ -84,7 +79,7 @@ class Input:
         return any(found.folder for found in self.found)
 
     @property
-    def readers(self) -> Sequence[Stream | SampleReader]:
+    def readers(self) -> Sequence[Stream | DictReader]:
         return [self.samples] if self.samples else self.streams
 
     @property
@@ -108,7 +103,7 @@ class Input:
                 pieces = stream.pieces()
             else:
                 roots = Roots(stream.root, self.asked.allowed_folders)
-                pieces = in_pieces(self._located_drafts(stream), self.choices)
+                pieces = in_pieces(self.files.located(stream), self.choices)
             for piece in pieces:
                 is_reusable = not stream.pieces or hasattr(piece, "version")
                 yield Job(piece, roots, stream.label, stream.from_text, is_reusable)
@@ -117,7 +112,9 @@ class Input:
         done = self._engine.map(partial(unpack, self.output), tasks)
         return track(done, "Reading archives", len(tasks)) if tasks else iter(())
 
-    def _table_streams(self, found: Recognised) -> Iterator[Stream]:
+    def _streams(self, found: Recognised) -> Iterator[Stream]:
+        if found.folder:
+            yield folder_stream(found.folder)
         if found.tree and len(found.tables) > 1:
             _check_alike(found.tables)
         for table in found.tables:
@@ -136,7 +133,6 @@ class Input:
                 self.notes.append(f"left out, as the lists of the splits say: {count}")
 
     def _find_files(self) -> None:
-        by_root: dict[str, dict[Group, set[str]]] = defaultdict(lambda: defaultdict(set))
         splits: Counter[str | None] = Counter()
         for stream in (stream for stream in self.streams if not stream.pieces):
             paths: dict[str, set[str]] = defaultdict(set)  # by member
@@ -146,10 +142,8 @@ class Input:
                 for member, name in draft.members.items():
                     if isinstance(name, FileName):
                         paths[member].update([file.text for file in name.frames or [name]])
-            for member, texts in paths.items():
-                self.names_files = True
-                tidied = filter(None, (self._tidy(stream, text) for text in texts))
-                by_root[stream.root][_group(stream, member)].update(tidied)
+            for member, own in paths.items():
+                self.files.want(stream, member, own)
         if self.choices.split is None and are_mixed(splits):
             counts = ", ".join(f"{n:,} in {split or 'train'}" for split, n in splits.items())
             raise Unclear(
@@ -160,60 +154,15 @@ class Input:
                 ],
             )
         packed = {found.tree.root: found.tree.archives for found in self.found if found.tree}
-        for root, groups in by_root.items():
-            if not root.startswith(("http://", "https://")):  # It can't be listed.
-                listing = Listing(self.output.storage, root, self.output.folder)
-                finder = self.finders[root] = Finder(listing, groups, self._unpack)
-                if not finder.is_done:
-                    finder.search(packed.get(root, ()), quickly=bool(self._most_rows))
-                    check_found(finder, self.selectors, self.choices)
-                self.notes += finder.notes
+        self.files.search(packed, quickly=bool(self._most_rows))
+        for finder in self.files.finders.values():
+            check_found(finder, self.selectors, self.choices)
+            self.notes += finder.notes
 
-    def _tidy(self, stream: Stream, text: str) -> str | None:
-        """The path as it is looked for. None for a URL, or a file that lies outside the root."""
-        text = self.renaming.apply(text)
-        if "://" in text:
-            self.outside.add(redact(text).rpartition("/")[0])
-            return None
-        if "\0" in text or not (text.isascii() or text.encode(errors="replace").decode() == text):
-            return None
-        text = tidy(text)
-        if text.startswith(f"{stream.root}/"):
-            return posixpath.relpath(text, posixpath.join(stream.root, stream.base))
-        if text.startswith(("/", "..")):
-            path = os.path.normpath(os.path.join(stream.root, stream.base, text))
-            if not path.startswith(f"{stream.root}/") and os.path.lexists(path):
-                self.outside.add(os.path.dirname(path))
-                return None
-        return text
-
-    def _located_drafts(self, stream: Stream) -> Iterator[RowDraft]:
-        finder = self.finders.get(stream.root)
-        if not (stream.base or self.choices.rename or (finder and finder.has_searched)):
-            return stream.drafts()
-        return (_with_files(draft, partial(self._locate, stream)) for draft in stream.drafts())
-
-    def _locate(self, stream: Stream, member: str, name: FileName) -> FileName:
-        if name.frames:
-            frames = tuple(self._locate(stream, member, frame) for frame in name.frames)
-            return name._replace(frames=frames)
-        finder = self.finders.get(stream.root)
-        text = finder and finder.has_searched and self._tidy(stream, name.text)
-        if finder and text and (found := finder.locate(_group(stream, member), text, name)):
-            return found
-        if not (stream.base or self.choices.rename):
-            return name
-        text = self.renaming.apply(name.text)
-        return name._replace(copies=(text if "://" in text else posixpath.join(stream.base, text),))
-
-    def _sample_jobs(self, samples: SampleReader) -> Iterator[Job]:
-        def renamed(_: str, name: FileName) -> FileName:
-            self.names_files = True
-            return name._replace(copies=(self.renaming.apply(name.text),))
-
+    def _sample_jobs(self, samples: DictReader) -> Iterator[Job]:
         root = self.asked.root_folder
         roots = Roots(root or os.getcwd(), self.asked.allowed_folders if root else None)
-        drafts = (_with_files(draft, renamed) for draft in samples.drafts())
+        drafts = map(self.files.renamed, samples.drafts())
         return (Job(piece, roots, reusable=False) for piece in in_pieces(drafts, self.choices))
 
 
@@ -221,22 +170,9 @@ def _check_alike(tables: list[InputTable]) -> None:
     """A folder's tables are taken together only if they are parts of one."""
     kinds: dict[tuple[str | None, ...], list[str]] = defaultdict(list)
     for table in tables:
-        guessed = table.chooser(_ALIKE_ROWS).selectors
+        guessed = table.choose(_ALIKE_ROWS).selectors
         kinds[tuple(guessed.get(role) for role in ("source", "target", "prompt"))] += table.urls
     if len(kinds) > 1:
         names = " and ".join(file_name(urls[0]) for urls in list(kinds.values())[:5])
         fixes = [Fix(f"For {file_name(urls[0])}", {}, urls) for urls in kinds.values()]
         raise Unclear(f"the tables {names} have different roles: name those to build", fixes)
-
-
-def _group(stream: Stream, member: str) -> Group:
-    name = member.partition(".")[0]
-    return Group(_ROLES.get(name, name), stream.base, stream.mapping.split)
-
-
-def _with_files(draft: RowDraft, change: Callable[[str, FileName], FileName]) -> RowDraft:
-    members = {
-        member: change(member, content) if isinstance(content, FileName) else content
-        for member, content in draft.members.items()
-    }
-    return draft._replace(members=members)

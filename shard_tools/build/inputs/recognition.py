@@ -12,16 +12,18 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from shard_tools.build.advice.unclear import Fix, Unclear
+from shard_tools.build.choices import Choices
 from shard_tools.build.files.archives import Archive, entries, find_archives, is_archive_name
 from shard_tools.build.files.listing import Listing, is_bookkeeping, is_hidden
+from shard_tools.build.files.tree import Tree
 from shard_tools.build.files.unpacking import Unpack, mount
-from shard_tools.build.inputs.folder.folder import Folder
-from shard_tools.build.inputs.stream import Tree
+from shard_tools.build.inputs.folder.contents import Contents
 from shard_tools.build.inputs.tables import InputTable
 from shard_tools.build.inputs.tars import Tars, energon_tars, side_table
-from shard_tools.build.roles.chooser import RoleChooser
+from shard_tools.build.roles.assignment import Assignment
 from shard_tools.build.roles.names import (
     PICTURES,
+    SPREADSHEET_EXTENSIONS,
     TABLE_EXTENSIONS,
     bare_stem,
     extension_of,
@@ -29,7 +31,7 @@ from shard_tools.build.roles.names import (
     meaning,
     sides,
 )
-from shard_tools.build.row_draft import Choices
+from shard_tools.build.roles.profile import resolve_among
 from shard_tools.build.splits import BY_PATH, are_mixed, for_training, split_of
 from shard_tools.build.write.out_folder import OutFolder
 from shard_tools.tables.formats import is_text_table, names_a_picture
@@ -54,7 +56,7 @@ class Recognised:
 
     tables: list[InputTable] = field(default_factory=list)
     tars: Tars | None = None
-    folder: Folder | None = None
+    folder: Contents | None = None
     tree: Tree | None = None
     is_packed: bool = False
     lists: dict[str, InputTable] = field(default_factory=dict)  # of the splits, by name
@@ -68,6 +70,8 @@ class Recognised:
 
 
 class Recogniser:
+    """Leaves held-out splits out of what it finds in folders, and says so in `notes`."""
+
     def __init__(self, output: OutFolder, choices: Choices, unpack: Unpack) -> None:
         self._output, self._storage = output, output.storage
         self._choices, self._unpack = choices, unpack
@@ -173,7 +177,7 @@ class Recogniser:
         pictures = sum(kind in PICTURES for kind in tree.kinds.values())
         # `source.zip` stands for a folder, of which a table may give no more than the captions.
         has_sources = any("source" in sides(name) for name in packed) and not any(
-            "source" in table.chooser(_PROBED_ROWS).roles() for table in tables[:1]
+            "source" in table.choose(_PROBED_ROWS).roles() for table in tables[:1]
         )
         if packed and (has_sources or not tables) and pictures <= 1:  # One picture is a teaser.
             archives = find_archives(root, self._training(packed, by_file_name=True))
@@ -188,26 +192,27 @@ class Recogniser:
         return self._tables_or_folder(tree, self._tables(tree))
 
     def _tables_or_folder(self, tree: Tree, tables: list[InputTable]) -> Recognised:
-        """Tables that name files win, unless they name one picture of each sample, and the
-        folder has more of its roles."""
+        """Tables that name files win, unless they name just one picture of every sample, and the
+        folder has more roles. They are then its side tables."""
         kinds = set(tree.kinds.values())
         if not tables and kinds.isdisjoint((*PICTURES, "array")):
             tables = self._tables(tree, of_files=False)
-        choosers = [table.chooser(_PROBED_ROWS) for table in tables[:_MOST_LISTS]]
-        roles = {role for chooser in choosers for role in chooser.roles()}
-        knows_options = any(chooser.knows_options for chooser in choosers)
-        is_whole = knows_options and roles >= {"source", "prompt"}
+        chosen = [table.choose(_PROBED_ROWS) for table in tables[:_MOST_LISTS]]
+        roles = {role for one in chosen for role in one.roles()}
+        knows_options = any(one.knows_options for one in chosen)
         lists = self._split_lists(tree)
-        if tables and (is_whole or kinds.isdisjoint(PICTURES)):
-            return Recognised(tables, tree=tree, lists=lists)
-        own = tree.part(self._training(tree.names, say=not tables))
-        folder = Folder(own, self._choices)
-        if tables and (knows_options or not folder.chooser.knows_options):
-            named = _pictures_named([*tables, *lists.values()]) / max(1, folder.count())
-            if not (folder.chooser.roles() > roles and 1 <= named < 1.5):
-                return Recognised(tables, tree=tree, lists=lists)
-        self._check_one_split([join(tree.root, f"{home}/_") for home in folder.homes])
-        return Recognised(folder=folder, tree=own, lists=lists)
+        as_tables = Recognised(tables, tree=tree, lists=lists)
+        if tables and (kinds.isdisjoint(PICTURES) or (knows_options and "source" in roles)):
+            return as_tables
+        side_tables = self._training_tables(tree, [n for n in lists if not lists[n].is_lines])
+        names = [name for name in tree.names if name not in lists or name in side_tables]
+        folder = Contents(tree.part(self._training(names, say=not tables)), self._choices)
+        if tables and (knows_options or not folder.chosen.knows_options):
+            covers_all = _pictures_named([*tables, *lists.values()]) >= folder.samples
+            if not (covers_all and folder.chosen.roles() > roles):
+                return as_tables
+        self._check_one_split([join(tree.root, f"{home}/_") for home in folder.homes()])
+        return Recognised(folder=folder, tree=folder.tree, lists=lists)
 
     def _split_lists(self, tree: Tree) -> dict[str, InputTable]:
         """The tables of text that are named after a split, unless that has a folder of its own."""
@@ -219,7 +224,7 @@ class Recogniser:
         _, in_folders = for_training(tree.names, by_file_name=False)
         names = [name for name in names if splits[name] not in in_folders][:_MOST_LISTS]
         lists = {name: replace(self._table_in(tree, name), split=splits[name]) for name in names}
-        return {name: table for name, table in lists.items() if self._chooser(table)}
+        return {name: table for name, table in lists.items() if self._choose(table)}
 
     def _table_in(self, tree: Tree, name: str) -> InputTable:
         split, base = split_of(name, by_file_name=True), posixpath.dirname(name)
@@ -237,7 +242,11 @@ class Recogniser:
 
         table = partial(self._table_in, tree)
         fitting = [n for own in alike.values() if self._fits(table(own[0]), of_files) for n in own]
-        names = self._training(_shallowest(fitting), by_file_name=True)
+        names = self._training_tables(tree, fitting)
+        # A bare list for a split only picks among the rows of a fuller table.
+        named = (n for n in names[:_MOST_LISTS] if split_of(file_name(n), by_file_name=True))
+        bare = [name for name in named if table(name).choose(_PROBED_ROWS).roles() == {"target"}]
+        names = _shallowest([name for name in names if name not in bare] or names)
         tables = list(map(table, names))
         if not tables:
             return []
@@ -251,21 +260,30 @@ class Recogniser:
         tree.used.update(names)
         return tables
 
-    def _chooser(self, table: InputTable) -> RoleChooser | None:
+    def _training_tables(self, tree: Tree, names: list[str]) -> list[str]:
+        """A held-out table is no input beside one for training, even if that can't be read."""
+        sheets = [name for name in tree.names if name.endswith(SPREADSHEET_EXTENSIONS)]
+        rivals = [n for n in tree.table_names + sheets if "train" in file_name(n).lower()]
+        kept = set(self._training(names + rivals, by_file_name=True))
+        return [name for name in names if name in kept]
+
+    def _choose(self, table: InputTable) -> Assignment | None:
         """None for a text or JSON file that is no table."""
         try:
-            return table.chooser(_PROBED_ROWS)
+            return table.choose(_PROBED_ROWS)
         except DataError:
             if extension_of(table.urls[0]) in ("json", "txt"):
                 return None
             raise
 
     def _fits(self, table: InputTable, of_files: bool) -> bool:
-        if not (chooser := self._chooser(table)):
+        if not (chosen := self._choose(table)):
             return False
-        if of_files:
-            return table.lists_files or chooser.has_files()
-        return "prompt" in chooser.roles() and (not table.is_lines or table.has_several_lines)
+        if not of_files:
+            return "prompt" in chosen.roles() and (not table.is_lines or table.has_several_lines)
+        if self._choices.target and not table.lists_files:
+            return resolve_among(chosen.columns, self._choices.target) is not None
+        return table.lists_files or any(column.has_files for column in chosen.columns)
 
     def _joined(self, lists: list[InputTable]) -> list[InputTable]:
         """Lists in one folder go line by line, unless all have the same sort of line."""

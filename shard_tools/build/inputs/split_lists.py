@@ -25,7 +25,7 @@ class SplitLists:
         # What two lists name is for training.
         for name, table in sorted(lists.items(), key=lambda pair: pair[1].split == "train"):
             rows = [row.values for row in table.rows() if not row.fault]
-            if table.split == "train" and all(len(values) == 1 for values in rows):
+            if table.split == "train" and all(len(row) == 1 or "column1" in row for row in rows):
                 self._bare.add(name)
             for entry in (tidy(entry) for values in rows for entry in _entries(values)):
                 if entry.startswith("/") or entry[1:2] == ":":  # of another machine
@@ -56,9 +56,9 @@ class SplitLists:
 def _entries(values: dict[str, Any]) -> list[str]:
     cells = {name: str(cell).strip() for name, cell in values.items() if not is_blank(cell)}
     texts = list(cells.values())
-    if len(values) == 1:  # A line may go on with a class, or with another path.
+    if len(values) == 1:
         words = [word for text in texts for word in text.split()]
-        return [*texts, *filter(names_a_picture, words), *words[: len(words) == 2]]
+        return [*texts, words[0]] if len(words) == 2 else texts  # A name may go on with its class.
     return [*filter(names_a_picture, texts)] or [t for name, t in cells.items() if may_name(name)]
 
 

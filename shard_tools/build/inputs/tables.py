@@ -8,13 +8,15 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
+from shard_tools.build.choices import Choices
 from shard_tools.build.inputs.stream import Stream
 from shard_tools.build.mapping import RowMapping, single_edits
 from shard_tools.build.roles import presets
-from shard_tools.build.roles.chooser import RoleChooser
-from shard_tools.build.roles.names import extension_of, meaning, without_extension
-from shard_tools.build.roles.profile import InputColumn, columns_of, undoes
-from shard_tools.build.row_draft import Choices, Drafts, Piece, RowDraft
+from shard_tools.build.roles.assignment import Assignment
+from shard_tools.build.roles.chooser import choose_roles
+from shard_tools.build.roles.names import PICTURES, extension_of, meaning, without_extension
+from shard_tools.build.roles.profile import InputColumn, columns_of
+from shard_tools.build.row_draft import Drafts, Piece, RowDraft
 from shard_tools.build.selectors import columns_in
 from shard_tools.tables.formats import (
     Row,
@@ -25,6 +27,7 @@ from shard_tools.tables.formats import (
     parquet_rows,
     plain_name,
     read_rows,
+    tabs_after_pictures,
 )
 from wdsloader import DataError
 from wdsloader.storage import Storage, file_name, redact
@@ -74,7 +77,7 @@ class InputTable:
         if extension_of(self.urls[0]) != "txt":
             return False
         first = next(filter(None, self._lines(self.urls[0])), "")
-        cells = [plain_name(cell) for cell in re.split(r"[\t,;|]", first)]
+        cells = [plain_name(cell) for cell in re.split(r"[\t,;|]", tabs_after_pictures(first))]
         has_header = sum(cell in HeaderNames(self.choices) for cell in cells) > len(cells) // 2
         return not (has_header or (len(cells) > 1 and any(map(names_a_picture, cells))))
 
@@ -101,24 +104,24 @@ class InputTable:
             columns = columns_of(single_edits(itertools.islice(rows, most)))
         return named_by_looks(columns, self.is_lines)
 
-    def chooser(self, most: int | None) -> RoleChooser:
-        return RoleChooser(self.columns(most), self.choices)
+    def choose(self, most: int | None) -> Assignment:
+        return choose_roles(self.columns(most), self.choices)
 
     def stream(self, most: int | None) -> Stream | None:
         """None if it has no rows. Raises `Unclear` if its roles are in doubt."""
         first = self.columns(_FEW_ROWS)
         sizes = self._row_group_sizes()
         is_embedded = sizes is not None or any(column.form == 2 for column in first)
-        chooser = self.chooser(FIRST_ROWS // 4 if is_embedded else most)
+        chosen = self.choose(FIRST_ROWS // 4 if is_embedded else most)
         if next(self.rows(), None) is None:
             return None
         label = self.label
         if first and first[0].selector == "column1":
             label += " (the header is missing, so the columns are numbered)"
-        mapping = replace(chooser.mapping(label), split=self.split)
+        mapping = replace(chosen.mapping(label), split=self.split)
         from_text = is_text_table(self.urls[0])
         stream = Stream(self.label, mapping, self.rows, self.root, self.base, from_text)
-        stream.urls, stream.chooser = self.urls, chooser
+        stream.urls, stream.chosen = self.urls, chosen
         if sizes is not None:
             stream.pieces = partial(self._row_groups, sizes, mapping)
         elif is_embedded and not any(column.is_picture and column.form < 2 for column in first):
@@ -192,14 +195,25 @@ class ParquetPiece:
 
 
 def named_by_looks(columns: list[InputColumn], are_lists: bool = False) -> list[InputColumn]:
-    """Without a header, the only column of pictures is the image, and that of text the caption."""
-    for name, looks in (("image", ("image", "video")), ("caption", ("prose",))):
+    """Without a header, the only column of pictures is the image, and that of text the caption.
+
+    Of several columns of pictures, each is called like its folder, such as `input` or `gt`.
+    """
+    for name, looks in (("image", PICTURES), ("caption", ("prose",))):
         alike = [column for column in columns if column.looks in looks]
-        is_unnamed = len(alike) == 1 and alike[0].meaning[:2] == (None, None)
-        is_unnamed = is_unnamed and not undoes(alike[0])
-        if is_unnamed and (are_lists or re.fullmatch(r"column\d+", alike[0].name)):
-            alike[0].name = name
+        for column in alike:
+            is_unnamed = are_lists or re.fullmatch(r"column\d+", column.name)
+            if not is_unnamed or column.meaning[:2] != (None, None) or column.undoes:
+                continue
+            if len(alike) == 1:
+                column.name = name
+            elif column.is_picture and len(folders := set(map(_folder_of, column.examples))) == 1:
+                column.name = folders.pop() or column.name
     return columns
+
+
+def _folder_of(path: str) -> str:
+    return "".join(re.split(r"[/\\]", path)[-2:-1])
 
 
 def in_pieces(drafts: Iterable[RowDraft], choices: Choices) -> Iterator[Drafts]:

@@ -13,12 +13,13 @@ import yaml
 from braceexpand import braceexpand
 
 from shard_tools.build.cells import File
+from shard_tools.build.choices import Choices
 from shard_tools.build.mapping import ROLES, RowMapping
-from shard_tools.build.roles.chooser import RoleChooser
+from shard_tools.build.roles.chooser import choose_roles
 from shard_tools.build.roles.names import sides
 from shard_tools.build.roles.presets import TAR_PRESETS
 from shard_tools.build.roles.profile import InputColumn
-from shard_tools.build.row_draft import Choices, FilePart, RowDraft
+from shard_tools.build.row_draft import FilePart, RowDraft
 from shard_tools.build.splits import split_of
 from shard_tools.inspect.usual_fields import shape_fields
 from shard_tools.tables.formats import Row, parquet_rows, python_values
@@ -214,6 +215,6 @@ def energon_tars(storage: Storage, folder: str) -> Tars | None:
     except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError) as error:
         raise DataError(f"{redact(urls[0])}: it names no train split ({error!r})") from None
     columns = [InputColumn(name, member) for name, member in members.items()]
-    selectors = RoleChooser(columns, Choices()).selectors
+    selectors = choose_roles(columns, Choices()).selectors
     shards = [url for name in names if (url := join(folder, name)) not in excluded]
     return Tars(shards, selectors, excluded, list(parts))

@@ -16,6 +16,7 @@ from wdsloader.media.members import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
 FRAMES = "frames"  # the extension by which a folder of frames is listed as one clip
 TABLE_EXTENSIONS = ("parquet", "arrow", "jsonl", "ndjson", "csv", "tsv", "json")
+SPREADSHEET_EXTENSIONS = ("xlsx", "xls", "ods")  # tables that are not read
 PICTURES = ("image", "video")
 FILE_KINDS = {
     **dict.fromkeys(IMAGE_EXTENSIONS, "image"),

@@ -4,6 +4,7 @@ A name is compared without its number, its plural and the `FILLER_WORDS`. So `so
 for `source_img`, `Source Images`, `source_video_path`, `sources/` and `x_source.png`.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 MEDIUM_WORDS = frozenset(
@@ -60,6 +61,9 @@ TEXT_NAMES = {
     "caption": ("caption", "cap", "text", "description"),
     "turn": ("turn",),
 }  # fmt: skip
+# Texts with these in their names may be the prompt, and may ask for an edit.
+INSTRUCTION_WORDS = frozenset({"edit", "editing", "instruction", "instruct"})
+TEXT_WORDS = INSTRUCTION_WORDS | {"prompt", "caption", "text", "content", "value"}
 # Prompts that mostly start with these ask for an edit.
 EDITING_VERBS = frozenset(
     {"add", "remove", "replace", "change", "make", "turn", "convert", "transform", "swap", "erase"}
@@ -67,16 +71,11 @@ EDITING_VERBS = frozenset(
 )
 KEY_NAMES = ("__key__", "key")
 SPLIT_NAMES = ("split", "subset", "partition", "set", "data_split", "split_name", "phase")
-WINDOW_NAMES = (
-    ("start", "end"), ("start_time", "end_time"), ("start_sec", "end_sec"), ("start_s", "end_s"),
-    ("start_seconds", "end_seconds"), ("span_start", "span_end"), ("begin", "end"),
-    ("time_start", "time_end"), ("start_timestamp", "end_timestamp"), ("clip_start", "clip_end"),
-)  # fmt: skip
-# Windows that `--start` and `--end` can't read.
-OTHER_WINDOW_NAMES = (
-    ("start_frame", "end_frame"), ("frame_start", "frame_end"), ("start_ms", "end_ms"),
-    ("start", "duration"), ("start_time", "duration"),
-)  # fmt: skip
+# Beside clips, numbers with these in their names may be a window: two columns, or one of lists.
+START_WORDS = frozenset({"start", "begin"})
+END_WORDS = frozenset({"end", "stop", "finish", "duration"})
+SPAN_WORDS = frozenset({"timestamp", "timestamps", "span", "segment", "range", "cut", "window"})
+NO_SECONDS_WORDS = frozenset({"frame", "idx", "index", "ms", "duration", "cut"})
 # A text with one of these in its name would ask for the edit to be undone.
 UNDOING_WORDS = frozenset(
     {"inverse", "inverted", "inv", "reverse", "reversed", "undo", "backward", "negative", "neg"}
@@ -89,7 +88,8 @@ class Preset(NamedTuple):
     `roles` has `source`, `target`, `prompt` and fields. With `turns`, the target and the prompt
     are lists, and each target is the next one's source. `markup` is taken out of the prompt. The
     column `label` is 1 if `chosen` and `rejected` are as given, 0 if they swap, and else a tie.
-    If other sets use the same names the other way round, it `is_doubtful`, and is only suggested.
+    `entries` says how long a column's lists are, where 0 is no list. If some sets with these
+    columns have the roles `otherwise`, both readings are only suggested.
     """
 
     name: str
@@ -98,10 +98,13 @@ class Preset(NamedTuple):
     turns: bool = False
     markup: str | None = None
     label: str | None = None
-    is_doubtful: bool = False
+    entries: Mapping[str, range] = {}
+    otherwise: Mapping[str, str] = {}
 
 
 _DIFFSYNTH = {"source": "edit_image", "target": "image"}
+_QUESTION = "conversations[from=human,user][0].value"
+_ANSWER = "conversations[from=gpt,assistant][0].value"
 _PICO_TURNS = {
     "target": "files[id=edit_turn*,final_image].url",
     "prompt": "metadata_edit_turn_prompts",
@@ -110,7 +113,12 @@ _PICO_TURNS = {
 PRESETS = (
     Preset("AnyEdit", ("image_file", "edited_file", "visual_input"), {"ref0": "visual_input"}),
     Preset("DiffSynth-Studio", ("image", "edit_image", "prompt"), _DIFFSYNTH),
-    Preset("DiffSynth-Studio", ("image", "edit_image"), _DIFFSYNTH, is_doubtful=True),
+    Preset(
+        "DiffSynth-Studio",
+        ("image", "edit_image"),
+        _DIFFSYNTH,
+        otherwise={"source": "image", "target": "edit_image"},
+    ),
     Preset(
         "Step1X-Edit",
         ("key", "ref_image_path", "caption"),
@@ -131,6 +139,7 @@ PRESETS = (
         ("file_path", "human_preference"),
         {"chosen": "file_path[0]", "rejected": "file_path[1]"},
         label="human_preference[0]",
+        entries={"file_path": range(2, 3)},
     ),
     Preset(
         "SEED-Data-Edit's turns",
@@ -165,9 +174,17 @@ PRESETS = (
         {
             "source": "image[:-1]",
             "target": "image[-1]",
-            "prompt": "conversations[from=human,user][0].value",
+            "prompt": _QUESTION,
         },
         markup="<image>",
+        entries={"image": range(1, 100)},
+    ),
+    Preset(
+        "LLaVA",
+        ("image", "conversations"),
+        {"target": "image", "prompt": _ANSWER},
+        markup="<image>",
+        otherwise={"prompt": _QUESTION},
     ),
     Preset(
         "Pico-Banana",

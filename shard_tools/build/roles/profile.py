@@ -1,7 +1,6 @@
 """Sums up a stream's rows as its columns: what each is called, and what its cells look like."""
 
 import os
-import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,21 +12,17 @@ from shard_tools.build.roles.names import (
     PICTURES,
     Meaning,
     file_kind,
-    leanings,
     meaning,
-    sides,
     words,
 )
 from shard_tools.build.selectors import columns_in, is_blank, select, unpack
 from shard_tools.build.signatures import unsigned
-from shard_tools.build.splits import ANSWERS, flagged_split, split_named
 from shard_tools.tables.column_kinds import is_scalar, kind_of
 from shard_tools.tables.formats import plain_name
 from wdsloader.media.formats import looks_like_picture
 
 _EXAMPLES = 16
 _SHOWN_CHARACTERS = 60
-_TEXT_WORDS = {"edit", "instruction", "instruct", "prompt", "caption", "text", "content", "value"}
 _TIME = re.compile(r"(0 days )?[\d:.,]+")
 
 
@@ -59,8 +54,43 @@ class InputColumn:
         return self.looks in PICTURES
 
     @property
+    def has_files(self) -> bool:
+        """Whether it holds pictures, or names some that need no download."""
+        is_named_so = self.meaning.picture is not None and self.looks in ("path", "array", "bytes")
+        return bool(self.form) and (self.is_picture or is_named_so)
+
+    @property
     def is_constant(self) -> bool:
         return self.is_shared or (len(self.examples) > 2 and len(set(self.examples)) == 1)
+
+    @property
+    def is_wordy(self) -> bool:
+        if self.looks == "word":
+            return not presets.TEXT_WORDS.isdisjoint(words(self.name)[-1:])
+        return self.looks in ("prose", "text")
+
+    @property
+    def undoes(self) -> bool:
+        return not presets.UNDOING_WORDS.isdisjoint(words(self.name))
+
+    @property
+    def asks_for_edits(self) -> bool:
+        firsts = (text.partition(" ")[0].lower() for text in self.examples)
+        verbs = sum(word in presets.EDITING_VERBS for word in firsts)
+        is_named_so = not presets.INSTRUCTION_WORDS.isdisjoint(words(self.name))
+        return is_named_so or self.meaning.text == "instruction" or 2 * verbs > len(self.examples)
+
+    def may_be(self, role: str) -> bool:
+        """Whether the cells don't rule out the role of its name. `source` may hold "flickr"."""
+        if role == "prompt":
+            is_object = self.looks == "nested" and not self.fewest
+            return not is_object and self.looks not in (*PICTURES, "array", "sound", "json", "url")
+        if self.looks in ("word", "url"):  # the name of a folder of frames, or a file's address
+            own = words(self.name)
+            return not presets.MEDIUM_WORDS.isdisjoint(own) or own in (["src"], ["tgt"])
+        if self.looks == "nested":
+            return self.meaning.picture is None
+        return self.looks not in ("prose", "number", "text", "json", "sound")
 
     def __str__(self) -> str:
         looks = {"prose": "text", "word": "text"}.get(self.looks, self.looks)
@@ -181,80 +211,3 @@ def resolve_among(columns: Sequence[InputColumn], selector: str) -> tuple[str, l
         read = [column for column in read if column] or read
     inner = [column for column in columns if column.selector == selector]
     return (selector, [*read, *inner]) if all(read) else None
-
-
-def may_be(role: str, column: InputColumn) -> bool:
-    """Whether the cells don't rule out the role that the name has. `source` may hold "flickr"."""
-    if role == "prompt":
-        is_object = column.looks == "nested" and not column.fewest
-        return not is_object and column.looks not in (*PICTURES, "array", "sound", "json", "url")
-    if column.looks == "word":  # the name of a folder of frames
-        own = words(column.name)
-        return not presets.MEDIUM_WORDS.isdisjoint(own) or own in (["src"], ["tgt"])
-    if column.looks == "nested":
-        return column.meaning.picture is None
-    if column.looks == "url":
-        return not presets.MEDIUM_WORDS.isdisjoint(words(column.name))
-    return column.looks not in ("prose", "number", "text", "json", "sound")
-
-
-def suits(role: str, selector: str, read: list[InputColumn]) -> bool:
-    return selector != read[0].selector or may_be(role, read[0])
-
-
-def stands_in(first: InputColumn, second: InputColumn) -> bool:
-    """In musubi's tables a row has `image_path` or `video_path`, `control_path` or `..._0`."""
-    if not (first.filled_in and second.filled_in) or first.meaning.number or second.meaning.number:
-        return False
-    return first.filled_in.isdisjoint(second.filled_in)
-
-
-def side_order(column: InputColumn) -> tuple[int, bool]:
-    """Likely sources first, and likely targets last."""
-    folders = [posixpath.dirname(example) for example in column.examples[:1]]
-    hints = leanings(column.name) or leanings(*folders or [""])
-    return ("target" in hints) - ("source" in hints), column.looks == "video"
-
-
-def undoes(column: InputColumn) -> bool:
-    return not presets.UNDOING_WORDS.isdisjoint(words(column.name))
-
-
-def asks_for_edits(column: InputColumn) -> bool:
-    verbs = sum(text.partition(" ")[0].lower() in presets.EDITING_VERBS for text in column.examples)
-    is_named_so = column.meaning.text == "instruction" or "edit" in words(column.name)
-    return is_named_so or 2 * verbs > len(column.examples)
-
-
-def names_splits(column: InputColumn) -> bool:
-    name = plain_name(column.name)
-    has_splits = bool(column.examples) and all(map(split_named, column.examples))
-    return name == "split" or (name in presets.SPLIT_NAMES and has_splits)
-
-
-def is_split_flag(column: InputColumn) -> bool:
-    split = flagged_split(column.selector)
-    answers = [ANSWERS.get(example.strip().lower()) for example in column.examples]
-    if not split or None in answers:
-        return False
-    if "valid" in words(column.selector):  # Where all say yes, it says that they are sound.
-        return not all(answers)
-    return bool(answers) or split != "train"
-
-
-def is_just_reference(column: InputColumn) -> bool:
-    """Unlike `ref0`, a list of references, or a trainer's own name for them."""
-    is_one = column.meaning.number is None and not column.fewest and "{n}" not in column.selector
-    return is_one and column.is_picture and column.meaning.core in ("ref", "reference")
-
-
-def is_wordy(column: InputColumn) -> bool:
-    if column.looks == "word":
-        return not _TEXT_WORDS.isdisjoint(words(column.name)[-1:])
-    return column.looks in ("prose", "text")
-
-
-def prompt_order(column: InputColumn) -> tuple[bool, bool, int]:
-    """The likeliest prompt first. The source's own caption would ask for no edit."""
-    length = sum(map(len, column.examples)) // max(1, len(column.examples))
-    return "source" in sides(column.name), _TEXT_WORDS.isdisjoint(words(column.name)), -length

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 from wdsloader import DataError
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
+from wdsloader.dataset.format.own_folder import OWN_FOLDER, VERSIONS
 from wdsloader.dataset.format.tab_manifest import tab_shard_name
 from wdsloader.dataset.shards import is_tar_name
 from wdsloader.legacy.builds import convert_record
@@ -140,10 +141,10 @@ class OutFolder:
                 _ADVICE if MANIFEST_NAME in taken else "Choose another folder, or empty this one."
             )
             raise DataError(f"{self.label}: holds a different data set ({taken[0]}). {advice}")
-        if self.storage.stat(self.file("_wdsloader/versions/000001.json")):
+        if self.storage.stat(self.file(f"{VERSIONS}/000001.json")):
             raise DataError(
                 f"{self.label}: holds the versions of an earlier data set. Delete its folder "
-                "_wdsloader, or choose another folder."
+                f"{OWN_FOLDER}, or choose another folder."
             )
         return None
 

@@ -28,6 +28,7 @@ from wdsloader.dataset.computed.provenance import PRECOMPUTED
 from wdsloader.dataset.format.columns import PURGED
 from wdsloader.dataset.format.find_index import index_url, stored_indexes
 from wdsloader.dataset.format.manifest import Manifest
+from wdsloader.dataset.format.own_folder import OWN_FOLDER
 from wdsloader.dataset.identity.fingerprints import as_columns, keep_fingerprints
 from wdsloader.dataset.identity.matcher import NEW
 from wdsloader.dataset.table import Table
@@ -150,7 +151,7 @@ class SetWriter:
                 if not is_whole:
                     done.notes.insert(0, "the set has all of these samples, so nothing was added")
                 return done
-            storage.check_changeable(output.file("_wdsloader"))
+            storage.check_changeable(output.file(OWN_FOLDER))
             for cut in cuts:  # Readers leave a claimed tar alone until a version lists it.
                 claim(storage, output.folder, file_name(cut.url), str(base.purges))
             written = {cut.url for cut in cuts}

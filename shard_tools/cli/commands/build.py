@@ -107,6 +107,7 @@ def command(
     """
     from shard_tools.build.advice.suggest import Advice
     from shard_tools.build.builder import build
+    from wdsloader.storage import redact
 
     try:
         result = build(
@@ -162,10 +163,11 @@ def command(
         say(*(f"{count:>9,}  {cause}" for cause, count in result.causes.items()))
     if (result.version or 1) > 1:
         say(f"Added {result.added:,}, changed {result.changed:,} and dropped {result.dropped:,}.")
+    loading = f'wl.Loader("{redact(out)}", batch_size=...)'
     say(
         f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}, "
         f"of which this run wrote {result.written:,}.",
-        f"Load {result.manifest}" if result.manifest else "After the last part, run with --merge.",
+        f"Load it with {loading}" if result.manifest else "After the last part, run with --merge.",
     )
 
 

@@ -36,6 +36,21 @@ class PatternMatch(NamedTuple):
         return "_".join(slots.get(name, "") for name in own)
 
 
+def file_of(selector: str) -> str:
+    """`{stem}.json` for `{stem}.json:prompt`."""
+    inner = re.fullmatch(r"(.*?\.\w+):.+", selector)
+    return inner[1] if inner else selector
+
+
+def patterns_in(selector: str) -> list[str]:
+    return file_of(selector).split("|")
+
+
+def with_any_number(pattern: str) -> str:
+    """`{stem}_{n}.*` for `{stem}_2.*`."""
+    return re.sub(r"\d+(?=\.[^./]+$)", "{n}", pattern)
+
+
 def slots_in(pattern: str) -> set[str]:
     """A stem has its folder in it."""
     names = set(re.findall(r"\{(\w+)\}", pattern))

@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from shard_tools.build.choices import Choices
+from shard_tools.build.files.tree import Tree
 from shard_tools.build.files.unpacking import tidy
 from shard_tools.build.inputs.folder.patterns import Pattern
-from shard_tools.build.inputs.stream import Tree
 from shard_tools.build.inputs.tables import InputTable, named_by_looks
 from shard_tools.build.roles.names import (
     PICTURES,
@@ -19,7 +20,6 @@ from shard_tools.build.roles.names import (
     words,
 )
 from shard_tools.build.roles.profile import InputColumn, columns_of, resolve_among
-from shard_tools.build.row_draft import Choices
 from shard_tools.build.selectors import select
 from shard_tools.build.splits import for_training
 from shard_tools.tables.column_kinds import is_scalar
