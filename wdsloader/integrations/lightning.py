@@ -19,7 +19,11 @@ _LOOPS = ("fit_loop", "evaluation_loop", "prediction_loop")
 
 
 class LightningSupport:
-    """A base of `Loader`."""
+    """A base of `Loader`, with the `sampler` and the length that Lightning asks for.
+
+    Through them the loader follows the trainer's epochs, and a resumed epoch is finished first.
+    The subclass gives `_cursor` and `_take_rank`.
+    """
 
     # Lightning counts an epoch that `max_steps` cut short as done. So the epoch that a state
     # resumes in is finished before any other, and the loader's numbers may differ from Lightning's.

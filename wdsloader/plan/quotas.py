@@ -51,7 +51,11 @@ class Quotas(NamedTuple):
 
 
 class Mixture:
-    """The data sets under the options and weights of one stage."""
+    """The data sets under the options and weights of one stage.
+
+    A round asks it for each set's `queues`, for the `Quotas` to take of them, and for the
+    `longest_round`. No answer depends on the rank, or on what was asked before.
+    """
 
     def __init__(self, sets: Sequence[PlanSet], options: PlanOptions, stage: int) -> None:
         self.sets = sets

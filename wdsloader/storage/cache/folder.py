@@ -48,7 +48,11 @@ def key_of(*parts: object) -> str:
 
 
 class Cache:
-    """Its methods raise `OSError`: EFBIG past the bound, ECANCELED once `closing` is set."""
+    """Entries by key, which any process may evict at any time. One that is open stays readable.
+
+    Use `store` and `load` for small records, and `claim` and `open` for whole files. Its methods
+    raise `OSError`: EFBIG past the bound, ECANCELED once `closing` is set.
+    """
 
     def __init__(self, folder: Path, bound: int, patience: float, closing: threading.Event) -> None:
         self.folder = folder

@@ -101,7 +101,7 @@ class WholeFiles:
         """Keep a whole remote file that arrived unasked."""
         with self._working(url):
             key = self._key(url, info, packed=False)
-            self._hold(key, self._entry(key, lambda draft: draft.append(content)))
+            self._hold(key, self._entry(key, lambda entry: entry.append(content)))
 
     def close(self, patience: float) -> None:
         """With `stop` set, wait for commands to be ended and unfinished entries to be removed."""
@@ -151,9 +151,9 @@ class WholeFiles:
         if scheme(url) == "pipe":
             return self._output(url)[1]
 
-        def download(draft: NewEntry) -> None:
-            draft.grow(info.size)
-            self._remote().download(url, info.size, Descriptor(os.dup(draft.number)))
+        def download(entry: NewEntry) -> None:
+            entry.grow(info.size)
+            self._remote().download(url, info.size, Descriptor(os.dup(entry.number)))
 
         return self._entry(self._key(url, info, packed=False), download)
 
@@ -169,11 +169,11 @@ class WholeFiles:
             read = partial(local.read_at, stored.number)
         source = io.BufferedReader(RangedFile(read, info.size))
 
-        def unpack(draft: NewEntry) -> None:
+        def unpack(entry: NewEntry) -> None:
             for chunk in streams.decompress(url, source):
                 if self._stop.is_set():
                     raise faults.closed(url)
-                draft.append(chunk)
+                entry.append(chunk)
             if self._current(url, info.size).version != info.version:
                 raise faults.replaced(url)
 
@@ -182,11 +182,11 @@ class WholeFiles:
     def _entry(self, key: str, fill: Callable[[NewEntry], None]) -> Descriptor:
         if found := self._cache.open(key):
             return found
-        with self._cache.claim(key) as draft:
+        with self._cache.claim(key) as entry:
             if found := self._cache.open(key):
                 return found
-            fill(draft)
-            return draft.finish(key)
+            fill(entry)
+            return entry.finish(key)
 
     def _output(self, url: str, limit: int | None = None) -> tuple[FileInfo, Descriptor]:
         """A command's output, whose version is its digest.
@@ -198,9 +198,9 @@ class WholeFiles:
         if first and (found := self._cache.open(self._key(url, first, packed=False))):
             return first, found
         command = url, os.path.expandvars(url), os.getcwd()
-        with self._cache.claim(key_of("command", *command)) as draft:
+        with self._cache.claim(key_of("command", *command)) as entry:
             receipt = key_of("receipt", *command)
-            info, output = self._recent(url, receipt) or self._run(url, receipt, draft, limit)
+            info, output = self._recent(url, receipt) or self._run(url, receipt, entry, limit)
         if self._seen.versions.setdefault(url, info) != info:
             raise faults.replaced(url)
         return info, output
@@ -215,19 +215,19 @@ class WholeFiles:
         return None
 
     def _run(
-        self, url: str, receipt: str, draft: NewEntry, limit: int | None
+        self, url: str, receipt: str, entry: NewEntry, limit: int | None
     ) -> tuple[FileInfo, Descriptor]:
         began, digest = time.time(), hashlib.sha256()
         with closing(streams.command_output(url, self._timeout, self._stop)) as chunks:
             for chunk in chunks:
-                if limit is not None and draft.size + len(chunk) > limit:
+                if limit is not None and entry.size + len(chunk) > limit:
                     raise faults.too_large(url, limit)
                 digest.update(chunk)
-                draft.append(chunk)
-        info = FileInfo(draft.size, digest.hexdigest(), None)
+                entry.append(chunk)
+        info = FileInfo(entry.size, digest.hexdigest(), None)
         # Before the rename, which lets the next writer in.
         self._cache.store(receipt, _RECEIPT.pack(began, info.size, digest.digest()))
-        return info, draft.finish(self._key(url, info, packed=False))
+        return info, entry.finish(self._key(url, info, packed=False))
 
     @contextmanager
     def _working(self, url: str) -> Iterator[None]:

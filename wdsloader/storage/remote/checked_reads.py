@@ -38,7 +38,11 @@ class _Turn(asyncio.Lock):
 
 
 class CheckedReads:
-    """Its coroutines run on one loop."""
+    """Gives exactly the bytes that were asked for, of the version of the file that was first seen.
+
+    An answer that is too short, too long or of another range is tried again. Another size or
+    version raises `FileChanged`. Its coroutines run on one loop.
+    """
 
     def __init__(self, attempts: Attempts, reader: Callable[[str], Reader], seen: Seen) -> None:
         self._attempts = attempts
