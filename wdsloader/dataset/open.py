@@ -82,7 +82,7 @@ class Dataset:
         self.name = shards.name or self._sets.located.name
         self.weight = shards.weight
         self.samples, self.starts, self.layouts = table.samples, table.starts, table.layouts
-        self.lineage, self.variants = table.lineage, table.variants
+        self.variants = table.variants
 
         self.given_fields = parse_fields(shards.fields)
         fields = settle_fields(storage, table, shards.fields)

@@ -63,11 +63,6 @@ class Draft:
         self.follows_split_rule = True  # unless the user sets the column `split` by hand
         self.wants_version = False  # even if nothing changes
 
-    @property
-    def added(self) -> np.ndarray:
-        """The places that `base` lacks."""
-        return np.arange(self.base.rows, sum(record.samples for record in self.records))
-
     def add(
         self,
         path: str,
