@@ -11,6 +11,7 @@ from tests.samples import image_bytes, noise, npy_bytes, triple, valid_keys, wri
 from wdsloader.dataset.format import editor
 from wdsloader.dataset.format.columns import DROPPED, LIVE, REMOVED
 from wdsloader.dataset.format.find_index import index_url
+from wdsloader.dataset.format.hashes import name_hashes
 from wdsloader.dataset.format.key_finder import KeyFinder
 from wdsloader.dataset.format.scan import scan_shard
 from wdsloader.dataset.gather.gatherer import GONE, READY
@@ -67,7 +68,8 @@ def test_a_dropped_sample_may_come_back_and_a_removed_one_never(tmp_path):
     add(tmp_path, "a.tar", triple("a") | triple("b", seed=1))
     change(tmp_path, lambda draft: (draft.drop([0]), draft.remove([1])))
     table = open_set(storage := Storage(), tmp_path)
-    assert table.status(storage, table.find(storage, ["a", "b"])).tolist() == [DROPPED, REMOVED]
+    places = table.key_finder(storage)[0].find(name_hashes(["a", "b"]))
+    assert table.status(storage, places).tolist() == [DROPPED, REMOVED]
     add(tmp_path, "b.tar", triple("a", seed=5) | triple("b", seed=6), [0, 1])
     assert [sample["key"] for sample in wl.read(tmp_path)] == ["a"]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from wdsloader.basics.ragged import grouped
+from wdsloader.basics.ragged import are_among, grouped
 from wdsloader.dataset.format.columns import (
     KEY_HASH,
     LIVE,
@@ -205,12 +205,6 @@ class Table(StoredRows):
             status[places] = self.stored_status(storage, places)
         return KeyFinder(hashes, status), status
 
-    def find(
-        self, storage: Storage, keys: Iterable[str] | pa.Array | pa.ChunkedArray
-    ) -> np.ndarray:
-        """The place of each key, or -1. Rows that are not live are found too, even purged ones."""
-        return self.key_finder(storage)[0].find(name_hashes(keys))
-
     def shapes(
         self,
         storage: Storage,
@@ -323,10 +317,11 @@ class Table(StoredRows):
 
     def taken_down(self, places: np.ndarray) -> np.ndarray | None:
         """Which of them a later version has taken down. None if it has taken none at all."""
-        found = _are_among(places, self._taken_since)
+        if not any(len(one._taken_since) for one in self.sets):
+            return None
+        found = are_among(places, self._taken_since)
         for join in self.joins:
-            if (theirs := _are_among(join.places[places], join.table._taken_since)) is not None:
-                found = theirs if found is None else found | theirs
+            found |= are_among(join.places[places], join.table._taken_since)
         return found
 
 
@@ -355,9 +350,3 @@ def revisions_in(digest: str, rows: np.ndarray) -> np.ndarray:
 def _shown(snapshot: Snapshot, number: int) -> Layout:
     variant = 0 if snapshot.manifest.variants > 1 else None
     return overlay_layouts((snapshot.manifest.layouts[number],), (variant,))[0]
-
-
-def _are_among(places: np.ndarray, ordered: np.ndarray) -> np.ndarray | None:
-    if not len(ordered):
-        return None
-    return ordered.take(np.searchsorted(ordered, places), mode="clip") == places

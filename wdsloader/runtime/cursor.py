@@ -169,7 +169,7 @@ class Cursor:
         position, options = self._decode(start.state), self.planner.options
         if start.epoch <= position.epoch:
             return position
-        if options.stages and options.resampled and not options.batches_per_epoch:
+        if options.stages and options.is_endless:
             raise RuntimeError(
                 "nobody knows how many steps the last iteration of DataLoader workers gave, so "
                 "stages would begin late. Keep one iterator for the whole run, set "
