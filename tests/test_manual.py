@@ -116,6 +116,20 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_the_source_files_that_pages_name_exist():
+    folders = ["wdsloader", "shard_tools", "tests", "benchmarks", "examples"]
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.[ch]")]
+    files += [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    of_the_reader = {"encoders.py"}
+    missing = [
+        (page.name, name)
+        for page in [*PAGES, ROOT / "CONTRIBUTING.md"]
+        for name in re.findall(r"`([\w/]+\.(?:py|c|h))[` ]", page.read_text())
+        if name not in of_the_reader and not any(file.endswith(f"/{name}") for file in files)
+    ]
+    assert not missing
+
+
 def test_the_readme_lists_every_page():
     assert set(re.findall(r"\(docs/([\w/-]+\.md)\)", PAGES[0].read_text())) == {
         str(page.relative_to(ROOT / "docs")) for page in PAGES[1:]
