@@ -29,6 +29,7 @@ MAX_JSON_BYTES = 4 * 2**30
 _MAX_LINE = 64 * 2**20
 _LINES_ABOVE_HEADER = 50
 _DELIMITERS = "\t,;|"
+_GAPS = re.compile(r"[\s-]+")
 _OPENING = re.compile(r'(^|\t) *"')
 _AFTER_PICTURE = re.compile(
     rf"(?i)(\.(?:{'|'.join(PICTURE_EXTENSIONS)}))(?:#\d+\s| ) *(?=[^\s,;|])"
@@ -46,7 +47,7 @@ class Row(NamedTuple):
 
 def plain_name(name: str) -> str:
     """`Source Image` and `source_image` name one column."""
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return _GAPS.sub("_", name.strip().lower())
 
 
 def is_delimited(url: str) -> bool:
@@ -132,6 +133,9 @@ def _delimited_rows(file: TextIO, path: str, header_names: Container[str]) -> It
         cells = [cell.strip() for cell in cells]
         if not any(cells):
             continue
+        if len(names) > 1 and (header := _header_again(cells, names)):
+            names = header
+            continue
         number += 1
         if not fault and any(cells[len(names) :]):
             fault = f"has more cells than the header: put quotes round text with {delimiter!r}"
@@ -139,10 +143,18 @@ def _delimited_rows(file: TextIO, path: str, header_names: Container[str]) -> It
         yield Row(f"{label}, data row {number} (line {line})", values, fault)
 
 
+def _header_again(cells: list[str], names: list[str]) -> list[str] | None:
+    """Tables that were joined with `cat` each bring their header, perhaps in another order."""
+    if len(cells) < len(names) or plain_name(cells[1]) not in names:
+        return None
+    header = [plain_name(cell.lstrip("\ufeff")) for cell in cells[: len(names)]]
+    return header if sorted(header) == sorted(names) else None
+
+
 def tabs_after_pictures(line: str) -> str:
     """Lists part a path from what follows by a space: `a.png b.png`, `a.avi 7`, `a.jpg#0 A dog`."""
     first = _AFTER_PICTURE.search(line)
-    if not first or any(mark in line[: first.start()] for mark in _DELIMITERS):
+    if not first or any(mark in line[: first.start()] for mark in _DELIMITERS + " "):
         return line
     return _AFTER_PICTURE.sub("\\1\t", line)
 

@@ -224,6 +224,19 @@ def test_lists_with_spaces_and_tables_for_tests(lists, members, tmp_path, out):
     check(out, members)
 
 
+def test_tables_that_were_joined_with_their_headers(tmp_path, out):
+    text = "src,tgt,prompt\ns/a.png,t/a.png,do a\n\ufeffTgt,Src,Prompt\nt/b.png,s/b.png,do b"
+    write_files(tmp_path / "in", files(S, T) | {"t.csv": text})
+    assert build(tmp_path / "in", out).rejected == 0
+    check(out, PAIR)
+
+
+def test_a_prompt_may_speak_of_a_file(tmp_path, out):
+    write_files(tmp_path / "in", {"prompts.txt": "mend a.jpg now\nmend b.jpg now"})
+    build(tmp_path / "in", out)
+    check(out, {"txt": b"mend {}.jpg now"})
+
+
 def test_a_split_inside_another_column(tmp_path, out):
     rows = [{"tgt": f"t/{s}.png", "meta": {"split": n}} for s, n in (("a", "train"), ("b", "val"))]
     write_files(tmp_path / "in", files(T) | {"t.json": json.dumps(rows)})

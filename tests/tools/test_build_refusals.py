@@ -303,8 +303,9 @@ def test_an_option_with_no_effect(options, home, out):
     check(follow_advice(home, out, "has no effect", **options)[0], ALONE)
 
 
-def test_a_root_for_a_folder_has_no_effect(home, out):
+def test_a_root_and_a_decimal_mark_for_a_folder_have_no_effect(home, out):
     write_files(home, files("{}.png"))
+    follow_advice(home, out.with_name("marked"), "--decimal has no effect", decimal=",")
     follow_advice(home, out, "--root has no effect", root=home)
 
 
@@ -366,6 +367,17 @@ def test_windows_that_nobody_named(names, cells, home, out):
     write_files(home, files("{}.mp4") | {"t.csv": f"video,{names}\na.mp4,{cells}"})
     cut, whole = (stored(one)["000000000"]["tgt.mp4"] for one in follow_advice(home, out, "window"))
     assert cut != whole == (home / "a.mp4").read_bytes()
+
+
+def test_an_end_that_nobody_named_beside_a_start(home, out):
+    write_files(home, files("{}.mp4") | {"t.csv": "video,start,end\na.mp4,0,0.1"})
+    cut, uncut = follow_advice(home, out, "end may be a window", start="start")
+    assert stored(cut) != stored(uncut)
+
+
+def test_an_unused_list_of_prompts(home, out):
+    write_files(home, files(T) | {"t.csv": "image\nt/a.png\nt/b.png", "prompts.txt": "do a\ndo b"})
+    check(follow_advice(home / "t.csv", out, "not used: prompts.txt")[0], {"tgt": T})
 
 
 def test_folders_that_may_be_clips(home, out):

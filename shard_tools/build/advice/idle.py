@@ -24,8 +24,6 @@ def check_options_fit(input: Input) -> None:
         idle["rename"] = "the input has no table of paths"
     if input.asked.allow and not has_paths:
         idle["allow"] = "the input names no files"
-    if choices.decimal is not None and not any(stream.from_text for stream in input.streams):
-        idle["decimal"] = "the input has no table of text"
     _refuse_idle(idle)
 
 
@@ -49,6 +47,9 @@ def check_options_worked(input: Input, survey: Survey) -> None:
         idle["varedit"] = "the input has no stills"
     if choices.conversations and not any(name.startswith("step1") for name in members):
         idle["conversations"] = "no row has several turns"
+    has_text_cells = survey.tally.kinds and any(stream.from_text for stream in input.streams)
+    if not has_text_cells:
+        idle["decimal"] = "the input has no table of text with further columns"
     if not has_pictures:
         idle |= dict.fromkeys(("max_side", "decode"), "the input has no pictures")
     if unused := input.files.renaming.unused():

@@ -118,7 +118,8 @@ def _looks_like_prompts(item: Unused, input: Input) -> bool:
     tables = [name for name in item.names if extension_of(name) in TABLE_EXTENSIONS]
     if input.is_folder:
         return bool(captions or tables) or any(map(_is_unread_table, item.names))
-    is_named_so = any(meaning(name.rpartition(".")[0]).text for name in tables)
+    lists = [name for name in item.names if extension_of(name) == "txt"]
+    is_named_so = any(meaning(name.rpartition(".")[0]).text for name in tables + lists)
     return captions > 1 or is_named_so or (input.is_tars and bool(tables))
 
 

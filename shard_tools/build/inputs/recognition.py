@@ -242,11 +242,7 @@ class Recogniser:
 
         table = partial(self._table_in, tree)
         fitting = [n for own in alike.values() if self._fits(table(own[0]), of_files) for n in own]
-        names = self._training_tables(tree, fitting)
-        # A bare list for a split only picks among the rows of a fuller table.
-        named = (n for n in names[:_MOST_LISTS] if split_of(file_name(n), by_file_name=True))
-        bare = [name for name in named if table(name).choose(_PROBED_ROWS).roles() == {"target"}]
-        names = _shallowest([name for name in names if name not in bare] or names)
+        names = _shallowest(self._without_bare_lists(tree, self._training_tables(tree, fitting)))
         tables = list(map(table, names))
         if not tables:
             return []
@@ -266,6 +262,16 @@ class Recogniser:
         rivals = [n for n in tree.table_names + sheets if "train" in file_name(n).lower()]
         kept = set(self._training(names + rivals, by_file_name=True))
         return [name for name in names if name in kept]
+
+    def _without_bare_lists(self, tree: Tree, names: list[str]) -> list[str]:
+        """A split's list of pictures only picks among the rows of a fuller table."""
+        if not 1 < len(names) <= _MOST_LISTS:
+            return names
+        roles = {name: self._table_in(tree, name).choose(_PROBED_ROWS).roles() for name in names}
+        bare = [name for name in names if roles[name] <= {"target"}]
+        if bare == names:
+            return names
+        return [n for n in names if n not in bare or not split_of(file_name(n), by_file_name=True)]
 
     def _choose(self, table: InputTable) -> Assignment | None:
         """None for a text or JSON file that is no table."""

@@ -12,6 +12,8 @@ from shard_tools.build.roles.names import leanings, words
 from shard_tools.build.roles.naming import prompt_candidates
 from shard_tools.build.roles.profile import InputColumn
 
+_WINDOW = {"start": presets.START_WORDS, "end": presets.END_WORDS}
+
 
 def guess_pictures(chosen: Assignment) -> None:
     choices, spare = chosen.choices, sorted(chosen.spare_pictures(), key=_side)
@@ -102,29 +104,31 @@ def guess_prompt(chosen: Assignment) -> None:
 
 def guess_window(chosen: Assignment) -> None:
     has_clips = any(column.looks == "video" for column in chosen.columns)
-    if not (has_clips and chosen.is_open("start") and chosen.is_open("end")):
+    given = {role: chosen.selectors[role] for role in _WINDOW if not chosen.is_open(role)}
+    if not has_clips or "" in given.values():
         return
 
-    def named(wanted: frozenset[str], *looks: str) -> list[InputColumn]:
-        return [c for c in chosen.free if c.looks in looks and wanted.intersection(words(c.name))]
+    def named(wanted: frozenset[str]) -> list[InputColumn]:
+        """Those in seconds, which the options can read, come first."""
+        own = (column for column in chosen.free if wanted.intersection(words(column.name)))
+        return sorted(own, key=_is_in_other_units)
 
-    starts, ends = named(presets.START_WORDS, "number"), named(presets.END_WORDS, "number")
-    spans = named(presets.SPAN_WORDS, "nested")
-    spans += [column for column in named(presets.SPAN_WORDS, "number") if column.fewest]
-    if starts and ends:
-        # Seconds, which the options can read, come first.
-        found = [min(own, key=_is_in_other_units) for own in (starts, ends)]
-        start, end = (column.selector for column in found)
-    elif spans:
-        found = spans[:1]
-        start, end = f"{found[0].selector}[0]", f"{found[0].selector}[1]"
-    else:
+    found: dict[str, InputColumn] = {}
+    for role, wanted in _WINDOW.items():
+        for column in (c for c in named(wanted) if c.looks == "number" and role not in given):
+            found.setdefault(role, column)
+    selectors = {role: column.selector for role, column in found.items()}
+    if len(given | selectors) < len(_WINDOW):
+        spans = [c for c in named(presets.SPAN_WORDS) if c.fewest or c.looks == "nested"]
+        found = dict.fromkeys(_WINDOW, spans[0]) if spans and not given else {}
+        selectors = {role: f"{found[role].selector}[{n}]" for n, role in enumerate(found)}
+    if not found:
         return
-    chosen.doubt(f"{listed(found)} may be a window to cut out of each clip")
-    chosen.selectors["start"] = ""
-    if not any(map(_is_in_other_units, found)):
-        chosen.selectors |= {"start": start, "end": end}
-        chosen.offer("To keep whole clips", {"start": "", "end": ""})
+    names = " and ".join(dict.fromkeys(column.selector for column in found.values()))
+    chosen.doubt(f"{names} may be a window to cut out of each clip")
+    without = dict.fromkeys(found, "")
+    chosen.selectors |= without if any(map(_is_in_other_units, found.values())) else selectors
+    chosen.offer("Not to cut there", without)
 
 
 def _is_in_other_units(column: InputColumn) -> bool:
