@@ -46,6 +46,9 @@ FOLDERS = {
     "raw and edited": {"src": "raw/{}.jpg", "tgt": "edited/{}.jpg"},
     "first and last": {"src": "{}/first.jpg", "tgt": "{}/last.jpg", "txt": "{}/prompt.txt"},
     "fal's two starts": {"src": "{}_start.png", "ref0": "{}_start2.png", "tgt": "{}_end.png"},
+    "VACE": {
+        "src": "{}/src_video.mp4", "tgt": "{}/out_video.mp4", "ref0": "{}/src_ref_image_1.png",
+    },
     "Cosmos": {"tgt": "videos/{}.mp4", "txt": "metas/{}.txt"},
     "arrays": {"tgt": "{}.npy", "txt": "{}.txt"},
     "a prefix in each folder": {"src": "rain/rain-{}.png", "tgt": "norain/norain-{}.png"},

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 S, T, P = "s/{}.png", "t/{}.png", "do {}"
 PAIR = {"src": S, "tgt": T, "txt": b"do {}"}
 ALONE = {"tgt": T, "txt": b"do {}"}
+MESSAGES = [{"role": "system", "content": "You edit"}, {"role": "user", "content": "<image>do {}"}]
 CHAT = [{"from": "human", "value": "<image>\nDescribe it."}, {"from": "gpt", "value": P}]
 
 
@@ -89,6 +90,7 @@ def test_folders(members, home, out):
             {"src": S, "ref0": "r/{}.png", "tgt": T},
             "several pictures",
         ),
+        ({"images": [S, T], "messages": MESSAGES}, PAIR, "in chats"),
         ({"id": "{}", "prompt": P}, ALONE, "names no file"),
         ({"src": "old/{}.png", "tgt": T, "prompt": P}, PAIR, "--rename old/=s/"),
     ],
@@ -128,6 +130,30 @@ def test_a_template_leaves_the_column_that_it_reads_its_role(home, out):
     write_files(home, files(S, T, "m/{}.png") | table)
     build(home, out, fields={"mask": "m/{source.name}"}, workers=1)
     check(out, PAIR | {"mask": "m/{}.png"})
+
+
+def test_two_pictures_beside_a_verdict_can_both_be_kept(home, out):
+    write_files(home, files(S, T) | {"t.jsonl": jsonl({"image_0": S, "image_1": T, "label": 1})})
+    check(follow_advice(home, out, "which is preferred")[2], {"first": S, "second": T})
+
+
+def test_one_file_is_not_both_sides(home, out):
+    write_files(home, files("{}_x.png"))
+    with pytest.raises(wl.DataError, match="are the same files"):
+        build(home, out, source="{stem}_x.png", target="{stem}_x.*")
+
+
+def test_no_pattern_is_advised_that_fits_by_chance(home, out):
+    hazy = files("hazy/1_{}_0.9.png", "hazy/2_{}_0.8.png", stems="12")
+    write_files(home, files("clear/{}.png", stems="12") | hazy)
+    (alone,) = follow_advice(home, out, "leading zeros")
+    check(alone, {"tgt": "clear/{}.png"}, "12")
+
+
+def test_a_list_of_bare_names_does_not_say_which_folder_is_which(home, out):
+    members = {"src": "cloth/{}.png", "tgt": "image/{}.png"}
+    write_files(home, files(*members.values()) | {"train_pairs.txt": "a.png a.png\nb.png b.png"})
+    check(follow_advice(home, out)[0], members)
 
 
 def test_a_list_of_one_side_does_not_hide_the_other(home, out):
@@ -277,7 +303,7 @@ def test_a_column_with_nothing_in_it_is_not_advised(home, out):
 
 def test_two_unpaired_domains(home, out):
     write_files(home, files("trainA/{}.png") | files("trainB/{}.png", stems="xyz"))
-    assert [len(stored(one)) for one in follow_advice(home, out)] == [3, 5]
+    assert [len(stored(one)) for one in follow_advice(home, out)] == [3, 5, 2]
 
 
 @pytest.mark.parametrize("name", ["pairs.xlsx", "prompts.yaml"])
@@ -377,7 +403,8 @@ def test_an_end_that_nobody_named_beside_a_start(home, out):
 
 def test_an_unused_list_of_prompts(home, out):
     write_files(home, files(T) | {"t.csv": "image\nt/a.png\nt/b.png", "prompts.txt": "do a\ndo b"})
-    check(follow_advice(home / "t.csv", out, "not used: prompts.txt")[0], {"tgt": T})
+    (without,) = follow_advice(home / "t.csv", out, "not used: prompts.txt")
+    check(without, {"tgt": T})
 
 
 def test_folders_that_may_be_clips(home, out):

@@ -140,6 +140,8 @@ def _ways_to_use(role: str, item: Unused, input: Input, partners: _Partners) -> 
     if not re.fullmatch(r"[^{}|]+", column):
         return
     template = partners.template(item, column)
+    if role == "prompt" and file_kind(template) != "text":  # The path itself would be the prompt.
+        return
     readings = [Fix(f"If each {role} is there", input.choices.choosing(role, template))]
     if role == "source" and _is_target_assumed(input):
         swapped = Fix("If each target is there", {"source": column, "target": template})

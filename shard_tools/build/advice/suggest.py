@@ -50,11 +50,8 @@ class _Scratch(OutFolder):
 def suggest(asked: BuildOptions, doubt: Unclear) -> str:
     commands: dict[str, str] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for fix in doubt.fixes:
-            working = _completed(asked, fix, scratch, _MOST_ROUNDS)
-            is_overturned = working and fix.options.get("source") and not working.source
-            if working and not (is_overturned and commands):
-                commands.setdefault(_command(working), fix.purpose)
+        for purpose, working in _working_fixes(asked, doubt, scratch):
+            commands.setdefault(_command(working), purpose)
             if len(commands) == _MOST_COMMANDS:
                 break
     lines = [doubt.problem.rstrip(".").replace("\n", " ") + "."]
@@ -77,6 +74,22 @@ def advice_on(place: str, out: str) -> str | None:
         except Unclear as doubt:
             return suggest(asked, doubt)
     return None
+
+
+def _working_fixes(
+    asked: BuildOptions, doubt: Unclear, scratch: str
+) -> Iterator[tuple[str, BuildOptions]]:
+    """With their purposes. Those whose source had to be given up come last, and say so."""
+    unpaired = []
+    for fix in doubt.fixes:
+        working = _completed(asked, fix, scratch, _MOST_ROUNDS)
+        if not working or fix.options.get("target") not in (None, working.target):
+            continue
+        if fix.options.get("source") and not working.source:
+            unpaired.append(working)
+        else:
+            yield fix.purpose, working
+    yield from (("For these targets with no source", working) for working in unpaired)
 
 
 def _completed(asked: BuildOptions, fix: Fix, scratch: str, rounds: int) -> BuildOptions | None:

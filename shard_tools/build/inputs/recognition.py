@@ -202,6 +202,8 @@ class Recogniser:
         knows_options = any(one.knows_options for one in chosen)
         lists = self._split_lists(tree)
         as_tables = Recognised(tables, tree=tree, lists=lists)
+        if lists and all(map(_has_bare_names, chosen)) and not self._choices.target:
+            roles &= {"target", "prompt"}  # Only the folders tell which of the names is what.
         if tables and (kinds.isdisjoint(PICTURES) or (knows_options and "source" in roles)):
             return as_tables
         side_tables = self._training_tables(tree, [n for n in lists if not lists[n].is_lines])
@@ -325,6 +327,14 @@ class Recogniser:
                 has_groups = len(keys) < len(names) and 2 * len(keys) <= len(names) + 1
                 return has_groups and not (has_table or has_sides)
         return True
+
+
+def _has_bare_names(chosen: Assignment) -> bool:
+    """Whether a table has no header, and no folders in its paths."""
+    return all(
+        column.selector.startswith("column") and "/" not in "".join(column.examples)
+        for column in chosen.columns
+    )
 
 
 def _pictures_named(tables: list[InputTable]) -> int:

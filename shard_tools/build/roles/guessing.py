@@ -34,6 +34,8 @@ def guess_pictures(chosen: Assignment) -> None:
         _guess(chosen, "source", spare.pop(0))
     if (guessed or lacks_source) and not (choices.source or choices.target):
         _offer_swap(chosen)
+    if guessed and lacks_source:
+        _offer_as_rivals(chosen)
     if lacks_source:
         chosen.offer("For a set with no source", {"source": ""})
     if spare and choices.source is None and choices.target is None:
@@ -62,6 +64,15 @@ def _offer_swap(chosen: Assignment) -> None:
             swapped, likelier = {"source": source, "target": target}, swapped
             chosen.selectors |= likelier
         chosen.offer("For the other way round", swapped)
+
+
+def _offer_as_rivals(chosen: Assignment) -> None:
+    """What a verdict's values mean differs from set to set, so it stays a column."""
+    verdicts = [c for c in chosen.free if presets.VERDICT_WORDS.intersection(words(c.name))]
+    if verdicts:
+        both = {"first": chosen.selectors["source"], "second": chosen.selectors["target"]}
+        purpose = f"To keep both as fields, if {verdicts[0].selector} says which is preferred"
+        chosen.offer(purpose, {"source": "", "target": "", **both})
 
 
 def _guess_fields(chosen: Assignment, spare: list[InputColumn]) -> None:

@@ -76,6 +76,8 @@ START_WORDS = frozenset({"start", "begin"})
 END_WORDS = frozenset({"end", "stop", "finish", "duration"})
 SPAN_WORDS = frozenset({"timestamp", "timestamps", "span", "segment", "range", "cut", "window"})
 NO_SECONDS_WORDS = frozenset({"frame", "idx", "index", "ms", "duration", "cut"})
+# Beside a column with one of these in its name, two unnamed pictures may be rivals.
+VERDICT_WORDS = frozenset({"label", "winner", "vote", "votes", "preference", "choice"})
 # A text with one of these in its name would ask for the edit to be undone.
 UNDOING_WORDS = frozenset(
     {"inverse", "inverted", "inv", "reverse", "reversed", "undo", "backward", "negative", "neg"}
@@ -185,6 +187,13 @@ PRESETS = (
         {"target": "image", "prompt": _ANSWER},
         markup="<image>",
         otherwise={"prompt": _QUESTION},
+    ),
+    Preset(
+        "chats",
+        ("images", "messages"),
+        {"prompt": "messages[role=user][0].content"},
+        markup="<image>",
+        otherwise={"prompt": "messages[role=assistant][0].content"},
     ),
     Preset(
         "Pico-Banana",

@@ -1,7 +1,7 @@
 """A folder as a stream, unless its files pair up in no clear way."""
 
-import itertools
 import posixpath
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -16,6 +16,8 @@ from shard_tools.build.mapping import RowMapping
 from shard_tools.build.selectors import natural_order
 from shard_tools.tables.formats import Row
 
+_TRIED_STEMS = 100
+
 
 def folder_stream(folder: Contents) -> Stream:
     """Raises `Unclear` if the roles are in doubt."""
@@ -24,6 +26,7 @@ def folder_stream(folder: Contents) -> Stream:
     _check_has_target(folder, mapping)
     rows = list(folder_rows(folder, mapping))
     _check_paired(folder, mapping, rows)
+    _check_sides_differ(folder, mapping, rows)
     _check_shared_prompt(folder, mapping, rows)
     mapping = replace(mapping, roles={"key": "{stem}"} | dict(mapping.roles))
     return Stream(folder.label, mapping, lambda: rows, folder.tree.root, from_text=True)
@@ -96,26 +99,38 @@ def _check_paired(folder: Contents, mapping: RowMapping, rows: list[Row]) -> Non
         is_member = name in ("source", "prompt") or name in mapping.fields
         if not is_member or any(values.get(selector) for values in whole):
             continue
-        patterns = _patterns_around(folder, whole[0]["{stem}"], selector, target)
+        patterns = _patterns_around(
+            folder, [row["{stem}"] for row in whole[:_TRIED_STEMS]], selector
+        )
         fixes = [Fix(f"If it is {pattern}", choosing(name, pattern)) for pattern in patterns]
         raise Unclear(
             f"{folder.label}: no target ({target}) has a {name} ({selector}) of the same stem. "
-            "Name them with patterns such as '{stem}_0.*', or list them in a table",
+            "Stems must agree in case and in leading zeros too. Rename the files, name them with "
+            "patterns such as '{stem}_0.*', or list them in a table",
             [*fixes, Fix(f"For a set with no {name}", choosing(name, ""))],
             folder.chosen.found(),
         )
 
 
-def _patterns_around(folder: Contents, stem: str, selector: str, target: str) -> list[str]:
-    """`X2/{stem}x2.png`, if the selector has the file `X2/0001x2.png` and the stem is 0001."""
-    targets = set(folder.matching(target)) if target != SINGLES["target"] else set()
-    parts = (p.rpartition(stem) for p in folder.matching(selector) if stem and p not in targets)
-    patterns = (
-        f"{before}{{stem}}{after}"
-        for before, found, after in parts
-        if found and not (before[-1:].isdigit() or after[:1].isdigit())
-    )
-    return [pattern for pattern in itertools.islice(patterns, 2) if pattern != selector]
+def _patterns_around(folder: Contents, stems: list[str], selector: str) -> list[str]:
+    """`X2/{stem}x2.png`, if the selector has such a file for most of the stems."""
+    own = next((pattern.paths for pattern in folder.patterns if pattern.text == selector), None)
+    paths = set(own or folder.matching(selector))
+    patterns = []
+    for before, found, after in sorted(path.rpartition(stems[0]) for path in paths if stems[0]):
+        is_in_number = re.search(r"\d[^/]*$", before) or after[:1].isdigit()
+        if found and not is_in_number:
+            paired = sum(before + stem + after in paths for stem in stems)
+            patterns += [f"{before}{{stem}}{after}"] if 2 * paired > len(stems) else []
+    return patterns[:2]
+
+
+def _check_sides_differ(folder: Contents, mapping: RowMapping, rows: list[Row]) -> None:
+    source, target = mapping.roles.get("source"), mapping.roles.get("target")
+    if source and target and source != target:
+        pairs = [(row.values.get(source), row.values.get(target)) for row in rows]
+        if pairs and all(first and first == second for first, second in pairs):
+            raise Unclear(f"{folder.label}: {source} and {target} are the same files")
 
 
 def _check_shared_prompt(folder: Contents, mapping: RowMapping, rows: list[Row]) -> None:

@@ -19,7 +19,7 @@ from shard_tools.build.roles.names import PICTURES, leanings, meaning, words
 _DEEPEST = 4  # of the subfolders that are columns
 _MOST_COLUMNS = 16
 _FEWEST_COUNTED = 4  # captioned pairs such as `a_0` and `a_1`, that are no coincidence
-_LONGEST_ENDING = 3  # words
+_LONGEST_ENDING = 4  # words
 _BREAK = re.compile(r"[._ /-]+|(?<=\d)(?=[A-Za-z]+\d?$)")
 _PREFIX = re.compile(r"([A-Za-z]+)(?:[._ -]+|(?=\d))")
 _NUMBER = re.compile(r"([._ -]+)\d{1,4}")
