@@ -59,7 +59,7 @@ class Input:
         self.samples = asked.samples
         recogniser = Recogniser(output, self.choices, self._unpack)
         self.found = recogniser.recognise(asked.places)
-        self.notes += dict.fromkeys(recogniser.notes)
+        self.notes += dict.fromkeys(recogniser.splits.notes)
         for found in self.found:
             streams = list(self._streams(found))
             if found.tree and found.lists:

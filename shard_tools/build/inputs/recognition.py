@@ -5,48 +5,45 @@ import itertools
 import os
 import posixpath
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-from shard_tools.build.advice.unclear import Fix, Unclear
 from shard_tools.build.choices import Choices
 from shard_tools.build.files.archives import Archive, entries, find_archives, is_archive_name
 from shard_tools.build.files.listing import Listing, is_bookkeeping, is_hidden
 from shard_tools.build.files.tree import Tree
 from shard_tools.build.files.unpacking import Unpack, mount
 from shard_tools.build.inputs.folder.contents import Contents
+from shard_tools.build.inputs.split_filter import SplitFilter, common_folder
 from shard_tools.build.inputs.tables import InputTable
 from shard_tools.build.inputs.tars import Tars, energon_tars, side_table
+from shard_tools.build.inputs.tree_tables import (
+    MOST_LISTS,
+    PROBED_ROWS,
+    TreeTables,
+    joined,
+    shallowest,
+)
 from shard_tools.build.roles.assignment import Assignment
 from shard_tools.build.roles.names import (
     PICTURES,
-    SPREADSHEET_EXTENSIONS,
     TABLE_EXTENSIONS,
-    bare_stem,
     extension_of,
     file_kind,
     meaning,
     sides,
 )
-from shard_tools.build.roles.profile import resolve_among
-from shard_tools.build.splits import BY_PATH, are_mixed, for_training, split_of
+from shard_tools.build.splits import split_of
 from shard_tools.build.write.out_folder import OutFolder
-from shard_tools.tables.formats import is_text_table, names_a_picture
+from shard_tools.tables.formats import names_a_picture
 from wdsloader import DataError
 from wdsloader.dataset.format.find_index import index_url
 from wdsloader.dataset.format.index import INDEX_SUFFIX
 from wdsloader.dataset.format.manifest import MANIFEST_NAME
 from wdsloader.dataset.format.tab_manifest import read_tab_manifest
-from wdsloader.dataset.select.held_out import SPLIT_WORD
 from wdsloader.dataset.shards import is_tar_name
 from wdsloader.storage import file_name, is_remote, join, parent, redact
-
-_PROBED_ROWS = 32
-_MOST_LISTS = 20
-_HAS_SPLIT_WORD = re.compile(SPLIT_WORD, re.IGNORECASE)
 
 
 @dataclass
@@ -70,40 +67,33 @@ class Recognised:
 
 
 class Recogniser:
-    """Leaves held-out splits out of what it finds in folders, and says so in `notes`."""
+    """Files are told by their endings, and a folder by what it holds."""
 
     def __init__(self, output: OutFolder, choices: Choices, unpack: Unpack) -> None:
         self._output, self._storage = output, output.storage
         self._choices, self._unpack = choices, unpack
-        self.notes: list[str] = []
+        self.splits = SplitFilter(choices.split)
 
     def recognise(self, places: Sequence[str]) -> list[Recognised]:
         found = [self._place(place) for place in places]
         if len(found) > 1 and not (all(one.tables for one in found) or all(o.tars for o in found)):
             raise DataError("several inputs must all be tables, or all be tars")
-        self._check_one_split([url for one in found for url in one.named])
+        self.splits.check_one([url for one in found for url in one.named])
         tables = [table for one in found if not one.tree for table in one.tables]
-        if tables and all(table.is_lines for table in tables) and len(tables) <= _MOST_LISTS:
+        if tables and all(table.is_lines for table in tables) and len(tables) <= MOST_LISTS:
             if len(tables) == 1 and tables[0].lists_files and not is_remote(tables[0].root):
                 beside = glob.glob(glob.escape(tables[0].root) + "/*.txt")
                 others = [self._table(url) for url in sorted(beside) if url != tables[0].urls[0]]
                 tables += [table for table in others if meaning(table.stem).text]
-            return [Recognised(self._joined(tables))]
+            return [Recognised(joined(tables))]
         return found
-
-    def _check_one_split(self, urls: list[str]) -> None:
-        common = len(_common_folder(urls)) if urls else 0
-        splits = {url: split_of(url[common:], by_file_name=True) for url in urls}
-        if self._choices.split is None and are_mixed(splits.values()):
-            training = [url for url, split in splits.items() if split in (None, "train")]
-            fixes = [Fix("To take the training split", {}, training)] if training else []
-            fixes.append(Fix("To take all, with a column `split`", {"split": BY_PATH}))
-            names = " and ".join(sorted({split or "train" for split in splits.values()}))
-            raise Unclear(f"the input mixes the splits {names}", fixes)
 
     def _table(self, url: str) -> InputTable:
         split = split_of("/".join(redact(url).split("/")[-2:]), by_file_name=True)
         return InputTable([url], parent(url), "", self._choices, self._storage, split)
+
+    def _tables_in(self, tree: Tree) -> TreeTables:
+        return TreeTables(tree, self._choices, self.splits)
 
     def _place(self, place: str) -> Recognised:
         if place.startswith("pipe:") or self._is_manifest(place):
@@ -133,8 +123,8 @@ class Recogniser:
             return Recognised(tars=Tars(tars))
         if not is_packed:
             return Recognised([self._table(url) for url in urls])
-        self._check_one_split(urls)
-        root = _common_folder(urls)
+        self.splits.check_one(urls)
+        root = common_folder(urls)
         names = [url.removeprefix(f"{root}/") for url in urls] if urls[1:] else [file_name(urls[0])]
         if len(urls) == 1 and (one := find_archives(root, names)[0]).name != names[0]:
             names = [file_name(url) for url in self._glob(glob.escape(join(root, one.name)) + "*")]
@@ -159,28 +149,28 @@ class Recogniser:
         if self._is_manifest(join(root, MANIFEST_NAME)):
             return Recognised(tars=Tars([root]))
         if energon := energon_tars(self._storage, root):
-            self._training(["train/", *(f"{split}/" for split in energon.held_out)])
+            self.splits.training(["train/", *(f"{split}/" for split in energon.held_out)])
             return Recognised(tars=energon, tree=Tree(root, [], self._output))
         listing = Listing(self._storage, root, self._output.folder, strict=True)
         everything = list(listing.walk())
         tree = Tree(root, [name for name in everything if not is_bookkeeping(name)], self._output)
-        tables = self._tables(tree)
+        tables = self._tables_in(tree).find()
         others = [name for name, kind in tree.kinds.items() if not kind]
-        tars = _shallowest(list(filter(_may_be_shard, others)))
+        tars = shallowest(list(filter(_may_be_shard, others)))
         if tars and self._holds_samples(join(root, tars[0])):
             beside = {join(root, side_table(name)) for name in tars}
             has_rival = any(table.urls[0] not in beside for table in tables)
             if tars[0] + INDEX_SUFFIX in everything or not has_rival:
-                urls = [join(root, name) for name in self._training(tars, by_file_name=True)]
+                urls = [join(root, name) for name in self.splits.training(tars, by_file_name=True)]
                 return Recognised(tars=Tars(urls), tree=tree)
         packed = list(filter(is_archive_name, others))
         pictures = sum(kind in PICTURES for kind in tree.kinds.values())
         # `source.zip` stands for a folder, of which a table may give no more than the captions.
         has_sources = any("source" in sides(name) for name in packed) and not any(
-            "source" in table.choose(_PROBED_ROWS).roles() for table in tables[:1]
+            "source" in table.choose(PROBED_ROWS).roles() for table in tables[:1]
         )
         if packed and (has_sources or not tables) and pictures <= 1:  # One picture is a teaser.
-            archives = find_archives(root, self._training(packed, by_file_name=True))
+            archives = find_archives(root, self.splits.training(packed, by_file_name=True))
             return self._packed(root, archives, [n for n in tree.names if n not in packed])
         return self._tables_or_folder(tree, tables)
 
@@ -189,129 +179,34 @@ class Recogniser:
         loose = [name for name in loose if file_kind(name) not in PICTURES]
         names = [name for name in [*parts, *loose] if not is_bookkeeping(name)]
         tree = Tree(root, names, self._output, archives, parts)
-        return self._tables_or_folder(tree, self._tables(tree))
+        return self._tables_or_folder(tree, self._tables_in(tree).find())
 
     def _tables_or_folder(self, tree: Tree, tables: list[InputTable]) -> Recognised:
         """Tables that name files win, unless they name just one picture of every sample, and the
         folder has more roles. They are then its side tables."""
         kinds = set(tree.kinds.values())
         if not tables and kinds.isdisjoint((*PICTURES, "array")):
-            tables = self._tables(tree, of_files=False)
-        chosen = [table.choose(_PROBED_ROWS) for table in tables[:_MOST_LISTS]]
+            tables = self._tables_in(tree).find(of_files=False)
+        chosen = [table.choose(PROBED_ROWS) for table in tables[:MOST_LISTS]]
         roles = {role for one in chosen for role in one.roles()}
         knows_options = any(one.knows_options for one in chosen)
-        lists = self._split_lists(tree)
+        lists = self._tables_in(tree).split_lists()
         as_tables = Recognised(tables, tree=tree, lists=lists)
         if lists and all(map(_has_bare_names, chosen)) and not self._choices.target:
             roles &= {"target", "prompt"}  # Only the folders tell which of the names is what.
         if tables and (kinds.isdisjoint(PICTURES) or (knows_options and "source" in roles)):
             return as_tables
-        side_tables = self._training_tables(tree, [n for n in lists if not lists[n].is_lines])
+        side_tables = self._tables_in(tree).for_training(
+            [n for n in lists if not lists[n].is_lines]
+        )
         names = [name for name in tree.names if name not in lists or name in side_tables]
-        folder = Contents(tree.part(self._training(names, say=not tables)), self._choices)
+        folder = Contents(tree.part(self.splits.training(names, say=not tables)), self._choices)
         if tables and (knows_options or not folder.chosen.knows_options):
             covers_all = _pictures_named([*tables, *lists.values()]) >= folder.samples
             if not (covers_all and folder.chosen.roles() > roles):
                 return as_tables
-        self._check_one_split([join(tree.root, f"{home}/_") for home in folder.homes()])
+        self.splits.check_one([join(tree.root, f"{home}/_") for home in folder.homes()])
         return Recognised(folder=folder, tree=folder.tree, lists=lists)
-
-    def _split_lists(self, tree: Tree) -> dict[str, InputTable]:
-        """The tables of text that are named after a split, unless that has a folder of its own."""
-        names = [n for n in tree.table_names if _HAS_SPLIT_WORD.search(n) and is_text_table(n)]
-        splits = {name: split_of(file_name(name), by_file_name=True) for name in names}
-        names = [name for name in names if splits[name]]
-        if not names or self._choices.split not in (None, BY_PATH):
-            return {}
-        _, in_folders = for_training(tree.names, by_file_name=False)
-        names = [name for name in names if splits[name] not in in_folders][:_MOST_LISTS]
-        lists = {name: replace(self._table_in(tree, name), split=splits[name]) for name in names}
-        return {name: table for name, table in lists.items() if self._choose(table)}
-
-    def _table_in(self, tree: Tree, name: str) -> InputTable:
-        split, base = split_of(name, by_file_name=True), posixpath.dirname(name)
-        return InputTable([tree.url(name)], tree.root, base, self._choices, self._storage, split)
-
-    def _tables(self, tree: Tree, *, of_files: bool = True) -> list[InputTable]:
-        """The tables that name or hold files; or, if not `of_files`, those that have prompts."""
-        names = tree.table_names
-        lists = [name for name in names if extension_of(name) == "txt"]
-        if len(lists) > _MOST_LISTS:  # They are captions.
-            names = [name for name in names if extension_of(name) != "txt"]
-        alike = defaultdict(list)  # Of thousands of like names, one is looked at.
-        for name in names:
-            alike[name.count("/"), re.sub(r"\d+", "0", posixpath.basename(name))].append(name)
-
-        table = partial(self._table_in, tree)
-        fitting = [n for own in alike.values() if self._fits(table(own[0]), of_files) for n in own]
-        names = _shallowest(self._without_bare_lists(tree, self._training_tables(tree, fitting)))
-        tables = list(map(table, names))
-        if not tables:
-            return []
-        self._check_one_split([join(tree.root, name) for name in names])
-        if all(table.lists_files for table in tables):
-            homes = {table.base for table in tables}
-            texts = [n for n in lists if posixpath.dirname(n) in homes and n not in fitting]
-            texts = self._training(texts, by_file_name=True)
-            texts = [n for n in texts if meaning(bare_stem(n)).text] or texts[: len(texts) == 1]
-            names, tables = names + texts, self._joined(tables + list(map(table, texts)))
-        tree.used.update(names)
-        return tables
-
-    def _training_tables(self, tree: Tree, names: list[str]) -> list[str]:
-        """A held-out table is no input beside one for training, even if that can't be read."""
-        sheets = [name for name in tree.names if name.endswith(SPREADSHEET_EXTENSIONS)]
-        rivals = [n for n in tree.table_names + sheets if "train" in file_name(n).lower()]
-        kept = set(self._training(names + rivals, by_file_name=True))
-        return [name for name in names if name in kept]
-
-    def _without_bare_lists(self, tree: Tree, names: list[str]) -> list[str]:
-        """A split's list of pictures only picks among the rows of a fuller table."""
-        if not 1 < len(names) <= _MOST_LISTS:
-            return names
-        roles = {name: self._table_in(tree, name).choose(_PROBED_ROWS).roles() for name in names}
-        bare = [name for name in names if roles[name] <= {"target"}]
-        if bare == names:
-            return names
-        return [n for n in names if n not in bare or not split_of(file_name(n), by_file_name=True)]
-
-    def _choose(self, table: InputTable) -> Assignment | None:
-        """None for a text or JSON file that is no table."""
-        try:
-            return table.choose(_PROBED_ROWS)
-        except DataError:
-            if extension_of(table.urls[0]) in ("json", "txt"):
-                return None
-            raise
-
-    def _fits(self, table: InputTable, of_files: bool) -> bool:
-        if not (chosen := self._choose(table)):
-            return False
-        if not of_files:
-            return "prompt" in chosen.roles() and (not table.is_lines or table.has_several_lines)
-        if self._choices.target and not table.lists_files:
-            return resolve_among(chosen.columns, self._choices.target) is not None
-        return table.lists_files or any(column.has_files for column in chosen.columns)
-
-    def _joined(self, lists: list[InputTable]) -> list[InputTable]:
-        """Lists in one folder go line by line, unless all have the same sort of line."""
-        groups = defaultdict(list)
-        for table in lists:
-            groups[table.root, table.base].append(table)
-        are_parts = len({re.sub(r"\d+", "", table.stem) for table in lists}) == 1
-        if are_parts or not any(table.lists_files for table in lists):
-            return lists
-        return [replace(own[0], urls=[one.urls[0] for one in own]) for own in groups.values()]
-
-    def _training(
-        self, names: Sequence[str], *, by_file_name: bool = False, say: bool = True
-    ) -> list[str]:
-        if self._choices.split in (BY_PATH, ""):
-            return list(names)
-        kept, held_out = for_training(names, by_file_name=by_file_name)
-        for split in sorted(held_out) if say else ():
-            self.notes.append(f"the {split} split is left out; name its files to build a set of it")
-        return kept
 
     def _holds_samples(self, url: str) -> bool:
         """Whether a tar is a WebDataset shard, and not just packed files."""
@@ -340,20 +235,6 @@ def _has_bare_names(chosen: Assignment) -> bool:
 def _pictures_named(tables: list[InputTable]) -> int:
     cells = (cell for table in tables for row in table.rows() for cell in row.values.values())
     return len({cell for cell in cells if isinstance(cell, str) and names_a_picture(cell)})
-
-
-def _common_folder(urls: list[str]) -> str:
-    folder = parent(urls[0])
-    while urls[1:] and folder != parent(folder):
-        if all(url.startswith(f"{folder}/") for url in urls):
-            break
-        folder = parent(folder)
-    return folder
-
-
-def _shallowest(names: list[str]) -> list[str]:
-    """Those at the top, if there are any."""
-    return [name for name in names if "/" not in name] or names
 
 
 def _may_be_shard(name: str) -> bool:
