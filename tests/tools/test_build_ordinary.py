@@ -180,6 +180,7 @@ def test_pictures_that_a_held_out_table_lists_stay_out(lists, tmp_path, out):
     check(out, {"src": "src/{}.png", "tgt": "tgt/{}.png", "txt": b"do {}"})
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "lists",
     [{"test.txt": "t/c.png"}, {"splits/val.txt": "c"}, {"trainlist01.txt": "t/a.png 1\nt/b.png 2"}],
@@ -197,6 +198,7 @@ def test_a_split_is_known_by_its_twin_for_training(tmp_path, out):
     check(out, {"tgt": "my_train_set/{}.png"})
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", ["{}_{}", "{1}_{0}", "COCO_{}2014_{}"])
 def test_a_split_beside_the_number_in_the_files_names(name, tmp_path, out):
     stems = [name.format(*parts) for parts in (("train", 10), ("train", 20), ("test", 30))]
@@ -205,6 +207,7 @@ def test_a_split_beside_the_number_in_the_files_names(name, tmp_path, out):
     check(out, {"tgt": "{}.png"}, stems[:2])
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("lists", "members"),
     [
@@ -337,6 +340,7 @@ def test_a_source_with_several_targets(tmp_path, out):
     assert sources == {stem: content(f"src/{stem[0]}.png") for stem in stems}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "stems",
     [
@@ -414,6 +418,7 @@ def test_magicbrushs_rows_stay_pairs_that_know_their_session(tmp_path, out):
     assert columns(out)["000000001"] == {"img_id": "7", "turn_index": 2}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", ["split", "Split", "subset", "fold"])
 def test_a_publishers_split_is_kept(name, tmp_path, out):
     rows = [{"tgt": "t/a.png", name: "train"}, {"tgt": "t/b.png", name: "test"}]

@@ -56,6 +56,7 @@ def test_the_index_is_the_one_that_a_scan_gives(tmp_path):
     assert len(ShardIndex.from_bytes(written, "")) == 20
 
 
+@pytest.mark.slow
 def test_varedits_own_recipe_reads_the_result(tmp_path):
     build(pairs(5, format="PNG"), tmp_path, name="ImgEdit", varedit=True, shard_samples=2)
     name, samples, shards = (tmp_path / "ImgEdit.txt").read_text().strip("\n").split("\t")

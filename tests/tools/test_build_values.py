@@ -93,7 +93,7 @@ shard_tools.build(*sys.argv[1:], fps=12, max_side=16, workers=2)
 """
 
 
-@pytest.mark.mostly_slow
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["RGB", "RGBA"])
 def test_workers_do_not_use_the_scaler_that_pyav_kept_for_the_caller(mode, tmp_path):
     """A forked worker has none of its threads, and would wait for them for ever."""

@@ -94,6 +94,7 @@ def test_two_appends_at_once_both_arrive(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("*.tar"))) == 3
 
 
+@pytest.mark.slow
 def test_overwriting_does_not_disturb_a_running_job(tmp_path):
     table, out = write_csv(tmp_path / "in", 6), tmp_path / "out"
     build(table, out, shard_samples=2)

@@ -14,7 +14,7 @@ from shard_tools.build.files.archives import Archive, entries, find_archives, is
 from shard_tools.build.files.listing import Listing, is_bookkeeping, is_hidden
 from shard_tools.build.files.tree import Tree
 from shard_tools.build.files.unpacking import Unpack, mount
-from shard_tools.build.inputs.folder.contents import Contents
+from shard_tools.build.inputs.folder.contents import FolderContents
 from shard_tools.build.inputs.split_filter import SplitFilter, common_folder
 from shard_tools.build.inputs.tables import InputTable
 from shard_tools.build.inputs.tars import Tars, energon_tars, side_table
@@ -53,7 +53,7 @@ class Recognised:
 
     tables: list[InputTable] = field(default_factory=list)
     tars: Tars | None = None
-    folder: Contents | None = None
+    folder: FolderContents | None = None
     tree: Tree | None = None
     is_packed: bool = False
     lists: dict[str, InputTable] = field(default_factory=dict)  # of the splits, by name
@@ -200,7 +200,9 @@ class Recogniser:
             [n for n in lists if not lists[n].is_lines]
         )
         names = [name for name in tree.names if name not in lists or name in side_tables]
-        folder = Contents(tree.part(self.splits.training(names, say=not tables)), self._choices)
+        folder = FolderContents(
+            tree.part(self.splits.training(names, say=not tables)), self._choices
+        )
         if tables and (knows_options or not folder.chosen.knows_options):
             covers_all = _pictures_named([*tables, *lists.values()]) >= folder.samples
             if not (covers_all and folder.chosen.roles() > roles):

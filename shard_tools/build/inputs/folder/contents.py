@@ -36,7 +36,7 @@ from wdsloader.storage import redact
 SINGLES = {"source": "", "target": "{stem}.*"}  # the options by which every picture is a target
 
 
-class Contents:
+class FolderContents:
     """Its columns are the `patterns` of its files, and what its JSON files and tables hold."""
 
     def __init__(self, tree: Tree, choices: Choices) -> None:

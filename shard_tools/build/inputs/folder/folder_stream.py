@@ -8,7 +8,7 @@ from dataclasses import replace
 from shard_tools.build.advice.unclear import Fix, Unclear
 from shard_tools.build.cells import File
 from shard_tools.build.files.frames import is_series, numbered_folders
-from shard_tools.build.inputs.folder.contents import SINGLES, Contents
+from shard_tools.build.inputs.folder.contents import SINGLES, FolderContents
 from shard_tools.build.inputs.folder.lookup import with_any_number
 from shard_tools.build.inputs.folder.rows import folder_rows, path_of
 from shard_tools.build.inputs.stream import Stream
@@ -19,7 +19,7 @@ from shard_tools.tables.formats import Row
 _TRIED_STEMS = 100
 
 
-def folder_stream(folder: Contents) -> Stream:
+def folder_stream(folder: FolderContents) -> Stream:
     """Raises `Unclear` if the roles are in doubt."""
     _check_not_frames(folder)
     mapping = _mapping(folder)
@@ -32,7 +32,7 @@ def folder_stream(folder: Contents) -> Stream:
     return Stream(folder.label, mapping, lambda: rows, folder.tree.root, from_text=True)
 
 
-def _mapping(folder: Contents) -> RowMapping:
+def _mapping(folder: FolderContents) -> RowMapping:
     """A doubt about pairs gains the readings that only a folder has."""
     try:
         return folder.chosen.mapping(folder.label)
@@ -45,7 +45,7 @@ def _mapping(folder: Contents) -> RowMapping:
         raise Unclear(doubt.problem, fixes, doubt.found) from None
 
 
-def _as_numbered_targets(folder: Contents, reading: Fix) -> list[Fix]:
+def _as_numbered_targets(folder: FolderContents, reading: Fix) -> list[Fix]:
     """`a_edit1` and `a_edit2` may each be a result of one source, each with its prompt."""
     target, prompt = (with_any_number(reading.options.get(r) or "") for r in ("target", "prompt"))
     alike = {c.selector for c in folder.columns if with_any_number(c.selector) == target}
@@ -56,7 +56,7 @@ def _as_numbered_targets(folder: Contents, reading: Fix) -> list[Fix]:
     return [Fix("If each number is a sample", {**reading.options, **changes})]
 
 
-def _check_not_frames(folder: Contents) -> None:
+def _check_not_frames(folder: FolderContents) -> None:
     """Several folders that count alike, with no caption for each picture, may be clips."""
     choices, selectors = folder.choices, folder.chosen.selectors
     target = selectors.get("target", "")
@@ -79,7 +79,7 @@ def _check_not_frames(folder: Contents) -> None:
         )
 
 
-def _check_has_target(folder: Contents, mapping: RowMapping) -> None:
+def _check_has_target(folder: FolderContents, mapping: RowMapping) -> None:
     source, has_target = mapping.roles.get("source"), {"target", "chosen"} & {*mapping.selectors}
     if source and not has_target and folder.choices.target is None:
         raise Unclear(
@@ -91,7 +91,7 @@ def _check_has_target(folder: Contents, mapping: RowMapping) -> None:
         )
 
 
-def _check_paired(folder: Contents, mapping: RowMapping, rows: list[Row]) -> None:
+def _check_paired(folder: FolderContents, mapping: RowMapping, rows: list[Row]) -> None:
     """Raise if none of a column's files has a target of its stem."""
     target, choosing = mapping.roles.get("target", ""), folder.choices.choosing
     whole = [row.values for row in rows if row.values.get(target)]
@@ -112,7 +112,7 @@ def _check_paired(folder: Contents, mapping: RowMapping, rows: list[Row]) -> Non
         )
 
 
-def _patterns_around(folder: Contents, stems: list[str], selector: str) -> list[str]:
+def _patterns_around(folder: FolderContents, stems: list[str], selector: str) -> list[str]:
     """`X2/{stem}x2.png`, if the selector has such a file for most of the stems."""
     own = next((pattern.paths for pattern in folder.patterns if pattern.text == selector), None)
     paths = set(own or folder.matching(selector))
@@ -125,7 +125,7 @@ def _patterns_around(folder: Contents, stems: list[str], selector: str) -> list[
     return patterns[:2]
 
 
-def _check_sides_differ(folder: Contents, mapping: RowMapping, rows: list[Row]) -> None:
+def _check_sides_differ(folder: FolderContents, mapping: RowMapping, rows: list[Row]) -> None:
     source, target = mapping.roles.get("source"), mapping.roles.get("target")
     if source and target and source != target:
         pairs = [(row.values.get(source), row.values.get(target)) for row in rows]
@@ -133,7 +133,7 @@ def _check_sides_differ(folder: Contents, mapping: RowMapping, rows: list[Row]) 
             raise Unclear(f"{folder.label}: {source} and {target} are the same files")
 
 
-def _check_shared_prompt(folder: Contents, mapping: RowMapping, rows: list[Row]) -> None:
+def _check_shared_prompt(folder: FolderContents, mapping: RowMapping, rows: list[Row]) -> None:
     """One text for many samples may well be a list, of which nothing gives the order."""
     selector = mapping.roles.get("prompt", "{stem}")
     if "{stem}" in selector:

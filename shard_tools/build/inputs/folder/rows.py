@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shard_tools.build.cells import File
-from shard_tools.build.inputs.folder.contents import Contents
+from shard_tools.build.inputs.folder.contents import FolderContents
 from shard_tools.build.inputs.folder.lookup import (
     Lookup,
     PatternMatch,
@@ -25,7 +25,7 @@ from shard_tools.tables.formats import Row
 _READ_TOGETHER = 256
 
 
-def folder_rows(folder: Contents, mapping: RowMapping) -> Iterator[Row]:
+def folder_rows(folder: FolderContents, mapping: RowMapping) -> Iterator[Row]:
     """A row has its `{stem}`, and a value for each selector."""
     selectors = [s for s in mapping.selectors.values() if s != BY_PATH]
     of_files = {s: patterns_in(s) for s in selectors if file_of(s) not in folder.tables.by_name}
@@ -59,7 +59,9 @@ def path_of(cell: File) -> str:
     return cell.content.text
 
 
-def _row(folder: Contents, key: str, lead: PatternMatch, lookups: Mapping[str, Lookup]) -> Row:
+def _row(
+    folder: FolderContents, key: str, lead: PatternMatch, lookups: Mapping[str, Lookup]
+) -> Row:
     values: dict[str, Any] = {"{stem}": key}
     for selector, lookup in lookups.items():
         found = lookup.find(lead)
@@ -75,7 +77,7 @@ def _row(folder: Contents, key: str, lead: PatternMatch, lookups: Mapping[str, L
     return Row(key, values)
 
 
-def _read_inside(folder: Contents, selector: str, rows: list[Row]) -> None:
+def _read_inside(folder: FolderContents, selector: str, rows: list[Row]) -> None:
     rows = [row for row in rows if isinstance(row.values.get(selector), File)]
     names = list({path_of(row.values[selector]): None for row in rows})
     contents = dict(zip(names, folder.tree.read(names), strict=True))
@@ -85,7 +87,7 @@ def _read_inside(folder: Contents, selector: str, rows: list[Row]) -> None:
         row.values[selector] = select({"json": text}, f"json{inner}")
 
 
-def _add_side_cells(folder: Contents, values: dict[str, Any], selectors: list[str]) -> None:
+def _add_side_cells(folder: FolderContents, values: dict[str, Any], selectors: list[str]) -> None:
     names = folder.tables.names.of(path_of(c) for c in values.values() if isinstance(c, File))
     for name, table in folder.tables.by_name.items():
         if own := [selector for selector in selectors if file_of(selector) == name]:
