@@ -296,6 +296,17 @@ def test_a_window_that_fits_no_clip_is_not_advised(home, out):
     ]
 
 
+@pytest.mark.parametrize("name", ["split", "Partition"])
+def test_numbered_splits_are_not_mixed_in_silence(name, home, out):
+    table = f"image,{name}\nt/a.png,0\nt/b.png,0\nt/c.png,2\n"
+    write_files(home, files(T, stems="abc") | {"t.csv": table})
+    (built,) = follow_advice(home, out, "which is for training")
+    loader = wl.Loader(
+        wl.Shards(built, where=[("split", "==", 0)]), fields={"target": "tgt"}, batch_size=1
+    )
+    assert sorted(batch["key"][0] for batch in loader) == ["000000000", "000000001"]
+
+
 def test_a_column_with_nothing_in_it_is_not_advised(home, out):
     write_files(home, files(S, T) | {"t.jsonl": jsonl({"x": S, "y": T, "z": P, "mask": None})})
     check(follow_advice(home, out)[0], PAIR)

@@ -63,7 +63,7 @@ def _offer_swap(chosen: Assignment) -> None:
         if "target" in leanings(source) - leanings(target):
             swapped, likelier = {"source": source, "target": target}, swapped
             chosen.selectors |= likelier
-        chosen.offer("For the other way round", swapped)
+        chosen.offer(f"With {swapped['source']} as the source", swapped)
 
 
 def _offer_as_rivals(chosen: Assignment) -> None:

@@ -59,7 +59,7 @@ def take_preset(chosen: Assignment) -> None:
         if preset.otherwise and preset.otherwise.keys() <= wanted.keys():
             role = next(iter(preset.otherwise))
             chosen.doubt(f"{wanted[role]} is the {role} in {preset.name}, but not in all sets")
-            chosen.offer("For the other way round", preset.otherwise)
+            chosen.offer(f"With {preset.otherwise[role]} as the {role}", preset.otherwise)
         return
 
 
@@ -221,15 +221,24 @@ def name_key_and_split(chosen: Assignment) -> None:
         if "valid" in words(selector):  # In other tables, it marks the sound rows.
             chosen.doubt(f"{selector} may mark the validation rows")
             chosen.offer("To train on all rows", {"split": ""})
+        elif _numbers_splits(splits[0]):
+            chosen.doubt(
+                f"{selector} has numbers, and nothing says which is for training. A loader would "
+                'take every row, unless you give it a filter such as where=[("split", "==", 0)]'
+            )
 
 
 def _names_splits(column: InputColumn) -> bool:
     """By its name, or by its cells. `dev` alone is likelier a model."""
     cells = {cell.strip().lower() for cell in column.examples}
-    if plain_name(column.name) == "split":
+    if plain_name(column.name) == "split" or _numbers_splits(column):
         return True
     is_told = plain_name(column.name) in presets.SPLIT_NAMES or cells != {"dev"}
     return column.looks == "word" and is_told and all(map(split_named, cells))
+
+
+def _numbers_splits(column: InputColumn) -> bool:
+    return column.looks == "number" and plain_name(column.name) in presets.NUMBERED_SPLIT_NAMES
 
 
 def _is_split_flag(column: InputColumn) -> bool:

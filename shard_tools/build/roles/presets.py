@@ -71,6 +71,7 @@ EDITING_VERBS = frozenset(
 )
 KEY_NAMES = ("__key__", "key")
 SPLIT_NAMES = ("split", "subset", "partition", "set", "data_split", "split_name", "phase")
+NUMBERED_SPLIT_NAMES = ("split", "partition", "data_split", "split_id")
 # Beside clips, numbers with these in their names may be a window: two columns, or one of lists.
 START_WORDS = frozenset({"start", "begin"})
 END_WORDS = frozenset({"end", "stop", "finish", "duration"})
